@@ -1,0 +1,163 @@
+"""Makes stock asyncio act alike in every process and Python version, inside workflows only.
+
+- `as_completed` starts bare coroutines in the order of their addresses, and before 3.13 not until
+  it is iterated.
+- `wait` and `as_completed` keep futures in sets, so each needs a repeatable hash.
+- On 3.11 alone, `wait_for` starts a task and `gather` yields even if everything is done.
+
+`from asyncio import wait_for` usually runs before Retoma is imported, so replacing the names would
+miss it. Each function's code is replaced instead, by code that calls a copy of the original
+unless a workflow is running.
+"""
+
+import asyncio
+import inspect
+import itertools
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from types import FunctionType
+from typing import Any, cast
+
+from retoma._replay.loop_base import LoopWithoutIO
+
+
+class RepeatableLoop(LoopWithoutIO):
+    """What this module needs of a workflow's loop."""
+
+    _ready: deque[Any]
+    _future_numbers: Iterator[int]
+
+
+def _repeatable_hash(future: Any) -> int:
+    # Numbered when first hashed, because asyncio makes futures of its own, never hashed, and how
+    # many depends on its version.
+    number: int | None = getattr(future, "_retoma_number", None)
+    if number is None:
+        loop = getattr(future, "_loop", None)
+        if not isinstance(loop, RepeatableLoop):
+            return object.__hash__(future)
+        number = future._retoma_number = next(loop._future_numbers)
+    return number
+
+
+class NumberedFuture(asyncio.Future[Any]):
+    __slots__ = ("_retoma_number",)
+    __hash__ = _repeatable_hash
+
+
+class NumberedTask(asyncio.Task[Any]):
+    __slots__ = ("number",)
+    number: int
+
+    def __hash__(self) -> int:
+        return self.number
+
+
+def _require_repeatable(loop: RepeatableLoop, function: str, awaitables: Iterable[Any]) -> None:
+    for awaitable in awaitables:
+        if asyncio.isfuture(awaitable) and type(awaitable).__hash__ is object.__hash__:
+            loop.refuse(
+                f"asyncio.{function}() would order a bare Future() or Task() differently on "
+                "replay. Make it with asyncio.get_running_loop().create_future() or "
+                "asyncio.create_task()."
+            )
+
+
+def _is_collection(candidate: Any) -> bool:
+    return isinstance(candidate, Iterable) and not inspect.isawaitable(candidate)
+
+
+def _wait(loop: RepeatableLoop, stock: Any, fs: Any, **options: Any) -> Any:
+    if _is_collection(fs):
+        fs = list(fs)
+        _require_repeatable(loop, "wait", fs)
+    return stock(fs, **options)
+
+
+def _as_completed(loop: RepeatableLoop, stock: Any, fs: Any, timeout: float | None) -> Any:
+    if not _is_collection(fs):
+        return stock(fs, timeout=timeout)
+    awaitables = dict.fromkeys(fs)
+    _require_repeatable(loop, "as_completed", awaitables)
+    if isinstance(fs, set | frozenset) and not all(map(asyncio.isfuture, fs)):
+        loop.refuse(
+            "asyncio.as_completed() would start a set of coroutines in another order on replay. "
+            "Pass a list."
+        )
+    results = stock([asyncio.ensure_future(each) for each in awaitables], timeout=timeout)
+    if inspect.isgenerator(results):  # its timeout starts with the first item
+        return itertools.chain(list(itertools.islice(results, 1)), results)
+    return results
+
+
+async def _wait_for(loop: RepeatableLoop, stock: Any, fut: Any, timeout: float | None) -> Any:
+    if timeout is not None and timeout <= 0:
+        return await stock(fut, timeout)
+    async with asyncio.timeout(timeout):
+        return await fut
+
+
+def _gather(loop: RepeatableLoop, stock: Any, *awaitables: Any, **options: Any) -> Any:
+    ready = loop._ready
+    already_queued = len(ready)
+    outer = stock(*awaitables, **options)
+    for handle in reversed([ready.pop() for _ in range(len(ready) - already_queued)]):
+        if getattr(handle._callback, "__qualname__", "") == "gather.<locals>._done_callback":
+            handle._callback(*handle._args)
+        else:
+            ready.append(handle)
+    return outer
+
+
+# This code runs with asyncio's globals, so all that it needs arrives as the default of `_pick`.
+
+
+async def wait(fs: Any, *, timeout: Any, return_when: Any, _pick: Any) -> Any:
+    return await _pick()(fs, timeout=timeout, return_when=return_when)
+
+
+def as_completed(fs: Any, *, timeout: Any, _pick: Any) -> Any:
+    return _pick()(fs, timeout=timeout)
+
+
+async def wait_for(fut: Any, timeout: Any, *, _pick: Any) -> Any:
+    return await _pick()(fut, timeout)
+
+
+def gather(*coros_or_futures: Any, return_exceptions: Any, _pick: Any) -> Any:
+    return _pick()(*coros_or_futures, return_exceptions=return_exceptions)
+
+
+def _divert(entry: Callable[..., Any], in_workflow: Callable[..., Any]) -> None:
+    function = inspect.unwrap(getattr(asyncio.tasks, entry.__name__))
+    stock = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    stock.__kwdefaults__ = function.__kwdefaults__
+
+    def pick() -> Callable[..., Any]:
+        loop = asyncio._get_running_loop()
+        return partial(in_workflow, loop, stock) if isinstance(loop, RepeatableLoop) else stock
+
+    function.__signature__ = inspect.signature(stock)
+    function.__kwdefaults__ = {**(stock.__kwdefaults__ or {}), "_pick": pick}
+    function.__code__ = entry.__code__
+
+
+_adapting = threading.Lock()
+
+
+@cache
+def adapt_asyncio() -> None:
+    """Left until the first run, so that a process that is only a client is not touched."""
+    gathering_future = cast(Any, asyncio.tasks)._GatheringFuture
+    with _adapting:
+        if gathering_future.__hash__ is _repeatable_hash:
+            return
+        gathering_future.__hash__ = _repeatable_hash
+        _divert(wait, _wait)
+        _divert(as_completed, _as_completed)
+        if sys.version_info < (3, 12):
+            _divert(wait_for, _wait_for)
+            _divert(gather, _gather)
