@@ -1,0 +1,64 @@
+# Every target sets up what it needs in .venv and .tools. Python 3.11 or newer and make suffice.
+
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+
+BIN := $(VENV)/bin
+UV := $(BIN)/uv
+READY := $(VENV)/.ready
+STUBS := .tools/stubs
+
+.DEFAULT_GOAL := help
+.PHONY: help setup demo test lint format proto bench chaos constraints
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
+
+setup: $(READY) ## Install Retoma and the development tools into .venv
+
+demo: $(READY) ## Run the refund agent, and kill its server and worker on the way
+	@$(BIN)/python examples/demo.py $(ARGS)
+
+test: $(READY) ## Run the tests on a real Postgres (ARGS go to pytest)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(READY) $(STUBS)/.ready ## Check style, types, import rules, protos and generated stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	buf="$$($(BIN)/python -m tests.support.tools buf)" && "$$buf" lint
+	$(STUBS)/bin/python scripts/stubs.py --check
+
+format: $(READY) ## Sort imports and format the code
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+proto: $(STUBS)/.ready ## Generate the Python stubs from proto/
+	$(STUBS)/bin/python scripts/stubs.py
+
+bench: $(READY) ## Measure throughput and latency
+	$(BIN)/python -m tests.bench $(ARGS)
+
+chaos: $(READY) ## Kill servers, workers and Postgres under load, then check the promises
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+constraints: | $(UV) ## Pin new dependencies in constraints.txt (ARGS=--upgrade moves every pin)
+	$(UV) pip compile --quiet pyproject.toml --extra dev --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command 'make constraints' -o constraints.txt $(ARGS)
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Retoma needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt uv
+
+$(READY): pyproject.toml constraints.txt | $(UV)
+	$(UV) pip install --quiet --python $(BIN)/python -c constraints.txt -e '.[dev]'
+	@touch $@
+
+# The oldest supported grpcio-tools has wheels up to Python 3.13; uv finds or fetches such a one.
+$(STUBS)/.ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --no-project --python '>=3.11,<3.14' $(STUBS)
+	$(UV) pip install --quiet --python $(STUBS)/bin/python --group stubs
+	@touch $@
