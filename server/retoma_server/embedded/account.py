@@ -1,0 +1,78 @@
+"""Who runs Postgres, which refuses to run as root."""
+
+import os
+import pwd
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+_CONVENTIONAL_NOBODY = 65534
+
+
+@dataclass(frozen=True)
+class Account:
+    """The user to switch to. Without ids, Postgres runs as the current user."""
+
+    uid: int | None = None
+    gid: int | None = None
+
+    @classmethod
+    def for_cluster(cls, cluster: Path) -> "Account":
+        if os.geteuid() != 0:
+            return cls()
+        if cluster.exists() and (owner := cluster.stat()).st_uid != 0:
+            return cls(owner.st_uid, owner.st_gid)
+        for name in ("postgres", "nobody"):
+            with suppress(KeyError):
+                entry = pwd.getpwnam(name)
+                return cls(entry.pw_uid, entry.pw_gid)
+        return cls(_CONVENTIONAL_NOBODY, _CONVENTIONAL_NOBODY)
+
+    def give(self, directory: Path) -> None:
+        """Hand over a tree that root has made or copied."""
+        if self.uid is None or self.gid is None or directory.stat().st_uid == self.uid:
+            return
+        # The top goes last: the account cannot alter the tree meanwhile, and a cut-off run resumes.
+        for path in [*directory.rglob("*"), directory]:
+            os.chown(path, self.uid, self.gid, follow_symlinks=False)
+
+    @contextmanager
+    def reach(self, directory: Path) -> Iterator[tuple[str, list[int]]]:
+        """Yield a name by which the account can open `directory`, and descriptors to pass on.
+
+        On Linux an inherited descriptor leads straight to the directory, so a private parent
+        such as /root neither stands in the way nor has to be opened up.
+        """
+        if self.uid is None or not os.path.isdir("/proc/self/fd"):
+            yield str(directory), []
+            return
+        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            yield f"/proc/self/fd/{descriptor}", [descriptor]
+        finally:
+            os.close(descriptor)
+
+    def run(
+        self, command: Sequence[str | Path], *, stdin: str = "", pass_fds: Sequence[int] = ()
+    ) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            command,
+            input=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            cwd="/",
+            env=postgres_environment(),
+            pass_fds=pass_fds,
+            user=self.uid,
+            group=self.gid,
+            extra_groups=None if self.uid is None else [],
+        )
+
+
+def postgres_environment() -> dict[str, str]:
+    """Only what the programs need to load: no PG* settings, and none of the owner's secrets."""
+    kept = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+    return {name: os.environ[name] for name in kept if name in os.environ} | {"LC_ALL": "C"}
