@@ -1,0 +1,67 @@
+"""The benchmark's workflows on Retoma, with default settings."""
+
+import time
+
+from retoma import Signal, activity, now, sleep, workflow
+
+from .. import probe
+
+approve = Signal("approve", int)
+
+
+@activity
+async def add_one(number: int) -> int:
+    return number + 1
+
+
+@activity
+async def read_clock() -> float:
+    return time.time()
+
+
+@activity
+async def hang(leaf: str) -> None:
+    await probe.hang(leaf)
+
+
+@workflow
+async def three_steps(number: int) -> int:
+    for _ in range(3):
+        number = await add_one(number)
+    return number
+
+
+@workflow
+async def many_steps(steps: int) -> int:
+    number = 0
+    for _ in range(steps):
+        number = await add_one(number)
+    return number
+
+
+@workflow(signals=[approve])
+async def approval(number: int) -> int:
+    return await add_one(number + await approve.receive(timeout="2 days"))
+
+
+@workflow
+async def timer(due: float) -> list[float]:
+    seconds = due - now().timestamp()
+    if seconds > 0:
+        await sleep(seconds)
+    return [seconds, await read_clock()]
+
+
+@workflow
+async def parent(leaf: str) -> None:
+    await child(leaf)
+
+
+@workflow
+async def child(leaf: str) -> None:
+    await grandchild(leaf)
+
+
+@workflow
+async def grandchild(leaf: str) -> None:
+    await hang(leaf)
