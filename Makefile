@@ -27,7 +27,7 @@ lint: $(READY) $(STUBS)/.ready ## Check style, types, import rules, protos and g
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	buf="$$($(BIN)/python -m tests.support.tools buf)" && "$$buf" lint
 	$(STUBS)/bin/python scripts/stubs.py --check
 
@@ -61,4 +61,6 @@ $(READY): pyproject.toml constraints.txt | $(UV)
 $(STUBS)/.ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --no-project --python '>=3.11,<3.14' $(STUBS)
 	$(UV) pip install --quiet --python $(STUBS)/bin/python --group stubs
+	$(UV) venv --quiet --allow-existing --no-project --python $(BIN)/python .tools/hints
+	$(UV) pip install --quiet --python .tools/hints/bin/python --group hints
 	@touch $@

@@ -11,6 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PROTOS = ROOT / "proto"
 SDK = ROOT / "worker_sdk"
+PLUGINS = ROOT / ".tools" / "hints" / "bin"
 STUBS = "retoma/v1/*_pb2*.py*"
 
 
@@ -27,17 +28,16 @@ def protoc(*arguments: str | Path) -> None:
 def generate() -> dict[Path, bytes]:
     protos = sorted(PROTOS.rglob("*.proto"))
     services = [path for path in protos if "\nservice " in path.read_text(encoding="utf-8")]
-    plugins = Path(sys.executable).parent
     with tempfile.TemporaryDirectory() as out:
         protoc(
-            f"--plugin={plugins / 'protoc-gen-mypy'}",
+            f"--plugin={PLUGINS / 'protoc-gen-mypy'}",
             f"--python_out={out}",
             f"--mypy_out=quiet:{out}",
             *protos,
         )
         if services:
             protoc(
-                f"--plugin={plugins / 'protoc-gen-mypy_grpc'}",
+                f"--plugin={PLUGINS / 'protoc-gen-mypy_grpc'}",
                 f"--grpc_python_out={out}",
                 f"--mypy_grpc_out=quiet:{out}",
                 *services,
