@@ -1,0 +1,384 @@
+"""Payloads: UTF-8 JSON text, typed from annotations.
+
+The law: a value comes back equal in value and type, or is refused when it is encoded. Encoding
+proves this by decoding its own output. Two changes are allowed: an int given for a float comes back
+as the equal float, and an aware time keeps its offset but not the name of its zone.
+"""
+
+import inspect
+import os
+import typing
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property, lru_cache, partial
+from math import isfinite
+from typing import Any, NamedTuple
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import from_json, to_json
+
+from retoma import _schemas
+from retoma._errors import InvalidArgument, InvalidPayload, PayloadTooLarge
+from retoma._fidelity import (
+    MAX_DEPTH,
+    TOO_DEEP,
+    Flaw,
+    require_native,
+    require_same,
+    require_storable,
+    type_name,
+    with_sorted_sets,
+)
+
+
+def _configured_limit() -> int:
+    text = os.environ.get("RETOMA_MAX_PAYLOAD_BYTES", "").strip() or str(16 * 1024 * 1024)
+    if not text.isdecimal() or int(text) == 0:
+        raise InvalidArgument(
+            f"RETOMA_MAX_PAYLOAD_BYTES is {text!r:.40}: give a number of bytes, such as 16777216"
+        )
+    return int(text)
+
+
+MAX_PAYLOAD_BYTES = _configured_limit()
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_LONGEST_INT = 10**4000  # JSON parsers, Python's among them, give up soon after
+_CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+# Tried in order until one comes back the same. Names serve models whose serialization aliases
+# cannot be read back, and leaving out unset fields serves defaults that break their own type.
+_SPELLINGS: tuple[dict[str, Any], ...] = (
+    {"by_alias": True},
+    {"by_alias": False},
+    {"by_alias": True, "exclude_unset": True},
+)
+
+
+class Codec:
+    """Encodes and decodes values of one annotation. `what` names the value in error messages."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+        self._untyped = annotation is Any or annotation is object
+        self._name = annotation.__name__ if isinstance(annotation, type) else f"{annotation!r:.100}"
+        self._direct = _SCALARS if self._untyped else {s for s in _SCALARS if s is annotation}
+        try:
+            # The NewType lets the config reach dataclasses and TypedDicts; models keep their own.
+            wrapped = typing.cast(Any, typing.NewType)("Payload", annotation)
+            self._adapter: TypeAdapter[Any] = TypeAdapter(wrapped, config=_CONFIG)
+            self._adapter.rebuild(raise_errors=True)
+        except Exception as error:
+            unknown = getattr(error, "code", None) == "schema-for-unknown-type"
+            reason = str(error).partition(". Set `")[0] if unknown else _brief(error)
+            raise InvalidPayload(
+                f"{self._name} cannot be a payload type ({reason:.200}): use a pydantic model, "
+                "a dataclass, a TypedDict or plain values"
+            ) from None
+        self._validate = self._adapter.validator.validate_json
+
+    def encode(self, value: Any, what: str) -> bytes:
+        kind = type(value)
+        try:
+            if kind in self._direct and (kind is not int or abs(value) < _LONGEST_INT):
+                if kind is float and not isfinite(value):
+                    require_storable(value)
+                return _within_limit(to_json(value), what)
+            if self._untyped:
+                require_native(value)
+                data = _within_limit(to_json(value), what)
+                self._read(data)
+                return data
+            return self._write(value, what)
+        except PayloadTooLarge:
+            raise
+        except Exception as error:  # serializers and validators are users' code
+            raise InvalidPayload(_diagnose(value, error).explain(what)) from None
+
+    def decode(self, data: bytes, what: str) -> Any:
+        try:
+            return self._read(data)
+        except Flaw as flaw:
+            raise InvalidPayload(flaw.explain(what)) from None
+        except Exception as error:
+            raise InvalidPayload(
+                f"{what} could not be read as {self._name} ({_brief(error)}): check its validators"
+            ) from error
+
+    def schema(self) -> dict[str, Any]:
+        """A JSON Schema that accepts whatever `decode` does. It is shared: do not change it."""
+        return self._schema
+
+    @cached_property
+    def _schema(self) -> dict[str, Any]:
+        return _schemas.schema_of(self._adapter)
+
+    def _write(self, value: Any, what: str) -> bytes:
+        flaws = []
+        for spelling in _SPELLINGS:
+            dump = partial(self._adapter.dump_json, round_trip=True, warnings=False, **spelling)
+            data = _within_limit(dump(value), what)
+            try:
+                if require_same(value, self._read(data)):
+                    data = dump(with_sorted_sets(value))
+                    require_same(value, self._read(data))
+                return data
+            except Flaw as flaw:
+                flaws.append(flaw)
+        raise flaws[0]
+
+    def _read(self, data: bytes) -> Any:
+        try:
+            return self._validate(data, strict=True, by_alias=True, by_name=True)
+        except ValidationError as error:
+            failure = error
+        # Strict mode refuses some of what the schema invites: 5.0 for an int, or a date in text
+        # that has passed through a `before` validator.
+        if failure.errors()[0]["type"] != "json_invalid" and _schemas.accepts(self._schema, data):
+            try:
+                return self._validate(data, by_alias=True, by_name=True)
+            except ValidationError as error:
+                failure = error
+        raise self._misfit(failure)
+
+    def _misfit(self, error: ValidationError) -> Flaw:
+        first = error.errors(include_url=False, include_context=False)[0]
+        reason = first["msg"][:200]
+        if first["type"] == "recursion_loop" or "recursion limit" in reason:
+            return Flaw(TOO_DEEP)
+        if first["type"] == "json_invalid":
+            return Flaw(f"is not readable JSON ({reason}): send UTF-8 JSON text")
+        if first["type"] != "missing":
+            reason += f"; got {type_name(first['input'])}"
+        if error.error_count() > 1:
+            reason += f"; {error.error_count() - 1} more problems"
+        return Flaw(
+            f"does not fit {self._name} ({reason}): correct the value or the annotation",
+            first["loc"],
+        )
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+
+
+def _diagnose(value: Any, error: Exception) -> Flaw:
+    """The root cause: pydantic turns NaN into null, and says not where a bad string is."""
+    try:
+        require_storable(value)
+    except Flaw as flaw:
+        return flaw
+    except (AttributeError, RecursionError):
+        pass
+    if isinstance(error, Flaw):
+        return error
+    remedy = "use a value of the annotated type"
+    if "utf-8" in str(error):
+        remedy = "set ser_json_bytes and val_json_bytes to 'base64' in the model's config"
+    return Flaw(f"cannot be written as JSON ({_brief(error)}): {remedy}")
+
+
+def _within_limit(data: bytes, what: str) -> bytes:
+    if len(data) > MAX_PAYLOAD_BYTES:
+        raise PayloadTooLarge(
+            f"{what} is {len(data):,} bytes, over the limit of {MAX_PAYLOAD_BYTES:,}: "
+            "store it elsewhere and pass a reference, or raise RETOMA_MAX_PAYLOAD_BYTES"
+        )
+    return data
+
+
+@lru_cache(maxsize=4096)
+def _cached_codec(annotation: Any, spelling: str) -> Codec:
+    return Codec(annotation)
+
+
+def codec_for(annotation: Any = Any) -> Codec:
+    """The codec of an annotation. `inspect.Parameter.empty` means `Any`, and None means None."""
+    if annotation is inspect.Parameter.empty:
+        annotation = Any
+    elif annotation is None or annotation is typing.NoReturn or annotation is typing.Never:
+        annotation = type(None)
+    try:
+        # `A | B` equals `B | A` and may decode otherwise, so the spelling is part of the key.
+        return _cached_codec(annotation, "" if isinstance(annotation, type) else repr(annotation))
+    except TypeError:  # unhashable metadata
+        return Codec(annotation)
+
+
+def encode_loose(value: Any, what: str) -> bytes:
+    """Encode by runtime type, for a caller who does not have the receiver's annotation."""
+    if type(value) is bytes:
+        return codec_for(bytes).encode(value, what)
+    try:
+        plain = _plain(value, what, 0)
+    except Flaw as flaw:
+        raise InvalidPayload(flaw.explain(what)) from None
+    return codec_for(Any).encode(plain, what)
+
+
+def _plain(value: Any, what: str, depth: int) -> Any:
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, bytes | bytearray):
+        raise Flaw("is bytes, whose encoding depends on the receiver's type: pass that type")
+    if not isinstance(value, dict | list | tuple | deque | set | frozenset):
+        return from_json(codec_for(type(value)).encode(value, f"{type_name(value)} in {what}"))
+    if depth >= MAX_DEPTH:
+        raise Flaw(TOO_DEEP)
+    parts = {}
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        name = _plain(key, what, depth + 1)
+        if isinstance(name, dict | list):
+            raise Flaw(f"has keys of type {type_name(key)}: use text or numbers")
+        try:
+            parts[name if type(name) is str else to_json(name).decode()] = _plain(
+                item, what, depth + 1
+            )
+        except Flaw as flaw:
+            raise flaw.within(key) from None
+    if len(parts) != len(value):
+        raise Flaw("has keys that are the same once written as text: use keys of one type")
+    if isinstance(value, dict):
+        return parts
+    if isinstance(value, set | frozenset):
+        return sorted(parts.values(), key=partial(_json_order, what))
+    return list(parts.values())
+
+
+def _json_order(what: str, value: Any) -> bytes:
+    return codec_for(Any).encode(value, what)
+
+
+class _Parameter(NamedTuple):
+    name: str
+    codec: Codec
+    what: str
+    default: Any
+    keyword_only: bool
+
+
+class _Shape(NamedTuple):
+    signature: inspect.Signature
+    fixed: list[_Parameter]
+    rest: _Parameter | None
+    fewest: int
+    positional: int
+    result: Codec
+
+
+class Signature:
+    """A function's arguments as a list of payloads, in the order of its parameters.
+
+    Annotations are resolved at first use, so they may name types defined further down the module.
+    """
+
+    def __init__(self, fn: Callable[..., Any], name: str) -> None:
+        self._fn = fn
+        self._name = name
+
+    @property
+    def result(self) -> Codec:
+        return self._shape.result
+
+    @property
+    def variadic(self) -> bool:
+        """Whether the last of `parameters()` is `*args`, and so may repeat."""
+        return self._shape.rest is not None
+
+    def parameters(self) -> list[tuple[str, dict[str, Any], bool]]:
+        """Each parameter's name, its schema, and whether a list of payloads must reach it."""
+        shape = self._shape
+        listed = shape.fixed + ([shape.rest] if shape.rest else [])
+        return [(p.name, p.codec.schema(), i < shape.fewest) for i, p in enumerate(listed)]
+
+    def encode_args(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[bytes]:
+        shape = self._shape
+        if kwargs or not shape.fewest <= len(args) <= shape.positional:
+            args = self._bind(args, kwargs)
+        return [
+            parameter.codec.encode(value, parameter.what)
+            for parameter, value in zip(self._slots(len(args)), args, strict=False)
+        ]
+
+    def decode_args(self, payloads: typing.Sequence[bytes]) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = [], {}
+        for parameter, data in zip(self._slots(len(payloads)), payloads, strict=False):
+            value = parameter.codec.decode(data, parameter.what)
+            if parameter.keyword_only:
+                kwargs[parameter.name] = value
+            else:
+                args.append(value)
+        return args, kwargs
+
+    def _slots(self, count: int) -> list[_Parameter]:
+        shape = self._shape
+        if count < shape.fewest:
+            raise self._bad_call(f"missing a required argument: {shape.fixed[count].name!r}")
+        if count <= len(shape.fixed):
+            return shape.fixed
+        if shape.rest is None:
+            raise self._bad_call(f"too many arguments ({count})")
+        return shape.fixed + [shape.rest] * (count - len(shape.fixed))
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        shape = self._shape
+        try:
+            given = shape.signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise self._bad_call(str(error)[:200]) from None
+        count = max((i + 1 for i, p in enumerate(shape.fixed) if p.name in given), default=0)
+        rest = given.get(shape.rest.name, ()) if shape.rest else ()
+        return (*(given.get(p.name, p.default) for p in shape.fixed[:count]), *rest)
+
+    def _bad_call(self, problem: str) -> InvalidPayload:
+        names = ", ".join(self._shape.signature.parameters)
+        return InvalidPayload(f"{self._name}({names}) cannot take this call: {problem}")
+
+    @cached_property
+    def _shape(self) -> _Shape:
+        signature, hints = self._resolve()
+        fixed: list[_Parameter] = []
+        rest = None
+        for name, declared in signature.parameters.items():
+            if declared.kind is declared.VAR_KEYWORD:
+                raise InvalidPayload(
+                    f"{self._name} takes **{name}, which has no fixed order: "
+                    "name each parameter, or take one dict"
+                )
+            if rest is not None:
+                raise InvalidPayload(
+                    f"{self._name} takes {name!r} after *{rest.name}, so its place in a list of "
+                    f"arguments is unknown: move it before *{rest.name}"
+                )
+            what = f"argument {name!r} of {self._name}"
+            codec = _codec_of(hints.get(name, Any), what)
+            keyword_only = declared.kind is declared.KEYWORD_ONLY
+            parameter = _Parameter(name, codec, what, declared.default, keyword_only)
+            if declared.kind is declared.VAR_POSITIONAL:
+                rest = parameter
+            else:
+                fixed.append(parameter)
+        required = [i + 1 for i, p in enumerate(fixed) if p.default is signature.empty]
+        positional = sum(not p.keyword_only for p in fixed)
+        result = _codec_of(hints.get("return", Any), f"the result of {self._name}")
+        return _Shape(signature, fixed, rest, max(required, default=0), positional, result)
+
+    def _resolve(self) -> tuple[inspect.Signature, dict[str, Any]]:
+        target: Any = self._fn
+        while isinstance(target, partial):
+            target = target.func
+        if not inspect.isroutine(target):
+            target = target.__call__
+        try:
+            return inspect.signature(self._fn), typing.get_type_hints(target, include_extras=True)
+        except Exception as error:
+            raise InvalidPayload(
+                f"the annotations of {self._name} cannot be resolved ({_brief(error)}): define or "
+                "import each type at the top level of its module, outside `if TYPE_CHECKING`"
+            ) from None
+
+
+def _codec_of(annotation: Any, what: str) -> Codec:
+    try:
+        return codec_for(annotation)
+    except InvalidPayload as error:
+        raise InvalidPayload(f"{what}: {error}") from None
