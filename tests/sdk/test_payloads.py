@@ -3,10 +3,11 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypedDict, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -15,7 +16,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, computed_field, model_validator
-from typing_extensions import TypedDict
 
 from retoma import _payloads
 from retoma._errors import InvalidPayload, PayloadTooLarge
@@ -85,6 +85,11 @@ class Point(TypedDict):
     x: int
 
 
+class Turn(TypedDict, total=False):
+    content: str | Iterable[Point]
+    name: str
+
+
 def mutated():
     order = Order(id="a")
     order.cents = "many"
@@ -117,6 +122,7 @@ SURVIVORS = [
     (Aliased, Aliased(**{"orderId": "a", "in": 1, "outward": 2})), (Point, {"x": 1}),
     (Tidied, Tidied(at=datetime(2026, 1, 1, tzinfo=UTC))), (Tree, Tree(children=[Tree()])),
     (Annotated[int, Field(gt=0), []], 1), (Any, nested(100)),
+    (list[Turn] | None, [{"content": "hi"}, {"content": [{"x": 1}]}]),
 ]  # fmt: skip
 
 

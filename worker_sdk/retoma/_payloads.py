@@ -15,9 +15,10 @@ from math import isfinite
 from typing import Any, NamedTuple
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from pydantic_core import from_json, to_json
+from pydantic_core import CoreConfig, SchemaSerializer, SchemaValidator, from_json, to_json
 
 from retoma import _schemas
+from retoma._annotations import with_iterables_as_lists, with_readable_typed_dicts
 from retoma._errors import InvalidArgument, InvalidPayload, PayloadTooLarge
 from retoma._fidelity import (
     MAX_DEPTH,
@@ -45,6 +46,7 @@ MAX_PAYLOAD_BYTES = _configured_limit()
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _LONGEST_INT = 10**4000  # JSON parsers, Python's among them, give up soon after
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+_CORE_CONFIG = CoreConfig(ser_json_bytes="base64", val_json_bytes="base64")
 # Tried in order until one comes back the same. Names serve models whose serialization aliases
 # cannot be read back, and leaving out unset fields serves defaults that break their own type.
 _SPELLINGS: tuple[dict[str, Any], ...] = (
@@ -64,9 +66,14 @@ class Codec:
         self._direct = _SCALARS if self._untyped else {s for s in _SCALARS if s is annotation}
         try:
             # The NewType lets the config reach dataclasses and TypedDicts; models keep their own.
-            wrapped = typing.cast(Any, typing.NewType)("Payload", annotation)
+            wrapped = typing.cast(Any, typing.NewType)(
+                "Payload", with_readable_typed_dicts(annotation)
+            )
             self._adapter: TypeAdapter[Any] = TypeAdapter(wrapped, config=_CONFIG)
             self._adapter.rebuild(raise_errors=True)
+            core = with_iterables_as_lists(self._adapter.core_schema)
+            self._validate = SchemaValidator(core, _CORE_CONFIG).validate_json
+            self._dump: Callable[..., bytes] = SchemaSerializer(core, _CORE_CONFIG).to_json
         except Exception as error:
             unknown = getattr(error, "code", None) == "schema-for-unknown-type"
             reason = str(error).partition(". Set `")[0] if unknown else _brief(error)
@@ -74,7 +81,6 @@ class Codec:
                 f"{self._name} cannot be a payload type ({reason:.200}): use a pydantic model, "
                 "a dataclass, a TypedDict or plain values"
             ) from None
-        self._validate = self._adapter.validator.validate_json
 
     def encode(self, value: Any, what: str) -> bytes:
         kind = type(value)
@@ -115,7 +121,7 @@ class Codec:
     def _write(self, value: Any, what: str) -> bytes:
         flaws = []
         for spelling in _SPELLINGS:
-            dump = partial(self._adapter.dump_json, round_trip=True, warnings=False, **spelling)
+            dump = partial(self._dump, round_trip=True, warnings=False, **spelling)
             data = _within_limit(dump(value), what)
             try:
                 if require_same(value, self._read(data)):
@@ -240,12 +246,8 @@ def _plain(value: Any, what: str, depth: int) -> Any:
     if isinstance(value, dict):
         return parts
     if isinstance(value, set | frozenset):
-        return sorted(parts.values(), key=partial(_json_order, what))
+        return sorted(parts.values(), key=lambda part: codec_for(Any).encode(part, what))
     return list(parts.values())
-
-
-def _json_order(what: str, value: Any) -> bytes:
-    return codec_for(Any).encode(value, what)
 
 
 class _Parameter(NamedTuple):
