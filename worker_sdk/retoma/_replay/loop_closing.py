@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import AsyncGeneratorType
+from types import AsyncGeneratorType, CoroutineType
 from typing import Any, cast
 
 from retoma._replay.loop_frames import await_chain
@@ -22,12 +22,14 @@ def unwind(awaitable: Any, give_up: Callable[[], bool]) -> bool:
     collector, and hands the outer one a `RuntimeError` that it may take for a failure.
     """
     for _ in range(_ROUNDS):
-        for link, _frame in reversed(await_chain(awaitable)):
+        for link, frame in reversed(await_chain(awaitable)):
             if give_up():
                 return False
             try:
                 link.throw(GeneratorExit())
-            except BaseException:  # noqa: S112 - how an evicted run ends is of no consequence
+            except BaseException:  # how an evicted run ends is of no consequence
+                if frame and isinstance(link, CoroutineType) and link.cr_frame is None:
+                    frame.clear()  # or a kept traceback leaves its locals to the collector
                 continue
             break
         else:

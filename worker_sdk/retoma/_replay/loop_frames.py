@@ -19,7 +19,7 @@ def is_user_frame(frame: FrameType) -> bool:
 def calling_frames(frame: FrameType | None) -> list[FrameType]:
     """The frames that led to `frame`, outermost first, back to where the watchdog took over."""
     frames = []
-    while frame is not None and frame.f_globals.get("__name__") != f"{__package__}.watchdog":
+    while frame is not None and (frame.f_code.co_name != "guard" or is_user_frame(frame)):
         frames.append(frame)
         frame = frame.f_back
     return frames[::-1]

@@ -4,6 +4,7 @@
   it is iterated.
 - `wait` and `as_completed` keep futures in sets, so each needs a repeatable hash.
 - On 3.11 alone, `wait_for` starts a task and `gather` yields even if everything is done.
+- Before 3.13, a cancelled `Condition.wait` does not wake the next waiter.
 
 `from asyncio import wait_for` usually runs before Retoma is imported, so replacing the names would
 miss it. Each function's code is replaced instead, by code that calls a copy of the original
@@ -112,6 +113,14 @@ def _gather(loop: RepeatableLoop, stock: Any, *awaitables: Any, **options: Any) 
     return outer
 
 
+async def _condition_wait(loop: RepeatableLoop, stock: Any, condition: asyncio.Condition) -> Any:
+    try:
+        return await stock(condition)
+    except asyncio.CancelledError:
+        condition.notify()
+        raise
+
+
 # This code runs with asyncio's globals, so all that it needs arrives as the default of `_pick`.
 
 
@@ -131,8 +140,12 @@ def gather(*coros_or_futures: Any, return_exceptions: Any, _pick: Any) -> Any:
     return _pick()(*coros_or_futures, return_exceptions=return_exceptions)
 
 
-def _divert(entry: Callable[..., Any], in_workflow: Callable[..., Any]) -> None:
-    function = inspect.unwrap(getattr(asyncio.tasks, entry.__name__))
+async def condition_wait(self: Any, *, _pick: Any) -> Any:
+    return await _pick()(self)
+
+
+def _divert(function: Any, entry: Callable[..., Any], in_workflow: Callable[..., Any]) -> None:
+    function = inspect.unwrap(function)
     stock = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
     stock.__kwdefaults__ = function.__kwdefaults__
 
@@ -156,8 +169,10 @@ def adapt_asyncio() -> None:
         if gathering_future.__hash__ is _repeatable_hash:
             return
         gathering_future.__hash__ = _repeatable_hash
-        _divert(wait, _wait)
-        _divert(as_completed, _as_completed)
+        _divert(asyncio.tasks.wait, wait, _wait)
+        _divert(asyncio.tasks.as_completed, as_completed, _as_completed)
+        if sys.version_info < (3, 13):
+            _divert(asyncio.Condition.wait, condition_wait, _condition_wait)
         if sys.version_info < (3, 12):
-            _divert(wait_for, _wait_for)
-            _divert(gather, _gather)
+            _divert(asyncio.tasks.wait_for, wait_for, _wait_for)
+            _divert(asyncio.tasks.gather, gather, _gather)

@@ -23,9 +23,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import FrameType
-from typing import Any
 
 from retoma._replay.loop_frames import calling_frames, format_user_frames, is_user_frame
+from retoma._replay.loop_tripwires import Interrupted, Tripwires
 
 
 def _limit_from(variable: str, default: float) -> float:
@@ -57,59 +57,21 @@ OnHang = Callable[[str, str], None]
 """Takes the reason and the stack. It is called on the watchdog's thread."""
 
 
-class Interrupted(BaseException):
-    """Raised inside workflow code that is over a limit."""
-
-
 class _InterruptedForGood(Interrupted):
     def __init__(self) -> None:
         # Python builds the exception on the interrupted thread, the only one that can trace it.
-        for frame in calling_frames(sys._getframe(1)):
-            if is_user_frame(frame):
-                _Tripwire.lay(frame)
-
-
-class _Tripwire:
-    """A frame's trace function, which raises on every line until the frame has exited."""
-
-    def __init__(self, frame: FrameType) -> None:
-        self._frame = frame
-
-    @classmethod
-    def lay(cls, frame: FrameType) -> None:
-        watch = _local.watch
-        if watch.call is None or not watch.struck:
-            return
-        if not watch.displaced_tracer:
-            watch.displaced_tracer.append(sys.gettrace())
-        if not isinstance(frame.f_trace, cls):
-            frame.f_trace = cls(frame)
-        sys.settrace(_trace_no_new_frames)
-
-    def __call__(self, frame: FrameType, event: str, arg: object) -> Any:
-        if event != "line":
-            return self
-        del self  # or the traceback would keep it alive
-        raise Interrupted
-
-    def __del__(self) -> None:
-        # When a trace function raises, Python turns tracing off and then drops the function.
-        if self._frame in calling_frames(sys._getframe(1)):
-            self.lay(self._frame)
-
-
-def _trace_no_new_frames(frame: FrameType, event: str, arg: object) -> None:
-    return None
+        watch: _Watch = _local.watch
+        if watch.call is not None and watch.call.strikes:
+            for frame in filter(is_user_frame, calling_frames(sys._getframe(1))):
+                watch.tripwires.lay(frame)
 
 
 def _on_wake_signal(number: int, frame: FrameType | None) -> None:
     """Entering any Python function is enough for a pending exception to be raised."""
 
 
-def _raise_in_thread(thread: int, exception: type[BaseException] | None) -> None:
-    """Make `exception` pending in a thread; `None` withdraws a pending one."""
-    pending = ctypes.py_object(exception) if exception else None
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), pending)
+def _raise_in_thread(thread: int, exception: type[BaseException]) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(exception))
 
 
 class _Call:
@@ -128,7 +90,7 @@ class _Watch:
     def __init__(self) -> None:
         self.call: _Call | None = None
         self.struck = False
-        self.displaced_tracer: list[Any] = []
+        self.tripwires = Tripwires()
         self._striking = threading.Lock()
         self._thread = threading.get_ident()
         self._cpu_time: Callable[[], float] = time.process_time
@@ -192,12 +154,11 @@ class _Watch:
             )
 
     def stand_down(self) -> None:
-        """Make sure that no interruption reaches the code after the guarded call."""
+        """Wait out a strike under way, so that its exception is raised here and not later."""
+        # Withdrawing the exception instead can hang a traced thread on Python 3.11.
         with self._striking:
-            _raise_in_thread(self._thread, None)
             self.struck = False
-        if self.displaced_tracer:
-            sys.settrace(self.displaced_tracer.pop())
+        self.tripwires.lift()
 
 
 def guard(work: Callable[[], None], on_hang: OnHang) -> None:
