@@ -71,6 +71,8 @@ class Program:
             outcome = "ended"
         except TimeoutError:
             outcome = "timed out"
+        except ExceptionGroup:
+            outcome = "failed"
         finally:
             self.effects.append((step.__name__, asyncio.current_task().get_name(), outcome))
         return self.random.random()
@@ -134,6 +136,15 @@ class Program:
         async with asyncio.TaskGroup() as group:
             for child in self.children(depth):
                 group.create_task(child)
+            if self.pick(True, False):
+                group.create_task(self.fail(depth))
+                await self.sleep(depth)
+
+    async def fail(self, depth):
+        try:
+            await self.sleep(depth)
+        finally:
+            raise ValueError
 
     async def as_completed(self, depth):
         results = as_completed(self.children(depth), timeout=self.delay())

@@ -26,7 +26,7 @@ def test_random_programs_act_alike_in_every_process_and_python_version(hash_seed
     output = subprocess.check_output(
         [sys.executable, loop_harness.__file__], env={**os.environ, "PYTHONHASHSEED": hash_seed}
     )
-    assert output.decode().strip() == "288f96bdb679d1a5"
+    assert output.decode().strip() == "687259ecfe27af4f"
 
 
 def test_only_positive_finite_delays_reach_the_host():
@@ -52,6 +52,21 @@ def test_a_timer_cancelled_between_firing_and_running_does_nothing():
     timer.cancel()
     run.loop.drain()
     assert run.effects == [("start", 1)]
+
+
+def test_a_failed_task_group_does_not_break_an_outer_timeout():
+    async def fails():
+        raise ValueError
+
+    async def main():
+        async with asyncio.timeout(5):
+            with suppress(ExceptionGroup):
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(fails())
+            await asyncio.sleep(10)
+
+    with pytest.raises(TimeoutError):
+        Run(main()).finish()
 
 
 def test_as_completed_starts_coroutines_in_the_order_given():

@@ -4,7 +4,11 @@
   it is iterated.
 - `wait` and `as_completed` keep futures in sets, so each needs a repeatable hash.
 - On 3.11 alone, `wait_for` starts a task and `gather` yields even if everything is done.
-- Before 3.13, a cancelled `Condition.wait` does not wake the next waiter.
+- Before 3.13, a cancelled `Condition.wait` does not wake the next waiter, and a `TaskGroup` with a
+  failed child leaves its own cancel counted against the parent, which breaks an outer `timeout`.
+
+One known difference remains. If a task is cancelled from outside while a child of its `TaskGroup`
+fails, and it catches the group's error, only 3.13 and later cancel it again.
 
 `from asyncio import wait_for` usually runs before Retoma is imported, so replacing the names would
 miss it. Each function's code is replaced instead, by code that calls a copy of the original
@@ -121,6 +125,17 @@ async def _condition_wait(loop: RepeatableLoop, stock: Any, condition: asyncio.C
         raise
 
 
+async def _group_exit(loop: RepeatableLoop, stock: Any, group: Any, *exc_info: Any) -> Any:
+    parent = group._parent_task
+    stock_will_uncancel = group._parent_cancel_requested
+    try:
+        return await stock(group, *exc_info)
+    except BaseExceptionGroup:
+        if group._parent_cancel_requested and not stock_will_uncancel:
+            parent.uncancel()
+        raise
+
+
 # This code runs with asyncio's globals, so all that it needs arrives as the default of `_pick`.
 
 
@@ -142,6 +157,10 @@ def gather(*coros_or_futures: Any, return_exceptions: Any, _pick: Any) -> Any:
 
 async def condition_wait(self: Any, *, _pick: Any) -> Any:
     return await _pick()(self)
+
+
+async def group_exit(self: Any, et: Any, exc: Any, tb: Any, *, _pick: Any) -> Any:
+    return await _pick()(self, et, exc, tb)
 
 
 def _divert(function: Any, entry: Callable[..., Any], in_workflow: Callable[..., Any]) -> None:
@@ -173,6 +192,7 @@ def adapt_asyncio() -> None:
         _divert(asyncio.tasks.as_completed, as_completed, _as_completed)
         if sys.version_info < (3, 13):
             _divert(asyncio.Condition.wait, condition_wait, _condition_wait)
+            _divert(asyncio.TaskGroup.__aexit__, group_exit, _group_exit)
         if sys.version_info < (3, 12):
             _divert(asyncio.tasks.wait_for, wait_for, _wait_for)
             _divert(asyncio.tasks.gather, gather, _gather)
