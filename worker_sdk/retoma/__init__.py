@@ -1,0 +1,103 @@
+"""Retoma: durable execution for AI agents. Write a plain async function; it survives any crash."""
+
+from retoma._activities import Activity, activity, step
+from retoma._client.client import Client
+from retoma._client.run import Run
+from retoma._client.views import RunDescription, RunStatus, RunSummary
+from retoma._context import activity_info, heartbeat
+from retoma._errors import (
+    ActivityError,
+    ChildError,
+    DeadlineExceeded,
+    FatalError,
+    HookClosed,
+    HookTaken,
+    InvalidArgument,
+    InvalidPayload,
+    LimitExceeded,
+    PayloadTooLarge,
+    PermissionDenied,
+    QueryFailed,
+    RetomaError,
+    RetryableError,
+    RunCancelled,
+    RunClosed,
+    RunExists,
+    RunFailed,
+    RunNotFound,
+    Unauthenticated,
+    Unavailable,
+)
+from retoma._inside import (
+    condition,
+    continue_as_new,
+    deadline,
+    log,
+    now,
+    patched,
+    random,
+    remaining,
+    run_info,
+    sleep,
+    uuid4,
+)
+from retoma._resources import resource
+from retoma._retry import Retry
+from retoma._signals import Hook, Query, Signal
+from retoma._worker.worker import Worker
+from retoma._workflows import Child, Workflow, other_run, workflow
+
+__all__ = [
+    "Activity",
+    "ActivityError",
+    "Child",
+    "ChildError",
+    "Client",
+    "DeadlineExceeded",
+    "FatalError",
+    "Hook",
+    "HookClosed",
+    "HookTaken",
+    "InvalidArgument",
+    "InvalidPayload",
+    "LimitExceeded",
+    "PayloadTooLarge",
+    "PermissionDenied",
+    "Query",
+    "QueryFailed",
+    "RetomaError",
+    "Retry",
+    "RetryableError",
+    "Run",
+    "RunCancelled",
+    "RunClosed",
+    "RunDescription",
+    "RunExists",
+    "RunFailed",
+    "RunNotFound",
+    "RunStatus",
+    "RunSummary",
+    "Signal",
+    "Unauthenticated",
+    "Unavailable",
+    "Worker",
+    "Workflow",
+    "activity",
+    "activity_info",
+    "condition",
+    "continue_as_new",
+    "deadline",
+    "heartbeat",
+    "log",
+    "now",
+    "other_run",
+    "patched",
+    "random",
+    "remaining",
+    "resource",
+    "run_info",
+    "sleep",
+    "step",
+    "uuid4",
+    "workflow",
+]

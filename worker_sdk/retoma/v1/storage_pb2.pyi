@@ -129,6 +129,7 @@ class RunState(_message.Message):
     BLOCKED_FIELD_NUMBER: _builtins.int
     UNFIT_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     id: _builtins.str
     workflow: _builtins.str
@@ -171,6 +172,8 @@ class RunState(_message.Message):
     abandon_after: _builtins.float
     attachments: _builtins.int
     trace: _builtins.str
+    report: _builtins.int
+    """The id of the report that carried the last turn, by which a repeat is known."""
     @_builtins.property
     def expiry(self) -> _history_pb2.Failure:
         """What running out of `deadline` is reported as."""
@@ -226,10 +229,11 @@ class RunState(_message.Message):
         blocked: _history_pb2.Failure | None = ...,
         unfit: _abc.Iterable[_builtins.str] | None = ...,
         trace: _builtins.str = ...,
+        report: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "blocked", b"blocked", "cancel", b"cancel", "expiry", b"expiry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "claim", b"claim", "claims", b"claims", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "expiry", b"expiry", "first_record", b"first_record", "generation", b"generation", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_step", b"parent_step", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "shielded", b"shielded", "status", b"status", "trace", b"trace", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "claim", b"claim", "claims", b"claims", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "expiry", b"expiry", "first_record", b"first_record", "generation", b"generation", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_step", b"parent_step", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "shielded", b"shielded", "status", b"status", "trace", b"trace", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015
@@ -263,6 +267,7 @@ class Item(_message.Message):
     RUN_ID_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     WAITS_FIELD_NUMBER: _builtins.int
+    HOME_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     kind: Global___ItemKind.ValueType
     name: _builtins.str
@@ -281,6 +286,8 @@ class Item(_message.Message):
     child: _builtins.bytes
     run_id: _builtins.str
     seconds: _builtins.float
+    home: _builtins.str
+    """The lane that an activity joins whenever it is ready for an attempt."""
     @_builtins.property
     def options(self) -> _history_pb2.Options: ...
     @_builtins.property
@@ -314,10 +321,11 @@ class Item(_message.Message):
         run_id: _builtins.str = ...,
         seconds: _builtins.float = ...,
         waits: _abc.Iterable[_history_pb2.Wait] | None = ...,
+        home: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expiry", b"expiry", "last_failure", b"last_failure", "options", b"options", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "child", b"child", "claim", b"claim", "deadline", b"deadline", "due", b"due", "expiry", b"expiry", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "name", b"name", "options", b"options", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "step", b"step", "stopping", b"stopping", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "child", b"child", "claim", b"claim", "deadline", b"deadline", "due", b"due", "expiry", b"expiry", "home", b"home", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "name", b"name", "options", b"options", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "step", b"step", "stopping", b"stopping", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -341,6 +349,7 @@ class Message(_message.Message):
     SIGNAL_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     ACKNOWLEDGE_FIELD_NUMBER: _builtins.int
+    AT_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     target: _builtins.bytes
     """The run addressed: by execution id if that is set, else by id."""
@@ -350,6 +359,8 @@ class Message(_message.Message):
     claim: _builtins.int
     acknowledge: _builtins.bool
     """For a child that is to start: tell the parent once it has."""
+    at: _builtins.float
+    """The sender's time. The receiver fires all that was due by then before it takes the message."""
     @_builtins.property
     def start(self) -> Global___NewChild: ...
     @_builtins.property
@@ -373,10 +384,11 @@ class Message(_message.Message):
         signal: _history_pb2.Event | None = ...,
         cancel: _history_pb2.Failure | None = ...,
         acknowledge: _builtins.bool = ...,
+        at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cancel", b"cancel", "outcome", b"outcome", "signal", b"signal", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "body", b"body", "cancel", b"cancel", "claim", b"claim", "namespace", b"namespace", "outcome", b"outcome", "signal", b"signal", "start", b"start", "step", b"step", "target", b"target", "target_id", b"target_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "at", b"at", "body", b"body", "cancel", b"cancel", "claim", b"claim", "namespace", b"namespace", "outcome", b"outcome", "signal", b"signal", "start", b"start", "step", b"step", "target", b"target", "target_id", b"target_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["start", "outcome", "signal", "cancel"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015

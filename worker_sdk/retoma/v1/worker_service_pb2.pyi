@@ -418,9 +418,11 @@ class Stop(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
     CLAIM_FIELD_NUMBER: _builtins.int
     FORCE_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
+    step: _builtins.int
     claim: _builtins.int
     force: _builtins.bool
     """Also if the attempt is shielded."""
@@ -428,12 +430,13 @@ class Stop(_message.Message):
         self,
         *,
         run: _builtins.bytes = ...,
+        step: _builtins.int = ...,
         claim: _builtins.int = ...,
         force: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "force", b"force", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "force", b"force", "run", b"run", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

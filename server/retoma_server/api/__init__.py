@@ -1,0 +1,1 @@
+"""The server's methods, whatever carries them: protobuf in, protobuf or a `RetomaError` out."""

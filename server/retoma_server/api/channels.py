@@ -1,0 +1,144 @@
+"""The server's end of the two streams: a worker's reports, and a client's calls."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from google.protobuf.message import DecodeError
+
+from retoma._errors import InvalidArgument, RetomaError, RunNotFound
+from retoma._failures import error_message
+from retoma.v1.run_service_pb2 import Calls, Replies
+from retoma.v1.worker_service_pb2 import Answer, Delivery, Receipts, Reports
+from retoma_server.api.caller import Caller
+from retoma_server.core.activities import ReportOutcome
+from retoma_server.core.decision import Command
+from retoma_server.core.run import TURN
+from retoma_server.core.turns import ReportTurn
+from retoma_server.engine.committer import Job
+from retoma_server.engine.engine import Engine
+from retoma_server.engine.tasks import log
+
+M = TypeVar("M")
+
+_MESSAGE_BYTES = 16 * 1024 * 1024
+
+
+class Channel(Generic[M]):
+    """Gathers what is to be sent while the last message is on its way."""
+
+    def __init__(self, empty: Callable[[], M]) -> None:
+        self._empty = empty
+        self._messages: deque[M] = deque()
+        self._size = 0
+        self._ready = asyncio.Event()
+
+    def take(self, caller: Caller, message: Any) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """The other end has gone."""
+
+    async def next(self) -> M:
+        while not self._messages:
+            self._ready.clear()
+            await self._ready.wait()
+        return self._messages.popleft()
+
+    def _outgoing(self, size: int = 0) -> M:
+        if not self._messages or self._size > _MESSAGE_BYTES:
+            self._messages.append(self._empty())
+            self._size = 0
+            self._ready.set()
+        self._size += size
+        return self._messages[-1]
+
+
+class ReportChannel(Channel[Receipts]):
+    def __init__(self, engine: Engine, answered: Callable[[Answer], None]) -> None:
+        super().__init__(Receipts)
+        self._engine = engine
+        self._answered = answered
+
+    def take(self, caller: Caller, message: Reports) -> None:
+        engine, worker = self._engine, message.worker
+        session = engine.dispatcher.sessions.get(worker)
+        reply = worker, self._delivery
+        size = message.ByteSize() // max(1, len(message.reports))
+        for report in message.reports:
+            command: Command[bool]
+            key = report.run
+            match report.WhichOneof("body"):
+                case "turn":
+                    command = ReportTurn(worker, report.id, turn := report.turn)
+                    ended = [TURN, *[event.step for event in turn.record.events if event.claim]]
+                case "outcome":
+                    command, ended = ReportOutcome(report.outcome), [report.outcome.step]
+                case _:
+                    self._answered(report.answer)
+                    self._outgoing().accepted.append(report.id)
+                    continue
+            # Freed first, so that the same commit can fill the room again.
+            for step in ended if session is not None else ():
+                session.release(key, step)  # type: ignore[union-attr]
+            done = partial(self._done, report.id, size)
+            engine.committer.submit(Job(key, command, done, caller.namespace, size, reply))
+
+    async def next(self) -> Receipts:
+        receipts = await super().next()
+        receipts.delivery.now = self._engine.clock.now()
+        return receipts
+
+    def _delivery(self) -> Delivery:
+        return self._outgoing().delivery
+
+    def _done(self, report: int, size: int, result: object) -> None:
+        receipts = self._outgoing(size)
+        if result is True:
+            receipts.accepted.append(report)
+        elif result is False or isinstance(result, RunNotFound):
+            receipts.refused.append(report)
+        else:
+            receipts.retry.append(report)
+
+
+class CallChannel(Channel[Replies]):
+    def __init__(self, call: Callable[[str, Caller, bytes], Awaitable[bytes]]) -> None:
+        super().__init__(Replies)
+        self._call = call
+        self._running: dict[int, asyncio.Task[None]] = {}
+
+    def take(self, caller: Caller, message: Calls) -> None:
+        create_task = asyncio.get_running_loop().create_task
+        for call in message.calls:
+            if (earlier := self._running.pop(call.id, None)) is not None:
+                earlier.cancel()
+            if call.method:
+                self._running[call.id] = create_task(
+                    self._serve(call.id, call.method, caller, call.request)
+                )
+
+    def close(self) -> None:
+        for task in self._running.values():
+            task.cancel()
+
+    async def _serve(self, number: int, method: str, caller: Caller, request: bytes) -> None:
+        try:
+            response = await self._call(method, caller, request)
+        except Exception as error:
+            self._outgoing().replies.add(id=number, error=error_message(as_refusal(error)))
+        else:
+            self._outgoing(len(response)).replies.add(id=number, response=response)
+        self._running.pop(number, None)
+
+
+def as_refusal(error: Exception) -> RetomaError:
+    """What to tell a caller. Our own faults go to the log, not to the caller."""
+    if isinstance(error, RetomaError):
+        return error
+    if isinstance(error, DecodeError):
+        return InvalidArgument("the request is not the method's protobuf message")
+    log.error("a call failed", exc_info=error)
+    return RetomaError("the server failed on this request: see its log")

@@ -1,0 +1,156 @@
+"""What a request must satisfy before anything is stored."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jsonschema_rs
+from pydantic_core import from_json
+
+from retoma._errors import InvalidArgument, InvalidPayload, PayloadTooLarge
+from retoma._names import check_name
+from retoma.v1.history_pb2 import Payload
+from retoma.v1.worker_service_pb2 import Definition
+from retoma_server.core.limits import Limits
+from retoma_server.core.retry import LONGEST_PAUSE
+
+_OPAQUE = object()
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    near = get_close_matches(name, list(known), n=3)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+class Checks:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+
+    def name(self, value: str, what: str) -> str:
+        return check_name(value, what, self._limits.name_bytes)
+
+    def optional_name(self, value: str, what: str) -> str:
+        return value and self.name(value, what)
+
+    def labels(self, labels: Mapping[str, str]) -> None:
+        if len(labels) > self._limits.labels:
+            raise InvalidArgument(
+                f"there are {len(labels)} labels, and the limit is {self._limits.labels}"
+            )
+        for key, value in labels.items():
+            self.name(key, "a label's name")
+            self.optional_name(value, f"label {key!r}")
+
+    def seconds(self, value: float, what: str) -> float:
+        if math.isnan(value) or not 0 <= value <= LONGEST_PAUSE:
+            raise InvalidArgument(f"{what} is {value}: give seconds, from zero to 100 years")
+        return value
+
+    def payload(self, payload: Payload, what: str, schema: str = "") -> None:
+        fits(self.parse(payload, what), schema, what)
+
+    def parse(self, payload: Payload, what: str) -> Any:
+        opaque = payload.HasField("data")
+        body = payload.data if opaque else payload.json.encode()
+        if len(body) > self._limits.payload_bytes:
+            raise PayloadTooLarge(
+                f"{what} is {len(body):,} bytes, over the limit of "
+                f"{self._limits.payload_bytes:,}: store it elsewhere and pass a reference"
+            )
+        if opaque:
+            self.optional_name(payload.encoding, f"the encoding of {what}")
+            return _OPAQUE
+        try:
+            value = from_json(body, allow_inf_nan=False)
+        except ValueError as error:
+            if "recursion limit" in str(error):
+                self._refuse_depth(what)
+            raise InvalidPayload(
+                f'{what} is not JSON ({error}): text needs its quotes, as in "hello"'
+            ) from None
+        depth = self._limits.payload_depth
+        if body.count(b"[") + body.count(b"{") > depth and _is_deeper(value, depth):
+            self._refuse_depth(what)
+        return value
+
+    def arguments(self, args: Sequence[Payload], workflow: str, known: Definition | None) -> None:
+        parameters = known.parameters if known is not None else ()
+        if known is not None:
+            fewest = sum(parameter.required for parameter in parameters)
+            if len(args) < fewest or (len(args) > len(parameters) and not known.variadic):
+                names = ", ".join(parameter.name for parameter in parameters)
+                raise InvalidPayload(
+                    f"{workflow}({names}) cannot take {len(args)} "
+                    f"argument{'s' * (len(args) != 1)}: give one JSON value for each parameter"
+                )
+        for index, payload in enumerate(args):
+            if parameters:
+                parameter = parameters[min(index, len(parameters) - 1)]
+                self.payload(
+                    payload, f"argument {parameter.name!r} of {workflow}", parameter.schema
+                )
+            else:
+                self.payload(payload, f"argument {index + 1} of {workflow}")
+
+    def signal(self, name: str, payload: Payload, known: Definition | None) -> None:
+        """A workflow that declares no signals takes any."""
+        self.name(name, "the signal's name")
+        schema = ""
+        if known is not None and known.signals:
+            if name not in known.signals:
+                raise InvalidPayload(
+                    f"workflow {known.name} has no signal {name!r}. "
+                    f"Its signals are {', '.join(sorted(known.signals))}."
+                    + suggestion(name, known.signals)
+                )
+            schema = known.signals[name]
+        self.payload(payload, f"the payload of signal {name!r}", schema)
+
+    def _refuse_depth(self, what: str) -> NoReturn:
+        raise InvalidPayload(
+            f"{what} is nested deeper than the limit of {self._limits.payload_depth} levels: "
+            "flatten it"
+        )
+
+
+def fits(value: Any, schema: str, what: str) -> None:
+    validator = _validator(schema) if schema and value is not _OPAQUE else None
+    if validator is None:
+        return
+    try:
+        if validator.is_valid(value):
+            return
+        error = next(iter(validator.iter_errors(value)))
+    except ValueError:
+        return  # such as an integer too long for the validator: the worker decides
+    where = ".".join(map(str, error.instance_path))
+    problem = error.message if len(error.message) <= 300 else f"...{error.message[-200:]}"
+    raise InvalidPayload(f"{what} does not fit its type{where and f' at {where!r}'}: {problem}")
+
+
+@lru_cache(maxsize=2048)
+def _validator(schema: str) -> Any:
+    """None for a schema that cannot be used. The worker's own validators still apply."""
+    try:
+        return jsonschema_rs.validator_for(json.loads(schema), retriever=_never_fetch)
+    except Exception:
+        return None
+
+
+def _never_fetch(uri: str) -> NoReturn:
+    raise ValueError(f"a schema may not refer to {uri}")
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    level = [value]
+    for _ in range(depth + 1):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return False
+        level = [
+            inner for item in level for inner in (item.values() if type(item) is dict else item)
+        ]
+    return True

@@ -1,0 +1,103 @@
+"""One plain sentence on what a run is waiting for, or why it is blocked or has ended."""
+
+from collections.abc import Sequence
+
+from retoma._durations import describe
+from retoma.v1 import history_pb2 as history
+from retoma.v1 import storage_pb2 as stored
+from retoma_server.api.checks import suggestion
+from retoma_server.core import lanes
+from retoma_server.core.run import TURN
+from retoma_server.engine.catalog import ACTIVITY, WORKFLOW
+from retoma_server.engine.engine import Engine
+
+_MOST_NAMED = 3
+
+
+def explain(
+    engine: Engine, state: stored.RunState, items: Sequence[stored.Item], failure: history.Failure
+) -> str:
+    now = engine.clock.now()
+    if state.status >= history.STATUS_COMPLETED:
+        took = describe(max(0.0, state.closed_at - state.created_at))
+        if state.status == history.STATUS_COMPLETED:
+            return f"Completed after {took}."
+        if state.status == history.STATUS_FAILED:
+            return f"Failed after {took} with {failure.type}: {failure.message}"
+        return f"Stopped after {took}: {failure.message}."
+    if state.status == history.STATUS_BLOCKED:
+        return f"Blocked: {state.blocked.message}"
+    stopping = f"Stopping, because {state.cancel.message}. " if state.cancel_stage else ""
+    for item in items:
+        if (item.step == TURN or item.home) and item.lane and (why := _unserved(engine, item.lane)):
+            return stopping + why
+    asked = [item for item in items if item.kind == stored.ITEM_KIND_WAITS]
+    timeouts = {wait.until for item in asked for wait in item.waits}
+    phrases = [
+        phrase
+        for item in items
+        if not (item.kind == stored.ITEM_KIND_TIMER and (item.name or item.due in timeouts))
+        for phrase in _phrases(item, now)
+    ]
+    if len(phrases) > _MOST_NAMED:
+        more = len(phrases) - _MOST_NAMED + state.item_count - len(items)
+        phrases[_MOST_NAMED:] = [f"{more:,} more"]
+    if not phrases:
+        return stopping + "Waiting for a signal, or for a condition that only one can make true."
+    listed = ", ".join(phrases[:-1]) + " and " * (len(phrases) > 1) + phrases[-1]
+    return f"{stopping}Waiting for {listed}."
+
+
+def _phrases(item: stored.Item, now: float) -> list[str]:
+    def left(until: float) -> str:
+        return f" ({describe(max(0.0, until - now))} left)" if until else ""
+
+    match item.kind:
+        case stored.ITEM_KIND_TURN:
+            return [
+                f"its delayed start{left(item.due)}" if item.due else "a worker to run its code"
+            ]
+        case stored.ITEM_KIND_WAITS:
+            return [f"signal {wait.signal!r}{left(wait.until)}" for wait in item.waits]
+        case stored.ITEM_KIND_TIMER:
+            return [f"a timer{left(item.due)}"]
+        case stored.ITEM_KIND_HOOK:
+            return [f"an answer to hook {item.options.token!r}{left(item.due)}"]
+        case stored.ITEM_KIND_WAIT_EVENT:
+            return [f"event {item.name!r}{left(item.due)}"]
+        case stored.ITEM_KIND_CHILD:
+            return [f"child {item.run_id!r}"]
+        case stored.ITEM_KIND_SEND:
+            return [f"a message to reach run {item.run_id!r}"]
+        case stored.ITEM_KIND_ACTIVITY | stored.ITEM_KIND_INLINE:
+            if item.worker:
+                return [f"attempt {item.attempt} of {item.name} to finish"]
+            if item.lane:
+                return [f"a free worker for {item.name}"]
+            last = item.last_failure.type
+            return [
+                f"attempt {item.attempt + 1} of {item.name}{last and f' after {last}'}{left(item.due)}"
+            ]
+    return []
+
+
+def _unserved(engine: Engine, lane: str) -> str:
+    """Says so if no live worker serves a lane, with the likeliest remedy."""
+    workers = engine.directory.workers.values()
+    parts = lane.split(lanes.SEPARATOR)
+    if parts[0] not in (lanes.TURN, lanes.INLINE, lanes.ACTIVITY) or any(
+        lane in worker.lanes for worker in workers
+    ):
+        return ""
+    code, namespace, queue, name, build = parts
+    kind = ACTIVITY if code == lanes.ACTIVITY else WORKFLOW
+    sentence = f"Nobody is polling for {kind} {name!r} on queue {queue!r}"
+    if build:
+        return f"{sentence} with build {build!r}, to which the run is pinned."
+    known = engine.catalog.get(namespace, kind, name)
+    if known is None:
+        near = suggestion(name, engine.catalog.names(namespace, kind))
+        return f"{sentence}, and no worker has ever had it.{near}"
+    if known.queue != queue:
+        return f"{sentence}. Workers have it on queue {known.queue!r}."
+    return f"{sentence}. Start a worker that has it: `retoma worker APP`."

@@ -1,0 +1,152 @@
+"""Describe, History and List."""
+
+from collections.abc import Mapping
+
+from retoma._errors import InvalidArgument, RunNotFound
+from retoma.v1 import history_pb2 as history
+from retoma.v1 import storage_pb2 as stored
+from retoma.v1.history_pb2 import Record
+from retoma.v1.run_service_pb2 import (
+    HistoryPage,
+    HistoryRequest,
+    ListRequest,
+    PendingStep,
+    RunDescription,
+    RunPage,
+    RunRequest,
+    RunSummary,
+)
+from retoma_server.api.caller import Caller
+from retoma_server.api.checks import Checks
+from retoma_server.api.explain import explain
+from retoma_server.core.reading import Inspect
+from retoma_server.engine.engine import Engine
+from retoma_server.keys import LAST_KEY
+from retoma_server.store.base import FEW_ITEMS, Listed
+
+_LARGEST_PAGE = 1000
+_COMMAND_OF = {
+    stored.ITEM_KIND_ACTIVITY: history.KIND_ACTIVITY,
+    stored.ITEM_KIND_INLINE: history.KIND_INLINE,
+    stored.ITEM_KIND_TIMER: history.KIND_TIMER,
+    stored.ITEM_KIND_CHILD: history.KIND_CHILD,
+    stored.ITEM_KIND_HOOK: history.KIND_HOOK,
+    stored.ITEM_KIND_WAIT_EVENT: history.KIND_WAIT_EVENT,
+    stored.ITEM_KIND_SEND: history.KIND_SEND_SIGNAL,
+}
+
+
+class Reading:
+    def __init__(self, engine: Engine, checks: Checks) -> None:
+        self._engine = engine
+        self._checks = checks
+        self._runs = engine.store.runs
+
+    async def describe(self, caller: Caller, request: RunRequest) -> RunDescription:
+        engine = self._engine
+        key, _, labels = await self._get(caller, request.id)
+        state, items = await engine.apply(key, Inspect(FEW_ITEMS))
+        description = RunDescription(
+            run=summary(state, labels),
+            pending=[_pending(item) for item in items if item.step > 0],
+            waits=[wait for item in items for wait in item.waits],
+            records=state.records,
+            now=engine.clock.now(),
+            execution=key.hex(),
+            generation=state.generation,
+            first_record=state.first_record,
+        )
+        for body in await self._runs.history(key, state.first_record, state.first_record + 1):
+            description.args.extend(Record.FromString(body).events[0].start.args)
+        if state.status >= history.STATUS_COMPLETED:
+            outcome = await engine.outcomes.read(key, state)
+            if outcome.HasField("failure"):
+                description.failure.CopyFrom(outcome.failure)
+            else:
+                description.result.CopyFrom(outcome.result)
+        description.explanation = explain(engine, state, items, description.failure)
+        return description
+
+    async def history(self, caller: Caller, request: HistoryRequest) -> HistoryPage:
+        key, state, _ = await self._get(caller, request.id)
+        start = request.start if request.HasField("start") else state.first_record
+        start = min(max(start, 0), state.records)
+        end = min(start + _page_size(request.page_size, _LARGEST_PAGE), state.records)
+        bodies = await self._runs.history(key, start, end)
+        # Retention may have trimmed the generations before the current one.
+        following = start + len(bodies) if bodies else max(end, state.first_record)
+        return HistoryPage(
+            records=map(Record.FromString, bodies),
+            next=following,
+            more=following < state.records,
+            execution=key.hex(),
+        )
+
+    async def list(self, caller: Caller, request: ListRequest) -> RunPage:
+        checks = self._checks
+        checks.optional_name(request.workflow, "the workflow's name")
+        checks.labels(request.labels)
+        checks.seconds(request.created_after, "created_after")
+        checks.seconds(request.created_before, "created_before")
+        try:
+            before = bytes.fromhex(request.page_token) or LAST_KEY
+        except ValueError:
+            raise InvalidArgument("the page token is not one that a listing returned") from None
+        parent = (await self._get(caller, request.parent_id)).key if request.parent_id else None
+        size = _page_size(request.page_size, 100)
+        rows = await self._runs.search(caller.namespace, request, parent, before, size + 1)
+        return RunPage(
+            runs=[summary(row.state, row.labels) for row in rows[:size]],
+            next_page_token=rows[size - 1].key.hex() if len(rows) > size else "",
+        )
+
+    async def _get(self, caller: Caller, run_id: str) -> Listed:
+        found = await self._engine.find(caller.namespace, self._checks.name(run_id, "the run's id"))
+        if (listed := await self._runs.get(found.key)) is None:
+            self._engine.cache.drop(found.key)
+            raise RunNotFound(f"run {run_id!r} has been deleted")
+        return listed
+
+
+def summary(state: stored.RunState, labels: Mapping[str, str]) -> RunSummary:
+    reason = next((name for name in ("cancel", "blocked") if state.HasField(name)), None)  # type: ignore[arg-type]
+    return RunSummary(
+        id=state.id,
+        workflow=state.workflow,
+        queue=state.queue,
+        status=state.status,
+        created_at=state.created_at,
+        closed_at=state.closed_at,
+        deadline=state.deadline,
+        labels=labels,
+        parent_id=state.parent_id,
+        build=state.build,
+        reason=reason and getattr(state, reason),
+    )
+
+
+def _pending(item: stored.Item) -> PendingStep:
+    state = "waiting"
+    if item.home:
+        state = "running" if item.worker else "queued" if item.lane else "retrying"
+    return PendingStep(
+        step=item.step,
+        kind=_COMMAND_OF[item.kind],
+        name=item.name,
+        state=state,
+        attempt=item.attempt,
+        since=item.since,
+        due=item.due,
+        deadline=item.deadline,
+        worker=item.worker,
+        last_failure=item.last_failure if item.HasField("last_failure") else None,
+        progress=item.progress if item.HasField("progress") else None,
+        run_id=item.run_id,
+        options=item.options,
+    )
+
+
+def _page_size(asked: int, default: int) -> int:
+    if asked < 0:
+        raise InvalidArgument(f"the page size is {asked}: give one from 1 to {_LARGEST_PAGE:,}")
+    return min(asked or default, _LARGEST_PAGE)

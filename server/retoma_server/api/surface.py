@@ -1,0 +1,59 @@
+"""All methods by name. gRPC, HTTP and in-process callers come through here alike."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from retoma._errors import InvalidArgument
+from retoma._methods import METHODS
+from retoma._names import check_namespace
+from retoma_server.api.caller import DEFAULT_NAMESPACE, Caller
+from retoma_server.api.channels import CallChannel, Channel, ReportChannel
+from retoma_server.api.checks import Checks
+from retoma_server.api.queries import Queries
+from retoma_server.api.reading import Reading
+from retoma_server.api.starting import Starting
+from retoma_server.api.steering import Steering
+from retoma_server.api.workers import Workers
+from retoma_server.engine.engine import Engine
+
+
+class Api:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        checks = self.checks = Checks(engine.limits)
+        self._queries = Queries(engine, checks)
+        parts = (
+            Starting(engine, checks),
+            Steering(engine, checks),
+            Reading(engine, checks),
+            Workers(engine, checks),
+            self._queries,
+        )
+        # The handler of `ListRuns` would be the method `list_runs` of one of the parts.
+        self._handlers: dict[str, Callable[[Caller, Any], Any]] = {
+            method.name: getattr(part, method.snake_name)
+            for method in METHODS.values()
+            for part in parts
+            if hasattr(part, method.snake_name)
+        }
+
+    async def identify(self, token: str, namespace: str) -> Caller:
+        """Who presents this token. Either argument may be empty."""
+        return Caller(namespace=check_namespace(namespace or DEFAULT_NAMESPACE))
+
+    def call(self, method: str, caller: Caller, request: Any) -> Any:
+        """An awaitable for a unary method, and an async iterator for one that streams back."""
+        return self._handlers[method](caller, request)
+
+    def open(self, method: str, caller: Caller) -> Channel[Any]:
+        """The server's end of a method that streams both ways."""
+        if method == "Report":
+            return ReportChannel(self.engine, self._queries.answered)
+        return CallChannel(self._call_serialized)
+
+    async def _call_serialized(self, name: str, caller: Caller, request: bytes) -> bytes:
+        method = METHODS.get(name)
+        if method is None or method.streams_back:
+            raise InvalidArgument(f"this server has no unary method {name!r:.80}: upgrade it")
+        response: Awaitable[Any] = self.call(name, caller, method.request.FromString(request))
+        return bytes((await response).SerializeToString())

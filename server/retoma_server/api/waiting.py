@@ -1,0 +1,86 @@
+"""A caller who waits for a run, and what happens when that caller goes."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import blake2b
+from random import getrandbits
+
+from retoma._errors import RetomaError, Unavailable
+from retoma.v1.run_service_pb2 import RunOutcome
+from retoma_server.api.caller import Caller
+from retoma_server.core.attachments import Attach, Detach
+from retoma_server.core.run import FIRST_ATTACHMENT
+from retoma_server.engine.engine import Engine
+from retoma_server.engine.tasks import RETRY_PAUSE
+
+# How much earlier than the run's deadline the caller's own may end its call: the time that the
+# request travelled, and the 3% by which gRPC rounds a timeout up.
+_TRAVEL = 0.1
+_ROUNDING = 0.035
+
+
+def attachment(engine: Engine, caller: Caller, request_id: str) -> Attach:
+    call = getrandbits(62)
+    name = (
+        int.from_bytes(blake2b(request_id.encode(), digest_size=7).digest()) if request_id else call
+    )
+    return Attach(FIRST_ATTACHMENT - name, engine.id, call, caller.name)
+
+
+class Presence:
+    """Set `kept` to false once the run no longer needs to hear that the caller has gone."""
+
+    kept = True
+
+
+@contextmanager
+def present(
+    engine: Engine, key: bytes, attach: Attach, rounded_timeout: float = 0.0
+) -> Iterator[Presence]:
+    """Within the block, `attach` is or may be stored. Leaving the block detaches it."""
+    presence, lost = Presence(), False
+    engine.attached[attach.call] = key, attach
+    try:
+        yield presence
+    except Unavailable:
+        lost = True
+        raise
+    finally:
+        del engine.attached[attach.call]
+        if presence.kept and not engine.stopping:
+            slack = _TRAVEL + _ROUNDING * rounded_timeout
+            engine.tasks.spawn(_detach(engine, key, Detach(attach.step, attach.call, slack, lost)))
+
+
+async def _detach(engine: Engine, key: bytes, detach: Detach) -> None:
+    while True:
+        try:
+            return await engine.apply(key, detach)
+        except Unavailable:
+            await asyncio.sleep(RETRY_PAUSE)
+        except RetomaError:
+            return None
+
+
+async def outcome(engine: Engine, key: bytes, *, fresh: bool = False) -> RunOutcome:
+    """`fresh` says that this server has just committed the run, so its cache can be trusted."""
+    with engine.outcomes.watch(key) as waiter:
+        run = engine.cache.get(key)
+        if run is None or run.settled or (engine.directory.peers and not fresh):
+            engine.outcomes.check((key,))
+        return await waiter
+
+
+async def attached_outcome(
+    engine: Engine, key: bytes, attach: Attach, rounded_timeout: float = 0.0
+) -> RunOutcome:
+    with present(engine, key, attach, rounded_timeout) as presence:
+        run = engine.cache.get(key)
+        if run is None or run.state.HasField("abandon_after"):
+            presence.kept = await engine.apply(key, attach)
+        else:
+            presence.kept = False
+        result = await outcome(engine, key)
+        presence.kept = False
+        return result

@@ -1,0 +1,151 @@
+"""A worker's lease, polls and reads."""
+
+import asyncio
+
+from retoma._errors import InvalidArgument, RunNotFound
+from retoma.v1.history_pb2 import Empty
+from retoma.v1.storage_pb2 import Hints
+from retoma.v1.worker_service_pb2 import (
+    Delivery,
+    Lease,
+    LeaveRequest,
+    PollRequest,
+    RenewRequest,
+    ReplayPage,
+    ReplayRequest,
+    WorkerInfo,
+)
+from retoma_server.api.caller import Caller
+from retoma_server.api.checks import Checks
+from retoma_server.core.activities import Heartbeat
+from retoma_server.core.decision import Command
+from retoma_server.core.leases import TakeBack
+from retoma_server.core.placement import Redeliver, Unblock
+from retoma_server.core.run import TURN
+from retoma_server.engine.committer import Job
+from retoma_server.engine.engine import Engine
+from retoma_server.engine.sessions import Session
+
+_LONG_POLL = 20.0
+_REPLAY_PAGE = 5000
+# A turn is taken back after this many turn timeouts even from a worker that says it is at it.
+_TURN_PATIENCE = 30
+_REDELIVERIES = 200
+
+
+class Workers:
+    def __init__(self, engine: Engine, checks: Checks) -> None:
+        self._engine = engine
+        self._checks = checks
+
+    async def join(self, caller: Caller, info: WorkerInfo) -> Lease:
+        engine, checks = self._engine, self._checks
+        checks.name(info.id, "the worker's id")
+        checks.optional_name(info.build, "the build")
+        for definition in (*info.workflows, *info.activities):
+            checks.name(definition.name, "a workflow's or activity's name")
+            checks.name(definition.queue, "the queue")
+        for name in info.signals:
+            checks.name(name, "a signal's name")
+        if info.concurrency < 1:
+            raise InvalidArgument(f"the concurrency is {info.concurrency}: give at least 1")
+        await engine.catalog.register(caller.namespace, info)
+        body = info.SerializeToString()
+        if not await engine.store.members.join(info.id, engine.lease, caller.namespace, body):
+            return Lease()
+        await engine.refresh()
+        engine.hints.send(Hints(members=True))
+        return Lease(seconds=engine.lease)
+
+    async def renew(self, caller: Caller, request: RenewRequest) -> Delivery:
+        engine, worker = self._engine, self._checks.name(request.worker, "the worker's id")
+        if not await engine.store.members.renew(worker, caller.namespace, engine.lease):
+            return Delivery(expired=True, now=engine.clock.now())
+        delivery = Delivery()
+        stored = await engine.store.runs.held_by(worker)
+        now, timeout = engine.clock.now(), engine.config.turn_timeout
+        held = {(each.run, each.step and each.claim) for each in request.held}
+        commands: list[tuple[bytes, Command[None]]] = []
+        for row in stored:
+            age = now - row.since
+            if row.step == TURN and (request.stalled > timeout or age > _TURN_PATIENCE * timeout):
+                commands.append((row.run, TakeBack(worker, TURN)))
+            elif (
+                age > engine.config.pulse
+                and (row.run, row.step and row.claim) not in held
+                and request.stalled < engine.config.pulse
+                and len(commands) < _REDELIVERIES
+            ):
+                commands.append((row.run, Redeliver(worker, row.step)))
+        current = {(row.run, row.claim) for row in stored}
+        for each in request.held:
+            if each.step == TURN:
+                continue
+            if (each.run, each.claim) not in current:
+                delivery.stops.add(run=each.run, step=each.step, claim=each.claim)
+            elif each.silent or each.HasField("progress"):
+                commands.append((each.run, Heartbeat(each)))
+        jobs = [
+            engine.committer.apply(
+                Job(key, command, namespace=caller.namespace, reply=(worker, lambda: delivery))
+            )
+            for key, command in commands
+        ]
+        await asyncio.gather(*jobs, return_exceptions=True)
+        delivery.now = engine.clock.now()
+        return delivery
+
+    async def poll(self, caller: Caller, request: PollRequest) -> Delivery:
+        engine = self._engine
+        session = engine.dispatcher.sessions.get(request.worker) or await self._open(request.worker)
+        if session is None or session.namespace != caller.namespace:
+            return Delivery(expired=True, now=engine.clock.now())
+        session.draining = request.draining
+        was_away = not session.usable
+        session.arrive()
+        if was_away and not session.draining:
+            engine.dispatcher.queued_in(session.lanes, certain=False)
+        # gRPC rounds the caller's timeout up, so the poll ends well before it.
+        delivery = await session.collect(min(_LONG_POLL, 0.95 * (caller.timeout or _LONG_POLL)))
+        delivery.now = engine.clock.now()
+        return delivery
+
+    async def replay(self, caller: Caller, request: ReplayRequest) -> ReplayPage:
+        runs = self._engine.store.runs
+        run = self._engine.cache.get(request.run) or await runs.get(request.run)
+        if run is None or run.state.namespace != caller.namespace:
+            raise RunNotFound("the run has been deleted")
+        end = min(request.end, request.start + _REPLAY_PAGE)
+        return ReplayPage(records=await runs.history(request.run, request.start, end))
+
+    async def leave(self, caller: Caller, request: LeaveRequest) -> Empty:
+        engine = self._engine
+        known = engine.directory.workers.get(request.worker)
+        if known is not None and known.namespace == caller.namespace:
+            await engine.store.members.leave(request.worker, graceful=True)
+            await engine.refresh()
+            engine.hints.send(Hints(members=True))
+            for member in engine.directory.ended:
+                if member.id == request.worker:
+                    await engine.take_back(member)
+        return Empty()
+
+    async def _open(self, worker: str) -> Session | None:
+        """A worker's first poll here. It may have been given work by another server."""
+        engine = self._engine
+        if worker not in engine.directory.workers:
+            await engine.refresh()
+        if (known := engine.directory.workers.get(worker)) is None:
+            return None
+        held = await engine.store.runs.held_by(worker)
+        workflows = [definition.name for definition in known.info.workflows]
+        blocked = await engine.store.runs.blocked(known.namespace, workflows)
+        if worker in engine.dispatcher.sessions:
+            return engine.dispatcher.sessions[worker]
+        session = engine.dispatcher.open(known)
+        for row in held:
+            session.take(row.run, row.step)
+            engine.committer.submit(Job(row.run, Redeliver(worker, row.step)))
+        for key in blocked:
+            engine.committer.submit(Job(key, Unblock()))
+        return session

@@ -1,0 +1,220 @@
+"""Activities and inline steps, from being scheduled to their last attempt."""
+
+from dataclasses import dataclass
+
+from retoma._durations import describe
+from retoma.v1 import storage_pb2 as stored
+from retoma.v1.history_pb2 import (
+    KIND_ATTEMPT_FAILED,
+    KIND_INLINE,
+    KIND_RESULT,
+    KIND_WAKE,
+    Event,
+    Failure,
+    Payload,
+)
+from retoma.v1.worker_service_pb2 import Held, Outcome
+from retoma_server.core import blocking, cancel, lanes, placement, retry, steps
+from retoma_server.core.decision import Command, Decision
+from retoma_server.core.run import Wanted
+
+# An inline step that the worker's code cannot reach is tried again this much later, free.
+BLOCKED_PAUSE = 2.0
+
+
+def schedule(decision: Decision, command: Event, arguments: bytes | None) -> None:
+    state = decision.state
+    item = stored.Item(step=command.step, name=command.name)
+    queue = "default"
+    if command.HasField("options"):
+        item.options.CopyFrom(command.options)
+        item.key = command.options.idempotency_key
+        queue = command.options.queue or queue
+    if not item.key:
+        item.key = steps.key_of(decision, command).hex()
+    if command.kind == KIND_INLINE:
+        item.kind, item.home = stored.ITEM_KIND_INLINE, lanes.of_code(lanes.INLINE, state)
+    else:
+        item.kind, item.home = stored.ITEM_KIND_ACTIVITY, _lane(decision, queue, command.name)
+    deadline, expiry = steps.budget_of(decision, command)
+    if expiry is not None:
+        if deadline <= decision.now:
+            steps.fail(decision, command.step, expiry)
+            return
+        item.deadline = deadline
+        item.expiry.CopyFrom(expiry)
+    decision.run.put(item)
+    if arguments is not None:
+        decision.run.set_input(command.step, arguments)
+    decision.offers.append(command.step)
+
+
+def _lane(decision: Decision, queue: str, name: str) -> str:
+    """A pinned run keeps an activity on its own build, if that build has the activity."""
+    state = decision.state
+    if state.build:
+        pinned = lanes.lane(lanes.ACTIVITY, state.namespace, queue, name, state.build)
+        if decision.world.serves(state.holder, pinned):
+            return pinned
+    return lanes.lane(lanes.ACTIVITY, state.namespace, queue, name)
+
+
+def running(decision: Decision, step: int, claim: int) -> stored.Item | None:
+    """The item, if the attempt with this claim is still the one that counts."""
+    item = decision.run.item(step)
+    if item is not None and item.claim == claim and item.worker and item.kind in steps.ATTEMPTED:
+        return item
+    return None
+
+
+def succeed(decision: Decision, item: stored.Item, result: Payload) -> None:
+    decision.run.drop(item.step)
+    decision.enqueue(
+        Event(
+            kind=KIND_RESULT,
+            step=item.step,
+            payload=result,
+            attempt=item.attempt,
+            started_at=item.since,
+        )
+    )
+    cancel.attempt_ended(decision, item)
+
+
+def fail_attempt(
+    decision: Decision,
+    item: stored.Item,
+    failure: Failure,
+    *,
+    fatal: bool = False,
+    pause: float | None = None,
+) -> None:
+    policy = retry.policy_of(item.options)
+    ended = Event(step=item.step, failure=failure, attempt=item.attempt, started_at=item.since)
+    if fatal or item.stopping or not retry.may_retry(policy, item.attempt):
+        ended.kind = KIND_RESULT
+        decision.run.drop(item.step)
+        decision.enqueue(ended)
+        cancel.attempt_ended(decision, item)
+        return
+    if pause is None:
+        pause = retry.pause_after(policy, item.attempt, decision.world.random())
+    ended.kind, ended.name, ended.seconds = KIND_ATTEMPT_FAILED, item.name, pause
+    # An activity that is retried for days must not grow its history without end.
+    if item.attempt <= 20 or item.attempt & (item.attempt - 1) == 0:
+        decision.note(ended)
+    item.last_failure.CopyFrom(failure)
+    if item.deadline and decision.now + pause >= item.deadline:
+        _expire(decision, item, early=decision.now < item.deadline)
+    else:
+        _wait_for_next_attempt(decision, item, pause)
+
+
+def hand_back(decision: Decision, item: stored.Item, *, started: bool, pause: float = 0) -> None:
+    """A worker that shuts down costs no attempt, but at most once still means at most once."""
+    if item.stopping or (started and retry.policy_of(item.options).attempts == 1):
+        message = f"worker {item.worker} shut down during attempt {item.attempt}"
+        fail_attempt(decision, item, Failure(type="WorkerLost", message=message), fatal=True)
+    else:
+        item.attempt -= 1
+        _wait_for_next_attempt(decision, item, pause)
+
+
+def _wait_for_next_attempt(decision: Decision, item: stored.Item, pause: float) -> None:
+    item.worker, item.since = "", decision.now
+    item.due = decision.now + pause if pause else 0
+    decision.run.put(item)
+    if not pause:
+        decision.offers.append(item.step)
+
+
+def _expire(decision: Decision, item: stored.Item, *, early: bool = False) -> None:
+    failure = Failure()
+    failure.CopyFrom(item.expiry)
+    if early:
+        failure.message = (
+            f"attempt {item.attempt + 1} of {item.name} could not start before {failure.message}"
+        )
+    if item.HasField("last_failure"):
+        failure.cause.CopyFrom(item.last_failure)
+    steps.fail(decision, item.step, failure, item.attempt)
+
+
+def due(decision: Decision, item: stored.Item) -> None:
+    """The deadline has passed, an attempt has timed out, or the pause before a retry is over."""
+    if item.deadline and item.due >= item.deadline and not steps.is_shielded(item):
+        if item.worker:
+            steps.stop_attempt(decision, item)
+        _expire(decision, item)
+    elif not item.worker:
+        # Still due at its deadline, in case this decision runs that late.
+        item.due = item.deadline
+        decision.run.put(item)
+        decision.offers.append(item.step)
+    elif decision.now < (heard_by := decision.world.serving_since + decision.world.lease):
+        # The attempt may have finished in time while no server could hear of it.
+        item.due = placement.attempt_due(item, heard_by)
+        decision.run.put(item)
+    else:
+        timeout = describe(placement.timeout_of(item.options))
+        _time_out(decision, item, f"{item.name} did not finish within its timeout of {timeout}")
+
+
+def _time_out(decision: Decision, item: stored.Item, message: str) -> None:
+    steps.stop_attempt(decision, item, force=True)
+    fail_attempt(decision, item, Failure(type="TimeoutError", message=message))
+
+
+@dataclass(slots=True)
+class ReportOutcome(Command[bool]):
+    """An attempt ended. False if it no longer counts: it timed out, was stopped, or is a repeat."""
+
+    outcome: Outcome
+
+    def wants(self) -> Wanted:
+        return Wanted(steps={self.outcome.step})
+
+    def apply(self, decision: Decision) -> bool:
+        outcome = self.outcome
+        item = running(decision, outcome.step, outcome.claim)
+        if item is None:
+            return False
+        if outcome.HasField("progress"):
+            item.progress.CopyFrom(outcome.progress)
+        match outcome.WhichOneof("end"):
+            case "result":
+                succeed(decision, item, outcome.result)
+            case "failure":
+                asked = outcome.HasField("retry_after")
+                pause = retry.bounded(outcome.retry_after) if asked else None
+                fail_attempt(decision, item, outcome.failure, fatal=outcome.fatal, pause=pause)
+            case "blocked":
+                worker = item.worker
+                hand_back(decision, item, started=False, pause=BLOCKED_PAUSE)
+                if not decision.state.unfit:
+                    decision.enqueue(Event(kind=KIND_WAKE))
+                    blocking.block(decision, worker, outcome.blocked)
+            case _:
+                hand_back(decision, item, started=outcome.interrupted)
+        return True
+
+
+@dataclass(slots=True)
+class Heartbeat(Command[None]):
+    """An attempt reported progress, or its worker says that it has gone silent."""
+
+    held: Held
+
+    def wants(self) -> Wanted:
+        return Wanted(steps={self.held.step})
+
+    def apply(self, decision: Decision) -> None:
+        item = running(decision, self.held.step, self.held.claim)
+        if item is None:
+            return
+        if self.held.HasField("progress"):
+            item.progress.CopyFrom(self.held.progress)
+            decision.run.put(item)
+        if self.held.silent:
+            timeout = describe(item.options.heartbeat_timeout)
+            _time_out(decision, item, f"{item.name} sent no heartbeat for {timeout}")

@@ -1,0 +1,118 @@
+"""Callers who keep a run alive by waiting for it."""
+
+from dataclasses import dataclass
+
+from retoma._durations import describe
+from retoma.v1.storage_pb2 import ITEM_KIND_ABANDON, ITEM_KIND_ATTACHMENT, Item
+from retoma_server.core import cancel, steps
+from retoma_server.core.decision import Command, Decision
+from retoma_server.core.run import ABANDON
+
+# A caller whose server was lost gets this much working service in which to come back.
+LOST_SERVER_GRACE = 30.0
+# A caller who starts a run in one call needs a moment to wait for it in the next.
+_FIRST_CALL_GRACE = 1.0
+
+
+@dataclass(slots=True)
+class Attach(Command[bool]):
+    """False if the run does not care who waits. A caller who returns reuses its `step`."""
+
+    step: int
+    server: str
+    # Tells this call from an earlier one by the same caller, whose hang-up may be seen later.
+    call: int
+    actor: str
+
+    def apply(self, decision: Decision) -> bool:
+        run, state = decision.run, decision.state
+        if run.closed or state.cancel_stage or not state.HasField("abandon_after"):
+            return False
+        run.change()
+        if run.item(self.step) is None:
+            state.attachments += 1
+        run.put(
+            Item(
+                step=self.step,
+                kind=ITEM_KIND_ATTACHMENT,
+                worker=self.server,
+                claim=self.call,
+                name=self.actor,
+                since=decision.now,
+            )
+        )
+        run.drop(ABANDON)
+        return True
+
+
+@dataclass(slots=True)
+class Detach(Command[None]):
+    """The caller hung up, was killed or went silent."""
+
+    step: int
+    call: int
+    # A hang-up this close to the deadline is the deadline: the caller's clock began first.
+    slack: float = 0.0
+    # The server failed the call, so the caller will be back.
+    lost: bool = False
+
+    def apply(self, decision: Decision) -> None:
+        state = decision.state
+        item = decision.run.item(self.step)
+        if item is None or item.claim != self.call:
+            return
+        if self.lost:
+            lose(decision, item)
+            return
+        last = state.attachments == 1 and not state.abandon_after
+        if last and 0 < state.deadline <= decision.now + self.slack:
+            cancel.request(decision, state.expiry)
+        _remove(decision, item, state.abandon_after, "hung up")
+
+
+def lose(decision: Decision, item: Item) -> None:
+    grace = max(decision.state.abandon_after, LOST_SERVER_GRACE)
+    _remove(decision, item, grace, "lost its server")
+
+
+def await_first_caller(decision: Decision) -> None:
+    grace = max(decision.state.abandon_after, _FIRST_CALL_GRACE)
+    _count_down(decision, grace, f"nobody waited for the run for {describe(grace)}", "")
+
+
+def _remove(decision: Decision, item: Item, grace: float, what: str) -> None:
+    state = decision.state
+    if decision.run.closed:
+        return
+    decision.run.drop(item.step)
+    state.attachments -= 1
+    if state.cancel_stage:
+        return
+    message = f"the caller of run {state.id!r} {what}"
+    if grace:
+        message += f" and was not back within {describe(grace)}"
+    waiting = decision.run.item(ABANDON)
+    if waiting is not None and waiting.due >= decision.now + grace:
+        return  # another caller still has longer to come back
+    if grace:
+        _count_down(decision, grace, message, item.name)
+    elif not state.attachments:
+        cancel.request(decision, steps.cancellation(message, state.id, item.name))
+
+
+def _count_down(decision: Decision, grace: float, message: str, actor: str) -> None:
+    why = steps.cancellation(message, decision.state.id, actor)
+    due = decision.now + grace
+    decision.run.put(Item(step=ABANDON, kind=ITEM_KIND_ABANDON, due=due, seconds=grace, expiry=why))
+
+
+def abandon(decision: Decision, item: Item) -> None:
+    # Time in which no server was there to come back to does not count.
+    due = decision.world.serving_since + min(item.seconds, LOST_SERVER_GRACE)
+    if decision.state.attachments:
+        decision.run.drop(ABANDON)
+    elif decision.now < due:
+        item.due = due
+        decision.run.put(item)
+    else:
+        cancel.request(decision, item.expiry)

@@ -1,0 +1,149 @@
+"""Steps that act on another run: starting a child, and sending a signal or a cancel."""
+
+from dataclasses import dataclass
+
+from retoma._errors import LimitExceeded
+from retoma.v1 import storage_pb2 as stored
+from retoma.v1.history_pb2 import (
+    KIND_CHILD_STARTED,
+    KIND_RESULT,
+    KIND_SEND_CANCEL,
+    Arguments,
+    Event,
+    Failure,
+    Start,
+)
+from retoma_server.core import retry, steps
+from retoma_server.core.decision import Command, Decision
+from retoma_server.core.run import Wanted
+
+_LONGEST_ID_PREFIX = 60
+
+
+def start_child(decision: Decision, command: Event, arguments: bytes, reached_at: float) -> None:
+    state, options = decision.state, command.options
+    limit = decision.world.limits.tree_depth
+    depth = 0 if options.detached else state.depth + 1
+    if depth > limit:
+        error = LimitExceeded(
+            f"child {command.name} would be {depth} levels deep, and the limit is {limit}: "
+            "loop with continue_as_new instead of nesting"
+        )
+        steps.fail(decision, command.step, steps.refusal(error))
+        return
+    key = decision.world.new_key()
+    run_id = command.run_id or f"{command.name[:_LONGEST_ID_PREFIX]}-{key.hex()[-20:]}"
+    deadline, expiry = (0.0, None) if options.detached else steps.budget_of(decision, command)
+    if options.HasField("deadline"):
+        seconds = retry.bounded(options.deadline)
+        if not deadline or reached_at + seconds < deadline:
+            deadline, expiry = reached_at + seconds, steps.expiry("deadline", seconds, run_id)
+    if expiry is not None and deadline <= decision.now:
+        steps.fail(decision, command.step, expiry)
+        return
+    seed = steps.key_of(decision, command)
+    child = stored.NewChild(
+        start=Start(
+            id=run_id,
+            workflow=command.name,
+            queue=options.queue or "default",
+            args=Arguments.FromString(arguments).values,
+            seed=seed,
+            parent_id=state.id,
+            namespace=state.namespace,
+            trace=state.trace,
+        ),
+        state=stored.RunState(
+            parent=decision.run.key,
+            parent_id=state.id,
+            parent_step=command.step,
+            depth=depth,
+            key_base=seed,
+            deadline=deadline,
+            expiry=expiry,
+        ),
+    )
+    item = _await_delivery(decision, command, stored.ITEM_KIND_CHILD, run_id)
+    item.child, item.deadline = key, deadline
+    item.options.CopyFrom(options)
+    decision.send(
+        stored.Message(
+            target=key,
+            target_id=run_id,
+            step=item.step,
+            claim=item.claim,
+            start=child,
+            acknowledge=options.acknowledge,
+        )
+    )
+
+
+def send(decision: Decision, command: Event, arguments: bytes | None) -> None:
+    item = _await_delivery(decision, command, stored.ITEM_KIND_SEND, command.run_id)
+    message = stored.Message(target_id=command.run_id, step=item.step, claim=item.claim)
+    sender = decision.state.id
+    if command.kind == KIND_SEND_CANCEL:
+        reason = f": {command.preview}" if command.preview else ""
+        why = steps.cancellation(f"cancelled by run {sender!r}{reason}", sender, f"run {sender}")
+        message.cancel.CopyFrom(why)
+    else:
+        message.signal.name, message.signal.actor = command.name, f"run {sender}"
+        message.signal.payload.CopyFrom(Arguments.FromString(arguments or b"").values[0])
+    decision.send(message)
+
+
+def _await_delivery(
+    decision: Decision, command: Event, kind: stored.ItemKind, run_id: str
+) -> stored.Item:
+    item = stored.Item(
+        step=command.step,
+        kind=kind,
+        name=command.name,
+        run_id=run_id,
+        since=decision.now,
+        claim=decision.new_claim(),
+    )
+    decision.run.put(item)
+    return item
+
+
+@dataclass(slots=True)
+class Delivered(Command[None]):
+    """A message of this run's has reached its target, or was refused there."""
+
+    step: int
+    claim: int
+    refusal: Failure | None = None
+
+    def wants(self) -> Wanted:
+        return Wanted(steps={self.step})
+
+    def apply(self, decision: Decision) -> None:
+        item = decision.run.item(self.step)
+        if item is None or item.claim != self.claim:
+            return
+        if self.refusal is not None or item.kind == stored.ITEM_KIND_SEND:
+            decision.run.drop(self.step)
+            decision.enqueue(Event(kind=KIND_RESULT, step=self.step, failure=self.refusal))
+        else:
+            item.claim = 0
+            decision.run.put(item)
+            decision.enqueue(Event(kind=KIND_CHILD_STARTED, step=self.step, run_id=item.run_id))
+
+
+@dataclass(slots=True)
+class ChildEnded(Command[None]):
+    child: bytes
+    outcome: Event
+    not_before: float = 0.0
+
+    def wants(self) -> Wanted:
+        return Wanted(steps={self.outcome.step})
+
+    def apply(self, decision: Decision) -> None:
+        item = decision.run.item(self.outcome.step)
+        if item is not None and item.child == self.child:
+            decision.run.drop(item.step)
+            outcome = Event()
+            outcome.CopyFrom(self.outcome)
+            decision.enqueue(outcome)

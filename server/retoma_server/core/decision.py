@@ -1,0 +1,97 @@
+"""One decision about one run, and what it may ask of the world around it."""
+
+from collections.abc import Container
+from typing import Generic, Protocol, TypeVar
+
+from retoma.v1.history_pb2 import Event, Record
+from retoma.v1.storage_pb2 import Message
+from retoma.v1.worker_service_pb2 import Activation, Stop, Task
+from retoma_server.core.limits import Limits
+from retoma_server.core.run import Run, Wanted
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class World(Protocol):
+    limits: Limits
+    lease: float
+    # Since when this server has been in unbroken contact with the database.
+    serving_since: float
+
+    def place(
+        self,
+        lane: str,
+        run: bytes,
+        step: int,
+        *,
+        prefer: str = "",
+        avoid: Container[str] = (),
+        queued: bool = False,
+    ) -> str | None:
+        """A worker with room for an item, whose room is then taken. `queued` items go first."""
+
+    def serves(self, worker: str, lane: str) -> bool: ...
+
+    def random(self) -> float: ...
+
+    def new_key(self) -> bytes:
+        """An execution id."""
+
+
+class Decision:
+    __slots__ = ("followups", "mail", "now", "offers", "run", "state", "taken", "world")
+
+    def __init__(self, run: Run, world: World, now: float) -> None:
+        self.run = run
+        self.state = run.state
+        self.world = world
+        self.now = now
+        # Steps that are ready for an attempt. They are placed last, if they still exist then.
+        self.offers: list[int] = []
+        self.taken: dict[str, str] | None = None
+        # Effects, which happen only after the commit.
+        self.mail: list[tuple[str, Activation | Task | Stop]] = []
+        self.followups: list[Command[object]] = []
+
+    def enqueue(self, event: Event, *, barrier: bool = False) -> None:
+        """Accept an input. No riding result may overtake a barrier."""
+        event.at = self.now
+        self.run.enqueue(event)
+        if barrier:
+            self.state.barrier = event.number
+
+    def note(self, event: Event) -> None:
+        """Add to the history, in the record that this commit writes anyway if there is one."""
+        event.at = self.now
+        records = self.run.change().records
+        if not records:
+            self.run.append(Record(at=self.now))
+        records[-1].events.append(event)
+        self.state.history_bytes += event.ByteSize()
+
+    def send(self, message: Message) -> None:
+        message.namespace = self.state.namespace
+        message.at = self.now
+        self.run.send(message)
+
+    def new_claim(self) -> int:
+        self.run.change()
+        self.state.claims += 1
+        return self.state.claims
+
+
+class Command(Generic[T_co]):
+    """Something that happens to a run. It may be applied again after a conflict."""
+
+    __slots__ = ()
+
+    # The decision's time is at least this.
+    not_before = 0.0
+
+    def apply(self, decision: Decision) -> T_co:
+        """Change the run, or raise a `RetomaError` without having changed it."""
+        raise NotImplementedError
+
+    def wants(self) -> Wanted:
+        """Rows worth loading with a cold run. Leaving one out only costs a second load."""
+        return Wanted()

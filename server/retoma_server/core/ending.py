@@ -1,0 +1,85 @@
+"""How a run ends. After this it never changes."""
+
+from collections.abc import Iterable
+
+from retoma.v1.history_pb2 import (
+    KIND_CLEANUP_CUT,
+    KIND_CLOSED,
+    KIND_RESULT,
+    KIND_SIGNAL,
+    KIND_UNREAD,
+    REASON_DEADLINE,
+    REASON_TERMINATED,
+    STATUS_CANCELLED,
+    STATUS_TERMINATED,
+    STATUS_TIMED_OUT,
+    Event,
+    Failure,
+    Payload,
+    Status,
+)
+from retoma.v1.storage_pb2 import Message
+from retoma_server.core import steps
+from retoma_server.core.decision import Decision
+
+
+def status_for(cancel: Failure) -> Status:
+    if cancel.reason == REASON_TERMINATED:
+        return STATUS_TERMINATED
+    return STATUS_TIMED_OUT if cancel.reason == REASON_DEADLINE else STATUS_CANCELLED
+
+
+def end(
+    decision: Decision,
+    status: Status,
+    *,
+    result: Payload | None = None,
+    failure: Failure | None = None,
+    unread: Iterable[Event] = (),
+) -> None:
+    run, state = decision.run, decision.state
+    told_parent = run.settled
+    run.change()
+    if run.state.item_count:
+        terminated = status == STATUS_TERMINATED
+        why = failure
+        if why is None or not (terminated or state.cancel_stage):
+            why = steps.cancellation(f"run {state.id!r} ended", state.id)
+        for item in run.all_items():
+            steps.withdraw(decision, item, why, force=terminated or bool(state.cancel_stage))
+    for event in (*unread, *run.drain_inbox()):
+        if event.kind == KIND_SIGNAL:
+            decision.note(
+                Event(kind=KIND_UNREAD, name=event.name, payload=event.payload, actor=event.actor)
+            )
+    decision.note(Event(kind=KIND_CLOSED, status=status, payload=result, failure=failure))
+    state.status, state.closed_at = status, decision.now
+    state.holder, state.attachments = "", 0
+    run.start = None
+    if state.unfit:
+        state.ClearField("unfit")
+        state.ClearField("blocked")
+    if not told_parent:
+        tell_parent(decision, result, failure)
+
+
+def end_cancelled(decision: Decision, cut: str = "", unread: Iterable[Event] = ()) -> None:
+    """End a run whose cancellation is stored. `cut` says why its cleanup did not finish."""
+    if cut:
+        decision.note(Event(kind=KIND_CLEANUP_CUT, failure=Failure(message=cut)))
+    cancel = decision.state.cancel
+    end(decision, status_for(cancel), failure=cancel, unread=unread)
+
+
+def tell_parent(decision: Decision, result: Payload | None, failure: Failure | None) -> None:
+    state = decision.state
+    if state.parent:
+        outcome = Event(
+            kind=KIND_RESULT,
+            step=state.parent_step,
+            payload=result,
+            failure=failure,
+            run_id=state.id,
+            started_at=state.created_at,
+        )
+        decision.send(Message(target=state.parent, target_id=state.parent_id, outcome=outcome))

@@ -1,0 +1,19 @@
+"""How much one run may hold."""
+
+from dataclasses import dataclass
+
+MIB = 1024 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    payload_bytes: int = 16 * MIB
+    payload_depth: int = 100
+    name_bytes: int = 512
+    labels: int = 32
+    history_records: int = 250_000
+    history_bytes: int = 1024 * MIB
+    pending_steps: int = 50_000
+    inbox_inputs: int = 100_000
+    inbox_bytes: int = 256 * MIB
+    tree_depth: int = 64

@@ -1,0 +1,219 @@
+"""Giving turns and attempts to workers, or leaving them in their lanes."""
+
+from dataclasses import dataclass
+
+from retoma.v1.history_pb2 import STATUS_COMPLETED, Options
+from retoma.v1.storage_pb2 import ITEM_KIND_INLINE, ITEM_KIND_TURN, Item
+from retoma.v1.worker_service_pb2 import Activation, Task
+from retoma_server.core import lanes
+from retoma_server.core.decision import Command, Decision
+from retoma_server.core.run import TURN, NotLoaded, Wanted
+
+DEFAULT_TIMEOUT = 600.0
+# The worker enforces an attempt's timeout. The server steps in this much later.
+TIMEOUT_GRACE = 1.0
+# A blocked run is offered to a worker that has not failed it this often, and to any after the last.
+UNBLOCK_PAUSES = (0.05, 1.0, 5.0, 15.0, 60.0)
+
+
+def hand_out(decision: Decision) -> None:
+    """End a decision by placing the attempts that it made ready, and a turn if one is needed."""
+    run, state = decision.run, decision.state
+    for step in decision.offers:
+        item = run.items.get(step)
+        if item is not None and not item.worker and not _start_attempt(decision, item):
+            item.lane, item.since, item.due = item.home, decision.now, item.deadline
+            run.put(item)
+    if (
+        (state.accepted > state.consumed or not state.turns)
+        and TURN not in run.items
+        and state.status < STATUS_COMPLETED
+    ):
+        _offer_turn(decision, Item(kind=ITEM_KIND_TURN))
+
+
+def activation(decision: Decision) -> Activation:
+    state = decision.state
+    return Activation(
+        run=decision.run.key,
+        claim=state.claim,
+        turns=state.turns,
+        first_record=state.first_record,
+        records=state.records,
+        inputs=decision.run.inbox_page(),
+        start=decision.run.start,
+        taken=decision.taken,
+    )
+
+
+def release_turn(decision: Decision, *, keep_holder: bool = False) -> None:
+    """Fence the holder out. If the run needs a turn, `hand_out` offers a fresh one."""
+    decision.state.claim = decision.new_claim()
+    if not keep_holder:
+        decision.state.holder = ""
+    decision.run.drop(TURN)
+
+
+def turn_due(decision: Decision, item: Item) -> None:
+    """A delayed start is over, or it is time to try a blocked run again."""
+    item.attempt += 1
+    if not decision.state.unfit or item.attempt >= len(UNBLOCK_PAUSES):
+        _offer_turn(decision, item)
+    elif not _give_turn(decision, item, avoid=list(decision.state.unfit)):
+        item.due = decision.now + UNBLOCK_PAUSES[item.attempt]
+        decision.run.put(item)
+
+
+def _offer_turn(decision: Decision, item: Item) -> None:
+    if not _give_turn(decision, item):
+        item.lane = lanes.of_code(lanes.TURN, decision.state)
+        item.since, item.due = decision.now, 0
+        decision.run.put(item)
+
+
+def _give_turn(
+    decision: Decision, item: Item, *, avoid: list[str] | None = None, queued: bool = False
+) -> bool:
+    run, state = decision.run, decision.state
+    worker = decision.world.place(
+        lanes.of_code(lanes.TURN, state),
+        run.key,
+        TURN,
+        prefer=state.holder,
+        avoid=avoid or (),
+        queued=queued or bool(avoid),
+    )
+    if worker is None:
+        return False
+    if worker != state.holder:
+        state.claim = decision.new_claim()
+        state.holder = worker
+    item.worker, item.claim, item.since, item.lane, item.due = (
+        worker,
+        state.claim,
+        decision.now,
+        "",
+        0,
+    )
+    run.put(item)
+    if state.accepted > state.consumed and state.consumed + 1 not in run.inbox:
+        decision.followups.append(Redeliver(worker, TURN))
+    else:
+        decision.mail.append((worker, activation(decision)))
+    return True
+
+
+def _start_attempt(decision: Decision, item: Item, *, queued: bool = False) -> bool:
+    run = decision.run
+    if item.step not in run.inputs and item.kind != ITEM_KIND_INLINE:
+        return False
+    worker = decision.world.place(
+        item.home, run.key, item.step, prefer=decision.state.holder, queued=queued
+    )
+    if worker is None:
+        return False
+    item.worker, item.lane, item.since = worker, "", decision.now
+    item.claim = decision.new_claim()
+    item.attempt += 1
+    item.due = attempt_due(item, decision.now + timeout_of(item.options) + TIMEOUT_GRACE)
+    run.put(item)
+    decision.mail.append((worker, _task(decision, item)))
+    return True
+
+
+def timeout_of(options: Options) -> float:
+    return options.timeout or DEFAULT_TIMEOUT
+
+
+def attempt_due(item: Item, timeout_at: float) -> float:
+    if item.deadline and not item.options.shielded:
+        return min(timeout_at, item.deadline)
+    return timeout_at
+
+
+def _task(decision: Decision, item: Item) -> Task:
+    run, state = decision.run, decision.state
+    task = Task(
+        run=run.key,
+        step=item.step,
+        claim=item.claim,
+        name=item.name,
+        attempt=item.attempt,
+        idempotency_key=item.key,
+        run_id=state.id,
+        deadline=item.deadline,
+        trace=state.trace,
+    )
+    if item.kind == ITEM_KIND_INLINE:
+        task.inline.run, task.inline.turns = run.key, state.turns
+        task.inline.first_record, task.inline.records = state.first_record, state.records
+    else:
+        task.arguments = run.input_of(item.step)
+    if item.HasField("options"):
+        task.options.CopyFrom(item.options)
+    if item.HasField("progress"):
+        task.progress.CopyFrom(item.progress)
+    return task
+
+
+@dataclass(slots=True)
+class Claim(Command[bool]):
+    """A worker has room for an item that was found in a lane."""
+
+    step: int
+
+    def wants(self) -> Wanted:
+        return Wanted(steps={self.step})
+
+    def apply(self, decision: Decision) -> bool:
+        item = decision.run.item(self.step)
+        if item is None or not item.lane:
+            return False
+        if item.kind == ITEM_KIND_TURN:
+            return _give_turn(decision, item, queued=True)
+        if item.kind != ITEM_KIND_INLINE:
+            decision.run.input_of(self.step)
+        return item.lane == item.home and _start_attempt(decision, item, queued=True)
+
+
+@dataclass(slots=True)
+class Redeliver(Command[None]):
+    """Sends a worker what it holds and may never have received. The worker drops a repeat."""
+
+    worker: str
+    step: int
+
+    def wants(self) -> Wanted:
+        return Wanted(steps={self.step})
+
+    def apply(self, decision: Decision) -> None:
+        item = decision.run.item(self.step)
+        if item is None or item.worker != self.worker:
+            return
+        if item.kind == ITEM_KIND_TURN:
+            decision.mail.append((self.worker, Snapshot().apply(decision)))
+        else:
+            decision.mail.append((self.worker, _task(decision, item)))
+
+
+class Snapshot(Command[Activation]):
+    """Where the run stands, with the head of its inbox."""
+
+    __slots__ = ()
+
+    def apply(self, decision: Decision) -> Activation:
+        state = decision.state
+        if state.accepted > state.consumed and state.consumed + 1 not in decision.run.inbox:
+            raise NotLoaded(Wanted())
+        return activation(decision)
+
+
+class Unblock(Command[None]):
+    """New code has arrived, which may fit a blocked run."""
+
+    __slots__ = ()
+
+    def apply(self, decision: Decision) -> None:
+        item = decision.run.item(TURN)
+        if item is not None and not item.worker and decision.state.unfit:
+            _give_turn(decision, item, avoid=list(decision.state.unfit))

@@ -1,0 +1,301 @@
+"""A run as a server holds it: its header, the rows that were loaded, and what has changed."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
+from math import inf
+
+from retoma.v1.history_pb2 import (
+    REASON_DEADLINE,
+    STATUS_COMPLETED,
+    Event,
+    Record,
+    Start,
+)
+from retoma.v1.storage_pb2 import Item, Message, RunState
+
+# The server's own items. All items below 1 are loaded with the header.
+TURN = 0
+DEADLINE = -1
+CLEANUP = -2
+ABANDON = -3
+WAITS = -4
+FIRST_ATTACHMENT = -16
+
+# An activity's input up to this size is loaded and cached with its item.
+SMALL_INPUT = 4096
+# An activation carries at most this much of the inbox, and a load reads at least as much.
+PAGE_SIZE = 500
+PAGE_BYTES = 4 * 1024 * 1024
+
+
+@dataclass(slots=True)
+class Wanted:
+    """Rows to load beside a run's header."""
+
+    steps: set[int] = field(default_factory=set)
+    receipts: set[str] = field(default_factory=set)
+    whole: bool = False
+
+    def add(self, other: "Wanted") -> None:
+        self.steps |= other.steps
+        self.receipts |= other.receipts
+        self.whole |= other.whole
+
+
+class NotLoaded(Exception):
+    """A decision needs rows that are not in memory. The half-changed run must be thrown away."""
+
+    def __init__(self, wanted: Wanted) -> None:
+        self.wanted = wanted
+
+
+class Changes:
+    """What the next commit must write."""
+
+    __slots__ = (
+        "added",
+        "consumed_after",
+        "dropped",
+        "fresh_inputs",
+        "generations",
+        "hooks",
+        "inputs",
+        "items",
+        "messages",
+        "receipts",
+        "records",
+        "stored_until",
+    )
+
+    def __init__(self, state: RunState) -> None:
+        self.records: list[Record] = []
+        self.items: dict[int, Item] = {}
+        # Steps that have no row yet.
+        self.added: set[int] = set()
+        self.dropped: set[int] = set()
+        # Steps whose input has no row yet.
+        self.fresh_inputs: set[int] = set()
+        self.inputs: list[Event] = []
+        # The inbox rows that exist: those after `consumed_after`, up to `stored_until`.
+        self.consumed_after = state.consumed
+        self.stored_until = state.accepted
+        self.messages: list[tuple[int, Message]] = []
+        self.receipts: list[str] = []
+        # By token: the step, and how the hook ended unless it is open.
+        self.hooks: dict[str, tuple[int, str | None]] = {}
+        self.generations: list[int] = []
+
+
+class Run:
+    __slots__ = (
+        "_due",
+        "absent",
+        "changes",
+        "due_known_until",
+        "inbox",
+        "inputs",
+        "items",
+        "key",
+        "labels",
+        "receipts",
+        "start",
+        "state",
+        "unseen",
+        "version",
+    )
+
+    def __init__(self, key: bytes, state: RunState, version: int = 0) -> None:
+        self.key = key
+        self.state = state
+        # Zero until the run is stored.
+        self.version = version
+        self.items: dict[int, Item] = {}
+        self.absent: set[int] = set()
+        self.inputs: dict[int, bytes] = {}
+        self.inbox: dict[int, Event] = {}
+        self.receipts: set[str] = set()
+        self.unseen: set[str] = set()
+        # Every item that is due by then is in `items`.
+        self.due_known_until = inf
+        # Known only to the server that stored them, until the first turn and the first commit.
+        self.start: Start | None = None
+        self.labels: dict[str, str] | None = None
+        self.changes: Changes | None = None
+        self._due: list[tuple[float, int]] = []
+
+    @property
+    def closed(self) -> bool:
+        return self.state.status >= STATUS_COMPLETED
+
+    @property
+    def settled(self) -> bool:
+        """Whether callers can be told the outcome. They hear of a deadline before cleanup."""
+        state = self.state
+        return state.status >= STATUS_COMPLETED or (
+            bool(state.cancel_stage) and state.cancel.reason == REASON_DEADLINE
+        )
+
+    def change(self) -> Changes:
+        """Call before changing anything, the header included."""
+        if self.changes is None:
+            self.changes = Changes(self.state)
+        return self.changes
+
+    def committed(self, version: int) -> None:
+        changes, self.changes = self.changes, None
+        self.version = version
+        self.labels = None
+        if changes is not None and self.inputs:
+            for step in changes.items:
+                if len(self.inputs.get(step, b"")) > SMALL_INPUT:
+                    del self.inputs[step]
+
+    # Items
+
+    def load_items(self, items: Iterable[Item], due_known_until: float) -> None:
+        self.items = {item.step: item for item in items}
+        if len(self.items) < self.state.item_count:
+            self.due_known_until = due_known_until
+        self._index_due()
+
+    def item(self, step: int) -> Item | None:
+        item = self.items.get(step)
+        if item is None and step > 0 and step not in self.absent and self._partial():
+            raise NotLoaded(Wanted(steps={step}))
+        return item
+
+    def all_items(self) -> list[Item]:
+        if self._partial():
+            raise NotLoaded(Wanted(whole=True))
+        return [self.items[step] for step in sorted(self.items)]
+
+    def lacks(self, wanted: Callable[[], Wanted]) -> bool:
+        """Whether rows that a command is known to need are missing."""
+        if not self._partial() and len(self.receipts) == self.state.receipt_count:
+            return False
+        rows = wanted()
+        steps = {step for step in rows.steps if step > 0 and step not in self.items} - self.absent
+        receipts = rows.receipts - self.receipts - self.unseen
+        return (self._partial() and (rows.whole or bool(steps))) or (
+            bool(receipts) and len(self.receipts) < self.state.receipt_count
+        )
+
+    def input_of(self, step: int) -> bytes:
+        if step not in self.inputs:
+            raise NotLoaded(Wanted(steps={step}))
+        return self.inputs[step]
+
+    def set_input(self, step: int, arguments: bytes) -> None:
+        self.inputs[step] = arguments
+        self.change().fresh_inputs.add(step)
+
+    def put(self, item: Item) -> None:
+        """Store a new item, or the changes made to one."""
+        changes = self.change()
+        step = item.step
+        if step not in self.items:
+            self.state.item_count += 1
+            if step in changes.dropped:
+                changes.dropped.remove(step)
+            else:
+                changes.added.add(step)
+        self.items[step] = changes.items[step] = item
+        if due := item.due:
+            heappush(self._due, (due, step))
+            if len(self._due) > 2 * len(self.items) + 16:
+                self._index_due()
+
+    def drop(self, step: int) -> None:
+        if self.items.pop(step, None) is None:
+            return
+        changes = self.change()
+        self.state.item_count -= 1
+        self.inputs.pop(step, None)
+        changes.items.pop(step, None)
+        if step in changes.added:
+            changes.added.remove(step)
+        else:
+            changes.dropped.add(step)
+        if self._partial():
+            self.absent.add(step)
+
+    def pop_due(self, now: float) -> Item | None:
+        """The earliest item that is due. Of two due together, the older comes first."""
+        if now > self.due_known_until and self._partial():
+            raise NotLoaded(Wanted())
+        while self._due and self._due[0][0] <= now:
+            due, step = heappop(self._due)
+            item = self.items.get(step)
+            if item is not None and item.due == due:
+                return item
+        return None
+
+    def _partial(self) -> bool:
+        return len(self.items) < self.state.item_count
+
+    def _index_due(self) -> None:
+        self._due = [(item.due, step) for step, item in self.items.items() if item.due]
+        heapify(self._due)
+
+    # Inbox
+
+    def enqueue(self, event: Event) -> None:
+        changes = self.change()
+        state = self.state
+        event.number = state.accepted = state.accepted + 1
+        state.inbox_bytes += event.ByteSize()
+        self.inbox[event.number] = event
+        changes.inputs.append(event)
+
+    def dequeue(self) -> Event:
+        self.change()
+        state = self.state
+        event = self.inbox.pop(state.consumed + 1, None)
+        if event is None:
+            raise NotLoaded(Wanted())
+        state.consumed += 1
+        state.inbox_bytes -= event.ByteSize()
+        return event
+
+    def drain_inbox(self) -> list[Event]:
+        waiting = self.state.accepted - self.state.consumed
+        if len(self.inbox) < waiting:
+            raise NotLoaded(Wanted(whole=True))
+        return [self.dequeue() for _ in range(waiting)]
+
+    def inbox_page(self) -> list[Event]:
+        """As much of the inbox's head as is loaded and fits one activation."""
+        page: list[Event] = []
+        size = 0
+        number = self.state.consumed + 1
+        while size < PAGE_BYTES and len(page) < PAGE_SIZE and number in self.inbox:
+            page.append(self.inbox[number])
+            size += page[-1].ByteSize()
+            number += 1
+        return page
+
+    # Receipts
+
+    def has_seen(self, key: str) -> bool:
+        if key in self.receipts:
+            return True
+        if key not in self.unseen and len(self.receipts) < self.state.receipt_count:
+            raise NotLoaded(Wanted(receipts={key}))
+        return False
+
+    def remember(self, key: str) -> None:
+        self.change().receipts.append(key)
+        self.receipts.add(key)
+        self.state.receipt_count += 1
+
+    # History and outbox
+
+    def append(self, record: Record) -> None:
+        self.change().records.append(record)
+        self.state.records += 1
+
+    def send(self, message: Message) -> None:
+        changes = self.change()
+        self.state.message_count += 1
+        changes.messages.append((self.state.message_count, message))

@@ -1,0 +1,116 @@
+"""How a history begins: a new run, or a run that continues as new."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from retoma.v1 import storage_pb2 as stored
+from retoma.v1.history_pb2 import (
+    KIND_CREATED,
+    KIND_SIGNAL,
+    STATUS_RUNNING,
+    Arguments,
+    Event,
+    Record,
+    Start,
+)
+from retoma_server.core import attachments, placement, signals, steps
+from retoma_server.core.decision import Command, Decision
+from retoma_server.core.run import DEADLINE, WAITS
+
+# The rules by which histories that begin now are replayed.
+SEMANTICS = 1
+
+
+@dataclass(slots=True)
+class Create(Command[bool]):
+    """Fills in a run that is not stored yet. False if the run exists already."""
+
+    start: Start
+    # Any of the header's links to a parent, deadline and key base.
+    inherited: stored.RunState | None = None
+    delay: float = 0.0
+    budget: float | None = None
+    abandon_after: float | None = None
+    attach: "attachments.Attach | None" = None
+    signal: "signals.Send | None" = None
+    # A fork's inputs, taken from its source.
+    inputs: Sequence[Event] = ()
+
+    def apply(self, decision: Decision) -> bool:
+        run, state, now = decision.run, decision.state, decision.now
+        if run.version or run.changes:
+            return False
+        start = self.start
+        run.change()
+        if self.inherited is not None:
+            state.MergeFrom(self.inherited)
+        state.namespace, state.id = start.namespace, start.id
+        state.workflow, state.queue, state.trace = start.workflow, start.queue, start.trace
+        state.status, state.created_at = STATUS_RUNNING, now
+        if start.labels:
+            run.labels = dict(start.labels)
+        if self.budget is not None:
+            state.deadline = now + self.delay + self.budget
+            state.expiry.CopyFrom(steps.expiry("deadline", self.budget, start.id))
+        _begin(decision, start)
+        if state.deadline:
+            run.put(stored.Item(step=DEADLINE, kind=stored.ITEM_KIND_DEADLINE, due=state.deadline))
+        if self.delay or 0 < state.deadline <= now:
+            # With no time left, the deadline is due before this is, and no code runs.
+            run.put(stored.Item(kind=stored.ITEM_KIND_TURN, since=now, due=now + self.delay))
+        for event in self.inputs:
+            run.enqueue(_copy(event))
+        if self.signal is not None:
+            self.signal.apply(decision)
+        if self.abandon_after is not None:
+            state.abandon_after = self.abandon_after
+            if self.attach is not None:
+                self.attach.apply(decision)
+            else:
+                attachments.await_first_caller(decision)
+        return True
+
+
+def continue_as_new(decision: Decision, arguments: bytes, unread: Iterable[Event]) -> None:
+    """Begin a fresh history. The run keeps its id, deadline, parent, callers and signals."""
+    run, state = decision.run, decision.state
+    carried = [_copy(event) for event in unread] + run.drain_inbox()
+    why = steps.cancellation(f"run {state.id!r} continued as new", state.id)
+    for item in run.all_items():
+        if item.step > 0 or item.step == WAITS:
+            steps.withdraw(decision, item, why)
+    placement.release_turn(decision, keep_holder=True)
+    run.change().generations.append(state.records)
+    state.generation += 1
+    state.first_record = state.records
+    state.turns = state.history_bytes = 0
+    state.build = ""
+    start = Start(
+        id=state.id,
+        workflow=state.workflow,
+        queue=state.queue,
+        args=Arguments.FromString(arguments).values,
+        parent_id=state.parent_id,
+        namespace=state.namespace,
+        seed=state.key_base,
+        trace=state.trace,
+    )
+    _begin(decision, start)
+    for event in carried:
+        if event.kind == KIND_SIGNAL:
+            run.enqueue(_copy(event))
+
+
+def _begin(decision: Decision, template: Start) -> None:
+    record = Record(at=decision.now)
+    start = record.events.add(kind=KIND_CREATED, start=template).start
+    start.at, start.semantics = decision.now, SEMANTICS
+    start.deadline, start.generation = decision.state.deadline, decision.state.generation
+    decision.run.append(record)
+    decision.run.start = start
+
+
+def _copy(event: Event) -> Event:
+    copy = Event()
+    copy.CopyFrom(event)
+    return copy

@@ -1,0 +1,91 @@
+"""What all steps share: idempotency keys, time budgets, results and being withdrawn."""
+
+from hashlib import blake2b
+
+from retoma._durations import describe
+from retoma.v1 import storage_pb2 as stored
+from retoma.v1.history_pb2 import (
+    KIND_RESULT,
+    REASON_CANCELLED,
+    REASON_DEADLINE,
+    REASON_REFUSED,
+    Event,
+    Failure,
+)
+from retoma.v1.worker_service_pb2 import Stop
+from retoma_server.core.decision import Decision
+
+ATTEMPTED = (stored.ITEM_KIND_ACTIVITY, stored.ITEM_KIND_INLINE)
+
+
+def key_of(decision: Decision, command: Event) -> bytes:
+    """Names a step by what it does and not by its number, so that it survives a fork."""
+    state = decision.state
+    what = f"{state.generation} {command.kind} {command.occurrence} {command.name}".encode()
+    base = state.key_base or decision.run.key
+    return blake2b(command.digest + what, key=base, digest_size=16).digest()
+
+
+def expiry(what: str, seconds: float, run_id: str) -> Failure:
+    return Failure(
+        type="DeadlineExceeded",
+        message=f"the {describe(seconds)} {what} of run {run_id!r} ran out",
+        reason=REASON_DEADLINE,
+        origin=run_id,
+    )
+
+
+def cancellation(message: str, origin: str, actor: str = "") -> Failure:
+    return Failure(
+        type="RunCancelled", message=message, reason=REASON_CANCELLED, origin=origin, actor=actor
+    )
+
+
+def refusal(error: Exception) -> Failure:
+    return Failure(type=type(error).__name__, message=str(error), reason=REASON_REFUSED)
+
+
+def budget_of(decision: Decision, command: Event) -> tuple[float, Failure | None]:
+    """The deadline that a command inherits, or zero, and what running out is reported as."""
+    state = decision.state
+    deadline, failure = state.deadline, state.expiry
+    if state.cleanup_until:
+        deadline = state.cleanup_until
+    if command.scope:
+        scope = decision.run.item(command.scope)
+        due, seconds = (decision.now, 0.0) if scope is None else (scope.due, scope.seconds)
+        if not deadline or due < deadline:
+            what = f"deadline() scope at step {command.scope}"
+            deadline, failure = due, expiry(what, seconds, state.id)
+    return (deadline, failure) if deadline else (0.0, None)
+
+
+def fail(decision: Decision, step: int, failure: Failure | None, attempt: int = 0) -> None:
+    decision.run.drop(step)
+    decision.enqueue(Event(kind=KIND_RESULT, step=step, failure=failure, attempt=attempt))
+
+
+def is_shielded(item: stored.Item) -> bool:
+    return item.kind in ATTEMPTED and bool(item.worker) and item.options.shielded
+
+
+def stop_attempt(decision: Decision, item: stored.Item, *, force: bool = False) -> None:
+    stop = Stop(run=decision.run.key, step=item.step, claim=item.claim, force=force)
+    decision.mail.append((item.worker, stop))
+
+
+def withdraw(decision: Decision, item: stored.Item, why: Failure, *, force: bool = False) -> None:
+    """Drop an item, and stop whatever is being done for it."""
+    if item.kind in ATTEMPTED:
+        if item.worker:
+            stop_attempt(decision, item, force=force)
+    elif item.kind == stored.ITEM_KIND_CHILD:
+        if not item.options.detached:
+            decision.send(stored.Message(target=item.child, target_id=item.run_id, cancel=why))
+    elif item.kind == stored.ITEM_KIND_HOOK:
+        end_hook(decision, item, f"was closed: {why.message}")
+    decision.run.drop(item.step)
+
+
+def end_hook(decision: Decision, item: stored.Item, ending: str) -> None:
+    decision.run.change().hooks[item.options.token] = item.step, ending

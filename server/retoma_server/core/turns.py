@@ -1,0 +1,249 @@
+"""Committing a turn: the inputs that a run's code consumed, and the commands that it issued."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from retoma._errors import LimitExceeded
+from retoma.v1 import history_pb2 as history
+from retoma.v1 import storage_pb2 as stored
+from retoma.v1.history_pb2 import Event, Record
+from retoma.v1.worker_service_pb2 import Turn
+from retoma_server.core import (
+    activities,
+    blocking,
+    cancel,
+    children,
+    ending,
+    hooks,
+    lanes,
+    placement,
+    retry,
+    starting,
+    steps,
+)
+from retoma_server.core.decision import Command, Decision
+from retoma_server.core.run import TURN, WAITS, Wanted
+
+_WITH_ARGUMENTS = frozenset({history.KIND_ACTIVITY, history.KIND_CHILD, history.KIND_SEND_SIGNAL})
+_UNSEEN = (stored.CANCEL_STAGE_HELD, stored.CANCEL_STAGE_IN_INBOX)
+
+
+@dataclass(slots=True)
+class ReportTurn(Command[bool]):
+    """False if the turn is refused. Its riding results then join the inbox, and are not lost."""
+
+    worker: str
+    report: int
+    turn: Turn
+    # Hook tokens of this turn that a commit found other runs to own.
+    taken: dict[str, str] | None = None
+
+    def note_taken(self, taken: dict[str, str]) -> None:
+        asked = {event.options.token for event in self.turn.record.events if not event.failure.type}
+        self.taken = {token: owner for token, owner in taken.items() if token in asked} or None
+
+    def wants(self) -> Wanted:
+        events = self.turn.record.events
+        return Wanted(
+            steps={event.scope or event.step for event in events if event.scope or event.claim}
+            | {event.step for event in events if event.kind == history.KIND_WITHDRAW},
+            whole=any(history.KIND_COMPLETE <= e.kind <= history.KIND_CONTINUE for e in events),
+        )
+
+    def apply(self, decision: Decision) -> bool:
+        state, turn = decision.state, self.turn
+        record = turn.record
+        if state.status >= history.STATUS_COMPLETED:
+            return False
+        holds = turn.claim == state.claim and self.worker == state.holder
+        if holds and self.report == state.report and record.turn == state.turns:
+            return True  # a repeat, after a lost receipt
+        if holds and not turn.HasField("blocked") and self._may_commit(decision):
+            if (error := self._over_limit(decision)) is None:
+                self._commit(decision)
+                return True
+            _fail(decision, error)
+            return False
+        for event in record.events:
+            if event.claim and (item := activities.running(decision, event.step, event.claim)):
+                activities.succeed(decision, item, event.payload)
+        if holds and not decision.run.closed:
+            if turn.HasField("blocked"):
+                blocking.block(decision, self.worker, turn.blocked)
+            else:
+                placement.release_turn(decision, keep_holder=True)
+                decision.taken = self.taken
+        return False
+
+    def _may_commit(self, decision: Decision) -> bool:
+        state, record = decision.state, self.turn.record
+        if record.turn != state.turns + 1 or self.taken:
+            return False
+        consumed = state.consumed
+        for event in record.events:
+            if event.number:
+                consumed += 1
+                if event.number != consumed or consumed > state.accepted:
+                    return False
+            elif event.claim and (
+                consumed < state.barrier
+                or state.cancel_stage == stored.CANCEL_STAGE_HELD
+                or activities.running(decision, event.step, event.claim) is None
+            ):
+                return False
+        return True
+
+    def _over_limit(self, decision: Decision) -> LimitExceeded | None:
+        state, limits, events = decision.state, decision.world.limits, self.turn.record.events
+        remedy = "call continue_as_new to begin a fresh history"
+        if state.records - state.first_record >= limits.history_records:
+            size = state.records - state.first_record + 1
+            limit, what = limits.history_records, "records of history"
+        elif state.history_bytes > limits.history_bytes:
+            size, limit, what = state.history_bytes, limits.history_bytes, "bytes of history"
+        elif state.item_count + len(events) > limits.pending_steps:
+            size = sum(item.step > 0 for item in decision.run.all_items())
+            size += sum(history.KIND_ACTIVITY <= e.kind < history.KIND_COMPLETE for e in events)
+            size -= sum(bool(e.claim) or e.kind == history.KIND_WITHDRAW for e in events)
+            limit, what = limits.pending_steps, "pending steps"
+            remedy = "start them in batches, or spread them over children"
+            if size <= limit:
+                return None
+        else:
+            return None
+        return LimitExceeded(
+            f"run {state.id!r} has {size:,} {what}, and the limit is {limit:,}: {remedy}"
+        )
+
+    def _commit(self, decision: Decision) -> None:
+        run, state, turn = decision.run, decision.state, self.turn
+        record = Record()
+        record.CopyFrom(turn.record)
+        run.append(record)
+        consumed = state.consumed
+        if not state.turns:
+            run.drop(TURN)
+            run.start = None
+            state.build = turn.build
+        if state.status == history.STATUS_BLOCKED:
+            blocking.unblock(decision)
+        state.turns += 1
+        state.report = self.report
+        state.now = at = record.at
+        arguments = iter(turn.arguments)
+        last = None
+        for event in record.events:
+            kind = event.kind
+            if kind < history.KIND_ACTIVITY:
+                _consume(decision, event, at)
+            elif kind < history.KIND_COMPLETE:
+                _issue(decision, event, next(arguments) if kind in _WITH_ARGUMENTS else None, at)
+            elif kind <= history.KIND_CONTINUE:
+                last = event
+            elif kind == history.KIND_WITHDRAW:
+                _withdraw(decision, event.step)
+        state.history_bytes += record.ByteSize()
+        if state.consumed > consumed:
+            run.drop(TURN)
+        if last is not None:
+            _finish(decision, turn, last, arguments)
+        elif turn.HasField("waits"):
+            _set_waits(decision, turn)
+
+
+def _consume(decision: Decision, event: Event, at: float) -> None:
+    """Replace the turn's reference to an input with the input itself."""
+    if event.number:
+        cleanup = event.seconds
+        event.CopyFrom(decision.run.dequeue())
+        if event.kind == history.KIND_CANCEL:
+            event.seconds = cleanup
+            cancel.begin_cleanup(decision, at, cleanup)
+    elif event.claim:
+        item = decision.run.items[event.step]
+        event.claim, event.attempt, event.started_at = 0, item.attempt, item.since
+        decision.run.drop(event.step)
+
+
+def _issue(decision: Decision, command: Event, arguments: bytes | None, at: float) -> None:
+    kind = command.kind
+    if command.inherited or command.HasField("failure"):
+        return  # a fork has its result already, or the code was told at once that it failed
+    if kind == history.KIND_TIMER:
+        seconds = retry.bounded(command.seconds)
+        decision.run.put(
+            stored.Item(
+                step=command.step,
+                kind=stored.ITEM_KIND_TIMER,
+                name=command.name,
+                since=at,
+                due=at + seconds,
+                seconds=seconds,
+            )
+        )
+    elif decision.state.cancel_stage in _UNSEEN:
+        return  # it never starts, and the worker cancels it when the code sees why
+    elif kind in (history.KIND_ACTIVITY, history.KIND_INLINE):
+        activities.schedule(decision, command, arguments)
+    elif kind == history.KIND_CHILD:
+        children.start_child(decision, command, arguments or b"", at)
+    elif kind == history.KIND_HOOK:
+        hooks.open_hook(decision, command, at)
+    elif kind in (history.KIND_SEND_SIGNAL, history.KIND_SEND_CANCEL):
+        children.send(decision, command, arguments)
+
+
+def _withdraw(decision: Decision, step: int) -> None:
+    item = decision.run.item(step)
+    if item is None:
+        return
+    state = decision.state
+    why = steps.cancellation(f"run {state.id!r} stopped waiting for step {step}", state.id)
+    if item.kind == stored.ITEM_KIND_CHILD and 0 < item.deadline <= decision.now:
+        decision.run.drop(step)  # the same deadline ends the child, and is the truer reason
+    elif steps.is_shielded(item):
+        item.stopping = True
+        decision.run.put(item)
+    elif item.kind in steps.ATTEMPTED and item.options.shielded:
+        steps.fail(decision, step, why)  # the code waits to hear that it never started
+    else:
+        steps.withdraw(decision, item, why)
+
+
+def _finish(decision: Decision, turn: Turn, last: Event, arguments: Iterator[bytes]) -> None:
+    state = decision.state
+    if state.cancel_stage:
+        cut = ""
+        if last.kind == history.KIND_FAIL and last.failure.reason != history.REASON_CANCELLED:
+            cut = f"cleanup raised {last.failure.type}: {last.failure.message}"
+        ending.end_cancelled(decision, cut, turn.unread)
+    elif last.kind == history.KIND_CONTINUE:
+        starting.continue_as_new(decision, next(arguments), turn.unread)
+    elif last.kind == history.KIND_COMPLETE:
+        ending.end(decision, history.STATUS_COMPLETED, result=last.payload, unread=turn.unread)
+        last.ClearField("payload")  # the closing note has it
+    else:
+        ending.end(decision, history.STATUS_FAILED, failure=last.failure, unread=turn.unread)
+        last.ClearField("failure")
+
+
+def _fail(decision: Decision, error: LimitExceeded) -> None:
+    if decision.state.cancel_stage:
+        ending.end_cancelled(decision, str(error))
+    else:
+        ending.end(decision, history.STATUS_FAILED, failure=steps.refusal(error))
+
+
+def _set_waits(decision: Decision, turn: Turn) -> None:
+    if not turn.waits.waits or decision.state.cancel_stage in _UNSEEN:
+        decision.run.drop(WAITS)
+        return
+    decision.run.put(
+        stored.Item(
+            step=WAITS,
+            kind=stored.ITEM_KIND_WAITS,
+            lane=lanes.asking(decision.state.namespace),
+            since=decision.now,
+            waits=turn.waits.waits,
+        )
+    )

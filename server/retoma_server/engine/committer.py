@@ -1,0 +1,312 @@
+"""The commit loop: decide all that arrived during the last commit, write it at once, then act."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from secrets import randbits
+from time import monotonic
+from typing import Any, Protocol
+
+from retoma._clock import Clock
+from retoma._errors import RetomaError, RunNotFound, Unavailable
+from retoma.v1.storage_pb2 import Message, RunState
+from retoma.v1.worker_service_pb2 import Delivery
+from retoma_server.core.decide import decide
+from retoma_server.core.decision import Command, Decision, World
+from retoma_server.core.run import Changes, NotLoaded, Run, Wanted
+from retoma_server.core.starting import Create
+from retoma_server.core.turns import ReportTurn
+from retoma_server.engine.cache import RunCache
+from retoma_server.engine.tasks import Tasks, log
+from retoma_server.store.base import Rejected, RunStore
+
+_BATCH_JOBS = 1000
+_BATCH_BYTES = 32 * 1024 * 1024
+_LOAD_RUNS = 250
+# A loaded run has all of its items that are due within this many seconds.
+_LOAD_AHEAD = 5.0
+_MOST_REJECTIONS = 3
+
+
+@dataclass(slots=True)
+class Job:
+    key: bytes
+    command: Command[Any]
+    # Called after the commit, with the command's result or with an exception.
+    done: Callable[[Any], None] | None = None
+    # If set, a run of another namespace is not found.
+    namespace: str = ""
+    size: int = 0
+    # Mail for this worker is put in this delivery, and does not wait for a poll.
+    reply: tuple[str, Callable[[], Delivery]] | None = None
+    wanted: Wanted | None = None
+    rejections: int = 0
+
+    def finish(self, result: object) -> None:
+        if self.done is not None:
+            self.done(result)
+
+
+@dataclass(slots=True)
+class _Entry:
+    run: Run
+    decided: list[tuple[Job, Decision, object]] = field(default_factory=list)
+
+
+class Effects(Protocol):
+    def changed(self, run: Run, changes: Changes) -> None:
+        """The changes are committed."""
+
+    def decided(self, job: Job, decision: Decision) -> None:
+        """The decision is committed: send its mail."""
+
+    def undone(self, decision: Decision) -> None:
+        """The decision did not commit, or nobody knows whether it did."""
+
+    def found(self, key: bytes, messages: list[tuple[int, Message]]) -> None:
+        """A loaded run has undelivered messages, which must go before any that it sends now."""
+
+    def committed(self, decisions: int, seconds: float, conflicts: int) -> None: ...
+
+
+class Committer:
+    def __init__(
+        self, store: RunStore, clock: Clock, cache: RunCache, world: World, effects: Effects
+    ) -> None:
+        self._store = store
+        self._clock = clock
+        self._cache = cache
+        self._world = world
+        self._effects = effects
+        self._ready: deque[Job] = deque()
+        # Jobs of runs that must be loaded first, in their order of arrival.
+        self._waiting: dict[bytes, list[Job]] = {}
+        self._to_load: dict[bytes, None] = {}
+        self._loaded: dict[bytes, Run] = {}
+        self._batch: dict[bytes, _Entry] = {}
+        # Never reused, by this server or another, so nothing can build on a failed commit.
+        self._version = randbits(62) + 1
+
+    def start(self, tasks: Tasks) -> None:
+        self._commit_soon = tasks.when(self._commit_all)
+        self._load_soon = tasks.when(self._load_all)
+
+    @property
+    def backlog(self) -> int:
+        return len(self._ready) + len(self._waiting) + len(self._batch)
+
+    def submit(self, job: Job) -> None:
+        self._ready.append(job)
+        self._commit_soon()
+
+    def apply(self, job: Job) -> "asyncio.Future[Any]":
+        future: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
+        def done(result: object) -> None:
+            if future.done():
+                return
+            if isinstance(result, BaseException):
+                future.set_exception(result)
+            else:
+                future.set_result(result)
+
+        job.done = done
+        self.submit(job)
+        return future
+
+    # Deciding
+
+    def _decide_batch(self) -> None:
+        now = self._clock.now()
+        batch, ready = self._batch, self._ready
+        count = size = 0
+        while ready and count < _BATCH_JOBS and size < _BATCH_BYTES:
+            job = ready.popleft()
+            if (entry := self._entry_for(job)) is None:
+                continue
+            decision = Decision(entry.run, self._world, max(now, job.command.not_before))
+            try:
+                entry.decided.append((job, decision, decide(decision, job.command)))
+            except Exception as error:
+                self._effects.undone(decision)
+                self._start_over(batch.pop(job.key), job, error)
+            count += 1
+            size += job.size
+
+    def _entry_for(self, job: Job) -> _Entry | None:
+        key = job.key
+        if key in self._waiting:
+            self._waiting[key].append(job)
+            return None
+        entry = self._batch.get(key)
+        run = entry.run if entry else self._loaded.pop(key, None) or self._cache.get(key)
+        if run is None and isinstance(job.command, Create):
+            run = Run(key, RunState())
+        elif run is None or run.lacks(job.command.wants):
+            self._reload(key, [job])
+            return None
+        elif job.namespace and job.namespace != run.state.namespace:
+            if entry is None and not run.closed:
+                self._cache.keep(run)
+            job.finish(RunNotFound("no such run"))
+            return None
+        if entry is None:
+            entry = self._batch[key] = _Entry(run)
+        return entry
+
+    def _start_over(self, entry: _Entry, job: Job, error: Exception) -> None:
+        """The run is half changed. Its other jobs are decided again on a fresh copy."""
+        jobs = self._undo(entry)
+        if isinstance(error, NotLoaded):
+            if job.wanted is None:
+                job.wanted = error.wanted
+            else:
+                job.wanted.add(error.wanted)
+                job.wanted.whole = True
+            jobs.append(job)
+        else:
+            log.error("a decision failed", run=entry.run.state.id, exc_info=error)
+            job.finish(RetomaError("the server failed on this request: see its log"))
+        if entry.run.version:
+            self._reload(job.key, jobs)
+        else:
+            self._ready.extendleft(reversed(jobs))
+
+    def _undo(self, entry: _Entry) -> list[Job]:
+        self._cache.drop(entry.run.key)
+        for _, decision, _ in entry.decided:
+            self._effects.undone(decision)
+        return [job for job, _, _ in entry.decided]
+
+    # Committing
+
+    async def _commit_all(self) -> None:
+        while self._ready:
+            self._decide_batch()
+            try:
+                if self._batch:
+                    await self._commit(list(self._batch.values()))
+            finally:
+                self._batch = {}
+            if self._to_load:
+                self._load_soon()
+            # Replies go out before the next batch is decided, and that batch grows meanwhile.
+            if self._ready:
+                await asyncio.sleep(0)
+
+    async def _commit(self, entries: list[_Entry]) -> None:
+        self._version += 1
+        version, began = self._version, monotonic()
+        try:
+            committed = await self._store.commit([entry.run for entry in entries], version)
+        except Unavailable as error:
+            for entry in entries:
+                _fail(self._undo(entry), error)
+            return
+        except Exception as error:
+            await self._split(entries, error)
+            return
+        self._clock.observe(committed.now, began)
+        for entry in entries:
+            if entry.run.key in committed.lost:
+                self._retry(entry, committed.taken.get(entry.run.key))
+            else:
+                self._act(entry, version)
+        decisions = sum(len(entry.decided) for entry in entries)
+        self._effects.committed(decisions, monotonic() - began, len(committed.lost))
+
+    async def _split(self, entries: list[_Entry], error: Exception) -> None:
+        """One bad run, or a deadlock, must not fail the runs beside it."""
+        if len(entries) > 1:
+            await self._commit(entries[: len(entries) // 2])
+            await self._commit(entries[len(entries) // 2 :])
+            return
+        run, jobs = entries[0].run, self._undo(entries[0])
+        jobs[0].rejections += 1
+        if jobs[0].rejections >= _MOST_REJECTIONS:
+            reason = str(error) if isinstance(error, Rejected) else type(error).__name__
+            log.error("a run could not be committed", run=run.state.id, reason=reason)
+            _fail(jobs, RetomaError(f"the server could not store this: {reason}"))
+        elif run.version:
+            self._reload(run.key, jobs)
+        else:
+            self._ready.extendleft(reversed(jobs))
+
+    def _retry(self, entry: _Entry, taken: dict[str, str] | None) -> None:
+        jobs = self._undo(entry)
+        if not entry.run.version:
+            jobs.pop(0).finish(False)  # its id is in use
+        for job in jobs if taken else ():
+            if isinstance(job.command, ReportTurn):
+                job.command.note_taken(taken or {})
+        self._reload(entry.run.key, jobs)
+
+    def _act(self, entry: _Entry, version: int) -> None:
+        run = entry.run
+        if (changes := run.changes) is not None:
+            self._effects.changed(run, changes)
+            run.committed(version)
+        if run.closed or run.key in self._waiting:
+            self._cache.drop(run.key)
+        else:
+            self._cache.keep(run)
+        for job, decision, result in entry.decided:
+            if decision.mail:
+                self._effects.decided(job, decision)
+            for followup in decision.followups:
+                self.submit(Job(run.key, followup))
+            job.finish(result)
+
+    # Loading
+
+    def _reload(self, key: bytes, jobs: list[Job]) -> None:
+        if jobs:
+            self._waiting[key] = jobs + self._waiting.get(key, [])
+            self._to_load[key] = None
+            if key not in self._batch:
+                self._cache.drop(key)
+            self._load_soon()
+
+    async def _load_all(self) -> None:
+        # A run in the batch that is being committed is loaded afterwards, or it would be stale.
+        while keys := list(islice((k for k in self._to_load if k not in self._batch), _LOAD_RUNS)):
+            wanted = {key: Wanted() for key in keys}
+            for key, rows in wanted.items():
+                del self._to_load[key]
+                for job in self._waiting[key]:
+                    rows.add(job.command.wants())
+                    if job.wanted is not None:
+                        rows.add(job.wanted)
+            await self._load(wanted)
+            self._commit_soon()
+
+    async def _load(self, wanted: dict[bytes, Wanted]) -> None:
+        due_before = self._clock.now() + _LOAD_AHEAD
+        try:
+            loaded = await self._store.load(wanted, due_before)
+        except RetomaError as error:
+            for key in wanted:
+                _fail(self._waiting.pop(key), error)
+            return
+        for key, rows in wanted.items():
+            jobs = self._waiting.pop(key)
+            if key not in loaded:
+                _fail(jobs, RunNotFound("the run has been deleted"))
+                continue
+            try:
+                self._loaded[key] = loaded[key].as_run(key, rows, due_before)
+                if loaded[key].outbox:
+                    self._effects.found(key, loaded[key].messages())
+            except Exception:
+                log.exception("a stored run could not be read", execution=key.hex())
+                self._loaded.pop(key, None)
+                _fail(jobs, RetomaError("the server could not read this run: see its log"))
+            else:
+                self._ready.extendleft(reversed(jobs))
+
+
+def _fail(jobs: Iterable[Job], error: RetomaError) -> None:
+    for job in jobs:
+        job.finish(type(error)(str(error)))

@@ -1,0 +1,23 @@
+"""The engine's settings."""
+
+from dataclasses import dataclass, field
+
+from retoma_server.core.limits import Limits
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    # A worker or server that has been silent for this long loses its work.
+    lease: float = 6.0
+    # A worker whose event loop has not responded for this long loses its turns.
+    turn_timeout: float = 10.0
+    # In units of about 2 KB: one for a run, and one more for each thing that it waits for.
+    cache_size: int = 30_000
+    # New work is refused while this many commands wait for a commit.
+    max_backlog: int = 20_000
+    limits: Limits = field(default_factory=Limits)
+
+    @property
+    def pulse(self) -> float:
+        """How often a server renews its lease and looks for what others have left."""
+        return self.lease / 6

@@ -1,0 +1,121 @@
+"""Delivering outbox messages: in order from one run to another, and at least once."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable
+
+from retoma._errors import RetomaError, RunExists, RunNotFound, Unavailable
+from retoma.v1.storage_pb2 import Message
+from retoma_server.core import children, signals, steps
+from retoma_server.core.cancel import Cancel
+from retoma_server.core.decision import Command
+from retoma_server.core.starting import Create
+from retoma_server.engine.committer import Committer, Job
+from retoma_server.engine.tasks import RETRY_PAUSE, Tasks
+from retoma_server.store.base import RunStore
+
+# A message this old has been left by its server, or will soon be.
+_ABANDONED_AFTER = 2.0
+_DELETE_PAUSE = 0.05
+
+
+class Courier:
+    def __init__(self, store: RunStore, committer: Committer, tasks: Tasks) -> None:
+        self._store = store
+        self._committer = committer
+        self._tasks = tasks
+        self._routes: dict[tuple[bytes, str], deque[tuple[int, Message]]] = {}
+        self._known: set[tuple[bytes, int]] = set()
+        self._delivered: list[tuple[bytes, int]] = []
+
+    def start(self) -> None:
+        self._delete_soon = self._tasks.when(self._delete)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._routes)
+
+    def carry(self, sender: bytes, messages: Iterable[tuple[int, Message]]) -> None:
+        for number, message in messages:
+            if (sender, number) in self._known:
+                continue
+            self._known.add((sender, number))
+            route = sender, message.target_id
+            if route not in self._routes:
+                self._routes[route] = deque()
+                self._tasks.spawn(self._serve(route))
+            self._routes[route].append((number, message))
+
+    async def recover(self, now: float) -> None:
+        for sender, number, body in await self._store.undelivered(now - _ABANDONED_AFTER):
+            self.carry(sender, [(number, Message.FromString(body))])
+
+    async def _serve(self, route: tuple[bytes, str]) -> None:
+        sender, queue = route[0], self._routes[route]
+        try:
+            while queue:
+                number, message = queue[0]
+                try:
+                    await self._deliver(sender, number, message)
+                except Unavailable:
+                    await asyncio.sleep(RETRY_PAUSE)
+                    continue
+                queue.popleft()
+                self._delivered.append((sender, number))
+                self._delete_soon()
+        finally:
+            del self._routes[route]
+            self._known.difference_update((sender, number) for number, _ in queue)
+
+    async def _deliver(self, sender: bytes, number: int, message: Message) -> None:
+        refusal = None
+        try:
+            await self._apply(sender, number, message)
+        except Unavailable:
+            raise
+        except RetomaError as error:
+            refusal = steps.refusal(error)
+        if message.step and (refusal or message.acknowledge or not message.HasField("start")):
+            receipt = children.Delivered(message.step, message.claim, refusal)
+            try:
+                await self._committer.apply(Job(sender, receipt))
+            except RunNotFound:
+                return
+
+    async def _apply(self, sender: bytes, number: int, message: Message) -> None:
+        command: Command[object]
+        match message.WhichOneof("body"):
+            case "start":
+                await self._start(message)
+                return
+            case "outcome":
+                command = children.ChildEnded(sender, message.outcome, message.at)
+            case "cancel":
+                command = Cancel(message.cancel, message.at)
+            case _:
+                signal, receipt = message.signal, f"m:{sender.hex()}:{number}"
+                command = signals.Send(signal.name, signal.payload, receipt, signal.actor)
+        target = message.target
+        if not target:
+            if (found := await self._store.find(message.namespace, message.target_id)) is None:
+                raise RunNotFound(f"no run has the id {message.target_id!r}")
+            target = found.key
+        await self._committer.apply(Job(target, command, size=message.ByteSize()))
+
+    async def _start(self, message: Message) -> None:
+        create = Create(message.start.start, inherited=message.start.state)
+        if await self._committer.apply(Job(message.target, create, size=message.ByteSize())):
+            return
+        found = await self._store.find(message.namespace, message.target_id)
+        if found is not None and found.key != message.target:
+            raise RunExists(
+                f"another run has the id {message.target_id!r}: give the child an id of its own, "
+                "or none"
+            )
+
+    async def _delete(self) -> None:
+        await asyncio.sleep(_DELETE_PAUSE)
+        if delivered := self._delivered[:]:
+            await self._store.delivered(delivered)
+            del self._delivered[: len(delivered)]
+            self._known.difference_update(delivered)

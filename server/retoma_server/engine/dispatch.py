@@ -1,0 +1,202 @@
+"""Matching work to the workers that poll this server.
+
+A decision places its work directly, in its own commit, when a worker has room and nothing older
+waits. Otherwise the work waits in its lane in Postgres, and a scan claims it, oldest first.
+"""
+
+import asyncio
+from collections.abc import Container, Iterable
+from operator import attrgetter
+from time import monotonic
+
+from retoma._clock import Clock
+from retoma_server.core import lanes
+from retoma_server.core.placement import Claim
+from retoma_server.core.run import TURN
+from retoma_server.engine.committer import Committer, Job
+from retoma_server.engine.directory import Directory, KnownWorker
+from retoma_server.engine.sessions import Session
+from retoma_server.engine.tasks import Tasks
+from retoma_server.store.base import Queued, RunStore
+
+_SCAN_LIMIT = 500
+_RESERVATION = 0.5
+# As for timers, scans resume near the lane's head, and now and then from the beginning.
+_OVERLAP = 2.0
+_FULL_SCAN_EVERY = 30
+# Room that has been taken for this long is checked against the database.
+_AUDIT_AFTER = 3.0
+
+
+class Dispatcher:
+    def __init__(self, store: RunStore, clock: Clock, directory: Directory) -> None:
+        self._store = store
+        self._clock = clock
+        self._directory = directory
+        self.sessions: dict[str, Session] = {}
+        self._by_lane: dict[str, list[Session]] = {}
+        # Lanes that are known to hold work, and lanes that may have gained some since their scan.
+        self._backlog: set[str] = set()
+        self._unscanned: set[str] = set()
+        self._heads: dict[str, float] = {}
+        self._probes = 0
+
+    def start(self, tasks: Tasks, committer: Committer) -> None:
+        self._committer = committer
+        self._scan_soon = tasks.when(self._scan)
+
+    # Sessions
+
+    def open(self, worker: KnownWorker) -> Session:
+        session = self.sessions[worker.info.id] = Session(worker)
+        for lane in session.lanes:
+            self._by_lane.setdefault(lane, []).append(session)
+        return session
+
+    def close(self, worker: str) -> None:
+        if (session := self.sessions.pop(worker, None)) is None:
+            return
+        session.wake()
+        for lane in session.lanes:
+            self._by_lane[lane].remove(session)
+            if not self._by_lane[lane]:
+                del self._by_lane[lane]
+                self._backlog.discard(lane)
+                self._unscanned.discard(lane)
+                self._heads.pop(lane, None)
+
+    def serving(self, lane: str) -> list[Session]:
+        return [session for session in self._by_lane.get(lane, ()) if session.usable]
+
+    # Placing
+
+    def place(
+        self,
+        lane: str,
+        run: bytes,
+        step: int,
+        *,
+        prefer: str = "",
+        avoid: Container[str] = (),
+        queued: bool = False,
+    ) -> str | None:
+        turn = step == TURN
+        may_pass = queued or lane not in self._backlog
+        session = self.sessions.get(prefer)
+        if session is not None and session.usable:
+            if (
+                (may_pass or turn)
+                and session.room(turns=turn) > 0
+                and lane in session.lanes
+                and prefer not in avoid
+            ):
+                session.take(run, step)
+                return prefer
+        elif turn and prefer and session is None and self._polls_elsewhere(prefer, lane):
+            return prefer
+        if not may_pass:
+            return None
+        best, most = None, 0
+        for session in self._by_lane.get(lane, ()):
+            room = session.room(turns=turn)
+            # A new run goes where its activities will find room too.
+            score = room + (session.room(turns=False) if turn else 0)
+            if room > 0 and (best is None or score > most) and session.id not in avoid:
+                best, most = (session, score) if session.usable else (best, most)
+        if best is None:
+            return None
+        best.take(run, step)
+        return best.id
+
+    def _polls_elsewhere(self, worker: str, lane: str) -> bool:
+        known = self._directory.workers.get(worker)
+        return (
+            bool(self._directory.peers)
+            and known is not None
+            and lane in known.lanes
+            and known.member.expires_at > self._clock.now()
+        )
+
+    # Lanes
+
+    def queued_in(self, names: Iterable[str], *, certain: bool = True) -> None:
+        """These lanes have work, or with `certain` false, may have."""
+        if served := [lane for lane in names if lane in self._by_lane]:
+            self._unscanned.update(served)
+            if certain:
+                self._backlog.update(served)
+            self._scan_soon()
+
+    def room_freed(self) -> None:
+        if self._backlog:
+            self._scan_soon()
+
+    def probe(self) -> None:
+        """Look in every lane, in case a hint was lost."""
+        self._probes += 1
+        if not self._probes % _FULL_SCAN_EVERY:
+            self._heads.clear()
+        self.queued_in(self._by_lane, certain=False)
+
+    async def audit(self) -> None:
+        """Forget sessions whose lease is over, and free room taken by work that ended unreported."""
+        for worker in self.sessions.keys() - self._directory.workers.keys():
+            self.close(worker)
+        old = monotonic() - _AUDIT_AFTER
+        for session in list(self.sessions.values()):
+            taken = {item: at for item, at in (session.turns | session.tasks).items() if at < old}
+            if not taken:
+                continue
+            held = {(row.run, row.step) for row in await self._store.held_by(session.id)}
+            current = session.turns | session.tasks
+            for item, at in taken.items():
+                if current.get(item) == at:
+                    (session.take if item in held else session.release)(*item)
+
+    def _room_in(self, lane: str) -> int:
+        turns = lane.startswith(lanes.TURN)
+        return min(_SCAN_LIMIT, sum(max(0, s.room(turns=turns)) for s in self.serving(lane)))
+
+    async def _scan(self) -> None:
+        rooms = {
+            lane: room for lane in self._backlog | self._unscanned if (room := self._room_in(lane))
+        }
+        if not rooms:
+            return
+        self._unscanned -= rooms.keys()
+        began = self._clock.now()
+        asked = [(lane, self._heads.get(lane, 0.0), room) for lane, room in rooms.items()]
+        try:
+            rows = await self._store.queued(asked, _RESERVATION if self._directory.peers else 0)
+        except BaseException:
+            self._unscanned |= rooms.keys()
+            raise
+        rows.sort(key=attrgetter("since"))
+        claimed = await self._claim(rows)
+        found: dict[str, list[Queued]] = {lane: [] for lane in rooms if lane in self._by_lane}
+        for row in rows:
+            found.get(row.lane, []).append(row)
+        for lane, items in found.items():
+            self._heads[lane] = (items[0].since if items else began) - _OVERLAP
+            if len(items) == rooms[lane] or not claimed.issuperset(items):
+                self._backlog.add(lane)
+            elif lane not in self._unscanned:
+                self._backlog.discard(lane)
+        if claimed:
+            self.room_freed()
+
+    async def _claim(self, rows: list[Queued]) -> set[Queued]:
+        """Claim as many as there is room for. Lanes share workers, so that may not be all."""
+        usable = [session for session in self.sessions.values() if session.usable]
+        room = {
+            turns: sum(max(0, session.room(turns=turns)) for session in usable)
+            for turns in (False, True)
+        }
+        chosen = []
+        for row in rows:
+            room[row.step == TURN] -= 1
+            if room[row.step == TURN] >= 0:
+                chosen.append(row)
+        claims = [self._committer.apply(Job(row.run, Claim(row.step))) for row in chosen]
+        results = await asyncio.gather(*claims, return_exceptions=True)
+        return {row for row, result in zip(chosen, results, strict=True) if result is True}

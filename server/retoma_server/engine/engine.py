@@ -1,0 +1,269 @@
+"""One server's engine: its parts, and what follows from a commit."""
+
+import asyncio
+import os
+import random
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from secrets import token_hex
+from typing import TypeVar, cast
+
+from retoma._clock import Clock
+from retoma._errors import Overloaded, RetomaError, RunNotFound, Unavailable
+from retoma.v1.history_pb2 import Status
+from retoma.v1.storage_pb2 import Hints, Mail, Message
+from retoma.v1.worker_service_pb2 import Activation, Stop, Task
+from retoma_server import keys
+from retoma_server.core.attachments import Attach
+from retoma_server.core.decision import Command, Decision
+from retoma_server.core.leases import TakeBack
+from retoma_server.core.placement import Redeliver
+from retoma_server.core.run import TURN, Changes, Run
+from retoma_server.engine.cache import RunCache
+from retoma_server.engine.catalog import Catalog
+from retoma_server.engine.committer import Committer, Job
+from retoma_server.engine.config import Config
+from retoma_server.engine.courier import Courier
+from retoma_server.engine.directory import Directory
+from retoma_server.engine.dispatch import Dispatcher
+from retoma_server.engine.hints import HintSender
+from retoma_server.engine.metrics import Metrics
+from retoma_server.engine.outcomes import Outcomes
+from retoma_server.engine.sessions import put_in
+from retoma_server.engine.tasks import Tasks, log
+from retoma_server.engine.timers import Timers
+from retoma_server.store.base import Found, Member, Store
+
+T = TypeVar("T")
+
+# How often to look for other servers' work when their hints cannot be heard.
+_DEAF_POLL = 0.1
+# An ended member is swept for this many leases: a server that has not heard may still give it work.
+_SWEPT_LEASES = 5
+
+
+class Engine:
+    def __init__(self, store: Store, config: Config | None = None) -> None:
+        self.store = store
+        self.config = config = config or Config()
+        self.id = f"{socket.gethostname()}-{os.getpid()}-{token_hex(4)}"
+        self.clock = Clock()
+        self.tasks = Tasks()
+        self.metrics = Metrics()
+        self.cache = RunCache(config.cache_size)
+        self.catalog = Catalog(store.members)
+        self.directory = Directory(store.members, self.clock, config, self.id)
+        self.dispatcher = Dispatcher(store.runs, self.clock, self.directory)
+        self.committer = Committer(store.runs, self.clock, self.cache, self, self)
+        self.timers = Timers(store.runs, self.clock, self.committer, self.directory)
+        self.courier = Courier(store.runs, self.committer, self.tasks)
+        self.outcomes = Outcomes(store.runs)
+        self.hints = HintSender(store, self.directory)
+        # Called after each commit that changes a run, and for each hint from another server.
+        self.on_change: list[Callable[[Run, Changes], None]] = []
+        self.on_hints: list[Callable[[Hints], None]] = []
+        # The callers who wait here for runs that care, by call number.
+        self.attached: dict[int, tuple[bytes, Attach]] = {}
+        # A stopping server's callers have not left: they are about to call another.
+        self.stopping = False
+        self.listening = False
+        self._refreshing = asyncio.Lock()
+        self._outage = False
+        # What the core asks of the world.
+        self.limits, self.lease = config.limits, config.lease
+        self.place, self.random = self.dispatcher.place, random.random
+
+    async def start(self) -> None:
+        tasks, pulse = self.tasks, self.config.pulse
+        self.committer.start(tasks)
+        self.dispatcher.start(tasks, self.committer)
+        self.courier.start()
+        self.outcomes.start(tasks)
+        self.hints.start(tasks)
+        self._refresh_soon = tasks.when(self.refresh)
+        self._sweep_soon = tasks.when(self._sweep)
+        await self.catalog.refresh()
+        await self._pulse()
+        self.hints.send(Hints(members=True))
+        tasks.every(pulse, self._pulse)
+        tasks.every(pulse, self.timers.scan)
+        tasks.every(pulse, self._mend)
+
+    async def stop(self) -> None:
+        self.stopping = True
+        self.timers.wheel.stop()
+        await self.tasks.close()
+        with suppress(RetomaError, TimeoutError):
+            async with asyncio.timeout(2):
+                await self.store.members.leave(self.id, graceful=False)
+                await self.store.notify(Hints(server=self.id, members=True).SerializeToString())
+
+    # What the API calls
+
+    def apply(
+        self, key: bytes, command: Command[T], *, namespace: str = "", size: int = 0
+    ) -> "asyncio.Future[T]":
+        """Resolves once the decision is committed. Cancelling the wait does not stop it."""
+        job = Job(key, command, namespace=namespace, size=size)
+        return cast("asyncio.Future[T]", self.committer.apply(job))
+
+    def admit(self) -> None:
+        """Refuse new work while too much waits. Work that finishes runs is never refused."""
+        if self.committer.backlog >= self.config.max_backlog:
+            raise Overloaded(
+                f"the server has {self.committer.backlog:,} commands waiting, and admits "
+                f"{self.config.max_backlog:,}: try again shortly"
+            )
+
+    async def find(self, namespace: str, run_id: str) -> Found:
+        found = self.cache.find(namespace, run_id) or await self.store.runs.find(namespace, run_id)
+        if found is None:
+            raise RunNotFound(f"no run has the id {run_id!r}: `retoma runs` lists those there are")
+        return found
+
+    async def refresh(self) -> None:
+        """Learn who is there, and what they have registered."""
+        async with self._refreshing:
+            revived, joined = await self.directory.pulse()
+            if joined:
+                await self.catalog.refresh()
+        for key, attach in self.attached.values() if revived else ():
+            self.committer.submit(Job(key, attach))
+        if self.directory.ended:
+            self._sweep_soon()
+
+    # The world, for the core
+
+    @property
+    def serving_since(self) -> float:
+        return self.directory.serving_since if self.directory.healthy else self.clock.now()
+
+    def serves(self, worker: str, lane: str) -> bool:
+        known = self.directory.workers.get(worker)
+        return known is not None and lane in known.lanes
+
+    def new_key(self) -> bytes:
+        return keys.new_key(self.clock.now())
+
+    # Effects, for the committer
+
+    def changed(self, run: Run, changes: Changes) -> None:
+        self.timers.changed(run, changes)
+        if lanes := {item.lane for item in changes.items.values() if item.lane}:
+            self.dispatcher.queued_in(lanes)
+            for lane in lanes if self.directory.peers else ():
+                self.hints.send(Hints(lanes=[lane]))
+        if changes.messages:
+            self.courier.carry(run.key, changes.messages)
+        if not run.version:
+            self.metrics.runs_started.inc()
+        if run.settled:
+            self.outcomes.settled(run, changes)
+            if self.directory.peers:
+                self.hints.send(Hints(settled=[run.key]))
+            if run.closed:
+                self.metrics.runs_ended.labels(_STATUS_LABELS[run.state.status]).inc()
+        for observer in self.on_change:
+            observer(run, changes)
+
+    def decided(self, job: Job, decision: Decision) -> None:
+        for worker, mail in decision.mail:
+            session = self.dispatcher.sessions.get(worker)
+            if isinstance(mail, Stop) and session is not None:
+                session.release(mail.run, mail.step)
+                self.dispatcher.room_freed()
+            if job.reply is not None and job.reply[0] == worker:
+                put_in(job.reply[1](), mail)
+            elif session is not None:
+                session.post(mail)
+            elif isinstance(mail, Stop):
+                self.hints.send(Hints(mail=[Mail(worker=worker, run=mail.run, stop=mail)]))
+            else:
+                self.hints.send(Hints(mail=[Mail(worker=worker, run=mail.run, step=_step(mail))]))
+
+    def undone(self, decision: Decision) -> None:
+        for worker, mail in decision.mail:
+            session = self.dispatcher.sessions.get(worker)
+            if session is not None and not isinstance(mail, Stop):
+                session.release(mail.run, _step(mail))
+
+    def found(self, key: bytes, messages: list[tuple[int, Message]]) -> None:
+        self.courier.carry(key, messages)
+
+    def committed(self, decisions: int, seconds: float, conflicts: int) -> None:
+        self.metrics.commit_seconds.observe(seconds)
+        self.metrics.decisions.inc(decisions)
+        if conflicts:
+            self.metrics.conflicts.inc(conflicts)
+        self.dispatcher.room_freed()
+
+    # Looking after what others have left
+
+    async def _pulse(self) -> None:
+        try:
+            await self.refresh()
+        except Unavailable as error:
+            if not self._outage:
+                log.warning("lost the database", reason=str(error))
+            self._outage = True
+            raise
+        if self._outage:
+            log.info("the database is back")
+        self._outage = False
+        self.listening = await self.store.listen(self._hear)
+
+    async def _mend(self) -> None:
+        """Find whatever a lost hint or an unknown commit has left undone."""
+        await self.dispatcher.audit()
+        await self.courier.recover(self.clock.now())
+        deaf = self.directory.peers and not self.listening
+        for _ in range(int(self.config.pulse / _DEAF_POLL) if deaf else 0):
+            self._look_around()
+            await asyncio.sleep(_DEAF_POLL)
+        self._look_around()
+
+    def _look_around(self) -> None:
+        self.dispatcher.probe()
+        self.outcomes.check()
+
+    async def _sweep(self) -> None:
+        swept = [member for member in self.directory.ended if await self.take_back(member)]
+        long_ago = self.clock.now() - _SWEPT_LEASES * self.lease
+        if old := [member.id for member in swept if member.expires_at < long_ago]:
+            await self.store.members.forget(old)
+
+    async def take_back(self, member: Member) -> bool:
+        """Hand on an ended member's work. True if it had none left."""
+        self.dispatcher.close(member.id)
+        held = await self.store.runs.held_by(member.id)
+        jobs = [self.apply(row.run, TakeBack(member.id, row.step, member.graceful)) for row in held]
+        await asyncio.gather(*jobs, return_exceptions=True)
+        return not held
+
+    def _hear(self, body: bytes) -> None:
+        hints = Hints.FromString(body)
+        if hints.server == self.id:
+            return
+        if hints.members:
+            self._refresh_soon()
+        self.dispatcher.queued_in(hints.lanes, certain=False)
+        if hints.settled:
+            self.outcomes.check(set(hints.settled))
+        for mail in hints.mail:
+            if (session := self.dispatcher.sessions.get(mail.worker)) is None:
+                continue
+            if mail.HasField("stop"):
+                session.release(mail.run, mail.stop.step)
+                session.post(mail.stop)
+            else:
+                self.committer.submit(Job(mail.run, Redeliver(mail.worker, mail.step)))
+        for observer in self.on_hints:
+            observer(hints)
+
+
+_STATUS_LABELS = {number: name.removeprefix("STATUS_").lower() for name, number in Status.items()}
+
+
+def _step(mail: Activation | Task) -> int:
+    return mail.step if isinstance(mail, Task) else TURN

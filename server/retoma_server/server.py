@@ -1,0 +1,112 @@
+"""One server process: a store, an engine, and the two ports in front of them."""
+
+import errno
+import socket
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Self
+
+from aiohttp import web
+
+from retoma._errors import InvalidArgument
+from retoma_server.api.surface import Api
+from retoma_server.engine.config import Config
+from retoma_server.engine.engine import Engine
+from retoma_server.rpc.server import RpcServer
+from retoma_server.store.postgres import PostgresStore
+from retoma_server.store.postgres.database import Database
+from retoma_server.web.app import application
+
+# How long calls in progress get at shutdown. Those that wait for a run then call another server.
+_DRAIN = 0.5
+
+
+@dataclass(frozen=True)
+class Settings:
+    database_url: str = field(repr=False)
+    host: str = "127.0.0.1"
+    # Zero picks a free port.
+    port: int = 7466
+    http_port: int = 7467
+    # A direct URL for LISTEN, when `database_url` leads through a transaction pooler.
+    listen_url: str | None = field(default=None, repr=False)
+    listen: bool = True
+    engine: Config = field(default_factory=Config)
+
+
+class Server:
+    """`async with Server(settings) as server` serves until the block ends."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.port = self.http_port = 0
+        self._stack = AsyncExitStack()
+
+    @property
+    def address(self) -> str:
+        return _join(self.settings.host, self.port)
+
+    @property
+    def http_url(self) -> str:
+        return f"http://{_join(self.settings.host, self.http_port)}"
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._start()
+        except BaseException:
+            await self._stack.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.engine.stopping = True
+        await self._stack.aclose()
+
+    async def _start(self) -> None:
+        settings, stack = self.settings, self._stack
+        check_ports(settings.host, settings.port, settings.http_port)
+        database = Database(
+            settings.database_url, listen_url=settings.listen_url, listen=settings.listen
+        )
+        stack.push_async_callback(database.close)
+        await database.open()
+
+        engine = self.engine = Engine(PostgresStore(database), settings.engine)
+        api = self.api = Api(engine)
+        stack.push_async_callback(engine.stop)
+        await engine.start()
+
+        rpc = RpcServer(api)
+        self.port = await rpc.start(_join(settings.host, settings.port))
+        stack.push_async_callback(rpc.stop, _DRAIN)
+        engine.tasks.every(settings.engine.pulse, lambda: rpc.set_serving(engine.directory.healthy))
+
+        runner = web.AppRunner(
+            application(api), access_log=None, handler_cancellation=True, shutdown_timeout=_DRAIN
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await web.TCPSite(runner, settings.host, settings.http_port).start()
+        self.http_port = runner.addresses[0][1]
+
+
+def check_ports(host: str, port: int, http_port: int) -> None:
+    """Fail before anything is started or stored, and more clearly than gRPC would."""
+    if port and port == http_port:
+        raise InvalidArgument(f"--port and --http-port are both {port}: give each its own")
+    for number, flag in ((port, "--port"), (http_port, "--http-port")):
+        if not 0 <= number <= 65535:
+            raise InvalidArgument(f"{flag} is {number}: give a port from 1 to 65535")
+        try:
+            family = socket.getaddrinfo(host, number, type=socket.SOCK_STREAM)[0][0]
+            socket.create_server((host, number), family=family).close()
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                problem = f"is in use: stop what listens there, or choose another with {flag}"
+            else:
+                problem = f"cannot be used ({error.strerror}): check --host and {flag}"
+            raise InvalidArgument(f"port {number} on {host} {problem}") from None
+
+
+def _join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

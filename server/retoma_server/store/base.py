@@ -1,0 +1,185 @@
+"""What the engine asks of a store. A store keeps and finds; the rules are in the core."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from retoma._errors import RetomaError
+from retoma.v1.history_pb2 import Event
+from retoma.v1.run_service_pb2 import ListRequest
+from retoma.v1.storage_pb2 import Item, Message, RunState
+from retoma_server.core.run import Run, Wanted
+
+# Beyond these, a run's steps are loaded only when they are due or asked for.
+FEW_ITEMS = 200
+HISTORY_PAGE_BYTES = 4 * 1024 * 1024
+
+
+class Rejected(RetomaError):
+    """The database refused a statement, and certainly did not commit it.
+
+    `Unavailable` is the other failure: the statement may or may not have committed.
+    """
+
+
+@dataclass(slots=True)
+class Committed:
+    now: float
+    # Runs of which nothing was written, because their version had moved or their id is in use.
+    lost: set[bytes] = field(default_factory=set)
+    # For some of those: the hook tokens that other runs own, each with its owner's id.
+    taken: dict[bytes, dict[str, str]] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Loaded:
+    """One run's rows, as of one moment."""
+
+    version: int
+    header: bytes
+    items: dict[int, bytes] = field(default_factory=dict)
+    inputs: dict[int, bytes] = field(default_factory=dict)
+    inbox: dict[int, bytes] = field(default_factory=dict)
+    outbox: dict[int, bytes] = field(default_factory=dict)
+    receipts: set[str] = field(default_factory=set)
+
+    def as_run(self, key: bytes, wanted: Wanted, due_before: float) -> Run:
+        run = Run(key, RunState.FromString(self.header), self.version)
+        run.load_items(map(Item.FromString, self.items.values()), due_before)
+        run.absent = wanted.steps - self.items.keys()
+        run.inputs = self.inputs
+        run.inbox = {number: Event.FromString(body) for number, body in self.inbox.items()}
+        run.receipts, run.unseen = self.receipts, wanted.receipts - self.receipts
+        return run
+
+    def messages(self) -> list[tuple[int, Message]]:
+        return [(number, Message.FromString(body)) for number, body in sorted(self.outbox.items())]
+
+
+class Found(NamedTuple):
+    key: bytes
+    workflow: str
+
+
+class Listed(NamedTuple):
+    key: bytes
+    state: RunState
+    labels: dict[str, str]
+
+
+class Queued(NamedTuple):
+    lane: str
+    run: bytes
+    step: int
+    since: float
+
+
+class Holding(NamedTuple):
+    run: bytes
+    step: int
+    claim: int
+    since: float
+
+
+class Member(NamedTuple):
+    id: str
+    # None for a server.
+    namespace: str | None
+    joined_at: float
+    expires_at: float
+    ended: bool
+    graceful: bool
+
+
+class Hook(NamedTuple):
+    run: bytes
+    step: int
+    # How it ended, as the end of a sentence; None while it is open.
+    ending: str | None
+
+
+class RunStore(Protocol):
+    async def commit(self, runs: Sequence[Run], version: int) -> Committed:
+        """Write each run's changes under `version`, if the stored version is still the run's.
+
+        A run with version zero is inserted, and one with no changes is only checked.
+        """
+
+    async def load(self, wanted: Mapping[bytes, Wanted], due_before: float) -> dict[bytes, Loaded]:
+        """Each run's header, outbox, inbox head, first and due items, and the rows wanted."""
+
+    async def find(self, namespace: str, run_id: str) -> Found | None: ...
+
+    async def get(self, key: bytes) -> Listed | None: ...
+
+    async def search(
+        self, namespace: str, request: ListRequest, parent: bytes | None, before: bytes, limit: int
+    ) -> list[Listed]:
+        """Matching runs whose key is below `before`, newest first."""
+
+    async def history(self, key: bytes, start: int, end: int) -> list[bytes]:
+        """Records from `start` up to `end`, or as many as fit a page. At least one, if it exists."""
+
+    async def unsettled(self, keys: Collection[bytes]) -> set[bytes]: ...
+
+    async def blocked(self, namespace: str, workflows: Collection[str]) -> list[bytes]: ...
+
+    async def hook(self, namespace: str, token: str) -> Hook | None: ...
+
+    async def queued(
+        self, lanes: Sequence[tuple[str, float, int]], reserve_for: float
+    ) -> list[Queued]:
+        """For each (lane, since at least, how many): the oldest items that nobody has reserved."""
+
+    async def due(self, after: float, before: float, limit: int) -> list[tuple[float, bytes, int]]:
+        """The earliest (due, run, step) in that span."""
+
+    async def held_by(self, member: str) -> list[Holding]: ...
+
+    async def undelivered(self, sent_before: float) -> list[tuple[bytes, int, bytes]]:
+        """The outboxes of some runs with a message that old: (run, number, body), in order."""
+
+    async def delivered(self, messages: Iterable[tuple[bytes, int]]) -> None: ...
+
+
+class MemberStore(Protocol):
+    async def join(self, member: str, lease: float, namespace: str, info: bytes) -> bool:
+        """Begin a worker's lease. False if that id has had one which ended."""
+
+    async def renew(self, member: str, namespace: str, lease: float) -> bool: ...
+
+    async def leave(self, member: str, *, graceful: bool) -> None: ...
+
+    async def pulse(
+        self, server: str, lease: float, *, reap: bool
+    ) -> tuple[float, bool, list[Member]]:
+        """Renew a server's lease and, with `reap`, end those that have expired.
+
+        Returns the time, whether the server's own lease had ended, and all members.
+        """
+
+    async def forget(self, members: Collection[str]) -> None: ...
+
+    async def infos(self, members: Collection[str]) -> dict[str, bytes]: ...
+
+    async def define(self, namespace: str, definitions: Mapping[tuple[str, str], bytes]) -> None:
+        """Store what a worker registered, by (kind, name)."""
+
+    async def definitions(self) -> list[tuple[str, str, str, bytes]]:
+        """(namespace, kind, name, body) of everything ever registered."""
+
+
+class Store(Protocol):
+    @property
+    def runs(self) -> RunStore: ...
+
+    @property
+    def members(self) -> MemberStore: ...
+
+    async def notify(self, hint: bytes) -> None:
+        """Tell other servers, if they are listening. At most 5,000 bytes."""
+
+    async def listen(self, on_hint: Callable[[bytes], None]) -> bool:
+        """Listen, unless that is being done already. False if hints cannot be received now."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,27 @@
+"""The store on Postgres."""
+
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+
+from retoma_server.store.postgres.database import Database
+from retoma_server.store.postgres.members import PostgresMembers
+from retoma_server.store.postgres.runs import PostgresRuns
+
+_CHANNEL = "retoma"
+
+
+class PostgresStore:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.runs = PostgresRuns(database)
+        self.members = PostgresMembers(database)
+
+    async def notify(self, hint: bytes) -> None:
+        # Its own transaction: NOTIFY takes a global lock at commit, which data must not wait for.
+        await self.database.fetch("notify", _CHANNEL, b64encode(hint).decode())
+
+    async def listen(self, on_hint: Callable[[bytes], None]) -> bool:
+        return await self.database.listen(_CHANNEL, lambda text: on_hint(b64decode(text)))
+
+    async def close(self) -> None:
+        await self.database.close()

@@ -1,0 +1,175 @@
+"""Connections to Postgres: a small pool that heals itself, and one listener."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import asyncpg
+
+from retoma._errors import InvalidArgument, Unavailable
+from retoma_server.store.base import Rejected
+from retoma_server.store.migrate import migrate
+from retoma_server.store.postgres.statements import STATEMENTS
+
+_CONNECT_TIMEOUT = 5.0
+# A statement that takes longer is taken for a dead connection.
+_STATEMENT_TIMEOUT = 30.0
+# SQLSTATE classes that say nothing about the statement: connection, read-only after a failover,
+# login, missing database, resources, operator, system.
+_OUTAGE_CLASSES = frozenset({"08", "25", "28", "3D", "53", "57", "58"})
+_LOST = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+
+
+def location(url: str) -> str:
+    """Where a database is, without its credentials."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return "the given URL"
+    if "@" in parts.path + parts.query + parts.fragment:
+        return "the given URL"  # an unescaped password has run on past the host
+    return parts.netloc.rpartition("@")[2] + parts.path
+
+
+class Database:
+    def __init__(
+        self, url: str, *, listen_url: str | None = None, listen: bool = True, pool_size: int = 10
+    ) -> None:
+        self._url = url
+        self._listen_url = listen_url
+        self._may_listen = listen
+        self.pooled = False
+        self._idle: list[asyncpg.Connection] = []
+        self._room = asyncio.Semaphore(pool_size)
+        self._listener: asyncpg.Connection | None = None
+        self._closed = False
+
+    async def open(self) -> int:
+        """Connect and migrate. Returns the schema's version."""
+        if not self._url.startswith(("postgres://", "postgresql://")):
+            raise InvalidArgument(
+                "the database URL must look like postgresql://user:password@host:5432/database"
+            )
+        try:
+            connection = await self._connect(self._url, cache=False)
+        except ValueError:
+            raise InvalidArgument(
+                "the database URL cannot be read: check its port and options, and percent-encode "
+                "special characters in its password"
+            ) from None
+        except (*_LOST, asyncpg.PostgresError) as error:
+            raise self._unreachable(error) from None
+        try:
+            # A pooler makes up the process id that it reports, and loses prepared statements.
+            backend = await connection.fetchval("SELECT pg_backend_pid()")
+            self.pooled = backend != connection.get_server_pid()
+            return await migrate(connection)
+        except (*_LOST, asyncpg.PostgresError) as error:
+            raise self._unreachable(error) from None
+        finally:
+            connection.terminate()
+
+    async def fetch(self, name: str, *args: Any, urgent: bool = False) -> list[asyncpg.Record]:
+        """Run a named statement. An `urgent` one does not queue behind slow readers."""
+        if not urgent:
+            async with self._room:
+                return await self.fetch(name, *args, urgent=True)
+        connection = await self._take()
+        # Not asyncpg's own timeout, which waits for the server to confirm the cancellation.
+        guard = asyncio.get_running_loop().call_later(_STATEMENT_TIMEOUT, connection.terminate)
+        try:
+            rows = await connection.fetch(STATEMENTS[name], *args)
+        except BaseException as error:
+            raise self._failed(connection, error) from None
+        finally:
+            guard.cancel()
+        self._give_back(connection)
+        return rows
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[asyncpg.Connection]:
+        async with self._room:
+            connection = await self._take()
+            guard = asyncio.get_running_loop().call_later(_STATEMENT_TIMEOUT, connection.terminate)
+            try:
+                async with connection.transaction(isolation="read_committed"):
+                    yield connection
+            except BaseException as error:
+                raise self._failed(connection, error) from None
+            finally:
+                guard.cancel()
+            self._give_back(connection)
+
+    async def listen(self, channel: str, on_text: Callable[[str], None]) -> bool:
+        if self._listener is not None and not self._listener.is_closed():
+            return True
+        if not self._may_listen or (self.pooled and not self._listen_url):
+            return False
+        try:
+            self._listener = await self._connect(self._listen_url or self._url, cache=False)
+            await self._listener.add_listener(channel, lambda *event: on_text(str(event[-1])))
+        except (*_LOST, asyncpg.PostgresError):
+            self._drop_listener()
+            return False
+        return True
+
+    async def close(self) -> None:
+        self._closed = True
+        self._drop_listener()
+        while self._idle:
+            with suppress(Exception):
+                await self._idle.pop().close(timeout=1)
+
+    async def _connect(self, url: str, *, cache: bool) -> asyncpg.Connection:
+        return await asyncpg.connect(
+            url,
+            timeout=_CONNECT_TIMEOUT,
+            statement_cache_size=200 if cache else 0,
+            max_cached_statement_lifetime=0,
+            target_session_attrs="read-write",
+            server_settings={"application_name": "retoma"},
+        )
+
+    async def _take(self) -> asyncpg.Connection:
+        while self._idle:
+            if not (connection := self._idle.pop()).is_closed():
+                return connection
+        try:
+            return await self._connect(self._url, cache=not self.pooled)
+        except (*_LOST, asyncpg.PostgresError) as error:
+            raise self._unreachable(error) from None
+
+    def _give_back(self, connection: asyncpg.Connection) -> None:
+        if self._closed:
+            connection.terminate()
+        else:
+            self._idle.append(connection)
+
+    def _failed(self, connection: asyncpg.Connection, error: BaseException) -> BaseException:
+        state = getattr(error, "sqlstate", "")
+        if state and state[:2] not in _OUTAGE_CLASSES and not connection.is_closed():
+            self._give_back(connection)
+            # Only the class and the code: Postgres's own message may quote a payload.
+            return Rejected(f"Postgres refused a statement ({type(error).__name__}, {state})")
+        connection.terminate()
+        if not state and not isinstance(error, _LOST):
+            return error
+        # The other connections lead to the same place, which may now be dead or a standby.
+        while self._idle:
+            self._idle.pop().terminate()
+        self._drop_listener()
+        return self._unreachable(error)
+
+    def _drop_listener(self) -> None:
+        if self._listener is not None:
+            self._listener.terminate()
+            self._listener = None
+
+    def _unreachable(self, error: BaseException) -> Unavailable:
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        return Unavailable(
+            f"the database at {location(self._url)} cannot be used ({cause}): "
+            "check that Postgres is running and that the URL is right"
+        )

@@ -1,0 +1,154 @@
+"""Keeping and finding runs."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from math import inf
+
+import asyncpg
+
+from retoma.v1.history_pb2 import STATUS_BLOCKED, STATUS_COMPLETED, Status
+from retoma.v1.run_service_pb2 import ListRequest
+from retoma.v1.storage_pb2 import RunState
+from retoma_server.core.run import PAGE_BYTES, PAGE_SIZE, SMALL_INPUT, Run, Wanted
+from retoma_server.keys import first_key_at
+from retoma_server.store.base import (
+    FEW_ITEMS,
+    HISTORY_PAGE_BYTES,
+    Committed,
+    Found,
+    Holding,
+    Hook,
+    Listed,
+    Loaded,
+    Queued,
+)
+from retoma_server.store.postgres.batch import columns_of
+from retoma_server.store.postgres.database import Database
+
+# A run's key is made a little before the run is. Searches by time widen the keys by this much.
+_KEY_LEAD = 3600.0
+
+
+class PostgresRuns:
+    def __init__(self, database: Database) -> None:
+        self._fetch = database.fetch
+
+    async def commit(self, runs: Sequence[Run], version: int) -> Committed:
+        rows = await self._fetch("commit", *columns_of(runs, version), urgent=True)
+        lost, taken_run, taken_token, taken_by, now = rows[0]
+        committed = Committed(now, set(lost))
+        for key, token, owner in zip(
+            taken_run or (), taken_token or (), taken_by or (), strict=True
+        ):
+            committed.taken.setdefault(key, {})[token] = owner
+        return committed
+
+    async def load(self, wanted: Mapping[bytes, Wanted], due_before: float) -> dict[bytes, Loaded]:
+        rows = await self._fetch(
+            "load",
+            list(wanted),
+            [rows.whole for rows in wanted.values()],
+            [key for key, rows in wanted.items() for _ in rows.steps],
+            [step for rows in wanted.values() for step in rows.steps],
+            [key for key, rows in wanted.items() for _ in rows.receipts],
+            [receipt for rows in wanted.values() for receipt in rows.receipts],
+            due_before,
+            FEW_ITEMS,
+            SMALL_INPUT,
+            PAGE_SIZE,
+            PAGE_BYTES,
+            urgent=True,
+        )
+        runs: dict[bytes, Loaded] = {}
+        for key, part, number, body, given in rows:
+            if part == b"h":
+                runs[key] = Loaded(number, body)
+            elif (run := runs.get(key)) is None:
+                continue  # left over from a run that is being deleted
+            elif part == b"i":
+                run.items[number] = body
+                if given is not None:
+                    run.inputs[number] = given
+            elif part == b"n":
+                run.inbox[number] = body
+            elif part == b"o":
+                run.outbox[number] = body
+            else:
+                run.receipts.add(body.decode())
+        return runs
+
+    async def find(self, namespace: str, run_id: str) -> Found | None:
+        rows = await self._fetch("find_run", namespace, run_id)
+        return Found(*rows[0]) if rows else None
+
+    async def get(self, key: bytes) -> Listed | None:
+        rows = await self._fetch("get_run", key)
+        return _listed(rows[0]) if rows else None
+
+    async def search(
+        self, namespace: str, request: ListRequest, parent: bytes | None, before: bytes, limit: int
+    ) -> list[Listed]:
+        statuses = sorted(set(request.statuses) or Status.values())
+        if request.created_before:
+            before = min(before, first_key_at(request.created_before + _KEY_LEAD))
+        common = (
+            namespace,
+            statuses,
+            first_key_at(request.created_after - _KEY_LEAD),
+            before,
+            request.created_after,
+            request.created_before or inf,
+            limit,
+            request.workflow,
+        )
+        labels = json.dumps(dict(request.labels))
+        if parent is not None:
+            rows = await self._fetch("runs_by_parent", *common, labels, parent)
+        elif request.labels:
+            rows = await self._fetch("runs_by_label", *common, labels)
+        elif request.workflow and any(_is_common(status) for status in statuses):
+            rows = await self._fetch("runs_by_workflow", *common)
+        else:
+            rows = await self._fetch("runs_by_status", *common)
+        return [_listed(row) for row in rows]
+
+    async def history(self, key: bytes, start: int, end: int) -> list[bytes]:
+        return [row[0] for row in await self._fetch("history", key, start, end, HISTORY_PAGE_BYTES)]
+
+    async def unsettled(self, keys: Collection[bytes]) -> set[bytes]:
+        return {row[0] for row in await self._fetch("unsettled", list(keys))}
+
+    async def blocked(self, namespace: str, workflows: Collection[str]) -> list[bytes]:
+        return [row[0] for row in await self._fetch("blocked", namespace, list(workflows))]
+
+    async def hook(self, namespace: str, token: str) -> Hook | None:
+        rows = await self._fetch("hook", namespace, token)
+        return Hook(*rows[0]) if rows else None
+
+    async def queued(
+        self, lanes: Sequence[tuple[str, float, int]], reserve_for: float
+    ) -> list[Queued]:
+        rows = await self._fetch("queued", *zip(*lanes, strict=True), reserve_for, urgent=True)
+        return [Queued(*row) for row in rows]
+
+    async def due(self, after: float, before: float, limit: int) -> list[tuple[float, bytes, int]]:
+        rows = await self._fetch("due", after, before, limit, urgent=True)
+        return [(row[0], row[1], row[2]) for row in rows]
+
+    async def held_by(self, member: str) -> list[Holding]:
+        return [Holding(*row) for row in await self._fetch("held_by", member)]
+
+    async def undelivered(self, sent_before: float) -> list[tuple[bytes, int, bytes]]:
+        return [(row[0], row[1], row[2]) for row in await self._fetch("undelivered", sent_before)]
+
+    async def delivered(self, messages: Iterable[tuple[bytes, int]]) -> None:
+        await self._fetch("delivered", *zip(*sorted(messages), strict=True))
+
+
+def _is_common(status: int) -> bool:
+    """Most runs are running or completed. For the others, the status narrows a search most."""
+    return status <= STATUS_COMPLETED and status != STATUS_BLOCKED
+
+
+def _listed(row: asyncpg.Record) -> Listed:
+    return Listed(row[0], RunState.FromString(row[1]), json.loads(row[2] or "{}"))

@@ -1,0 +1,1 @@
+"""The HTTP port: probes, metrics, the JSON API and the console."""

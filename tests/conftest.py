@@ -1,0 +1,56 @@
+import asyncio
+
+import asyncpg
+import pytest
+
+from retoma_server.engine.config import Config
+from retoma_server.store.migrate import migrate
+from tests.support.cluster import Cluster
+from tests.support.postgres import new_database, temporary_postgres
+
+
+@pytest.fixture(scope="session")
+def shared_postgres():
+    """One cluster for all tests that do not crash it, and a migrated database to copy."""
+
+    async def make_template():
+        url = await new_database(postgres)
+        connection = await asyncpg.connect(url)
+        await migrate(connection)
+        await connection.close()
+        return url
+
+    with (
+        temporary_postgres() as postgres,
+        asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner,
+    ):
+        yield postgres, runner.run(make_template())
+
+
+@pytest.fixture
+async def database_url(shared_postgres):
+    postgres, template = shared_postgres
+    return await new_database(postgres, template=template)
+
+
+@pytest.fixture
+async def cluster(database_url):
+    """Nothing is started yet."""
+    async with Cluster(database_url) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+async def served(cluster):
+    """A started server, and a client."""
+    return await cluster.start()
+
+
+@pytest.fixture(params=["warm", "replayed"])
+async def app(request, database_url):
+    """Like `served`, and run twice: with caches, and with none, so that each turn is a replay."""
+    warm = request.param == "warm"
+    async with Cluster(
+        database_url, **({"verify": True} if warm else {"cache_size": 0})
+    ) as cluster:
+        yield await cluster.start(engine=None if warm else Config(cache_size=0))

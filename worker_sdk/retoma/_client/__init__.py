@@ -1,0 +1,1 @@
+"""`Client` and `Run`: starting runs, and talking to them."""

@@ -1,0 +1,281 @@
+"""The client."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from secrets import token_hex
+from time import monotonic
+from typing import Any, Self, TypeVar, TypeVarTuple, overload
+
+from retoma._budget import time_left
+from retoma._client.connection import Connection
+from retoma._client.run import Run, result_of
+from retoma._client.views import RunStatus, RunSummary, summary_of
+from retoma._context import running_instance
+from retoma._durations import Duration, describe, seconds
+from retoma._errors import DeadlineExceeded, InvalidArgument, RetomaError
+from retoma._names import check_name
+from retoma._payloads import Codec, encode_loose
+from retoma._signals import Signal, encode_signal
+from retoma._transport import DEFAULT_ADDRESS, GrpcTransport, Tls, Transport
+from retoma._wire import payload_of
+from retoma._workflows import Workflow
+from retoma.v1 import run_service_pb2 as service
+from retoma.v1.history_pb2 import Status
+
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+
+SignalWithStart = Signal[bool] | tuple[Signal[Any] | str, Any]
+
+
+class Client:
+    """Talks to a Retoma server. It connects at first use, and reconnects by itself.
+
+    `address` is `HOST:PORT`, or several with commas between. `tls` is True, or the path of a PEM
+    file with the roots to trust. The defaults come from `RETOMA_ADDRESS`, `RETOMA_TOKEN`,
+    `RETOMA_NAMESPACE` and `RETOMA_TLS`. A call is repeated through an outage for `patience`, and
+    then raises `Unavailable`; waiting for a result goes on for ever.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: str | None = None,
+        namespace: str | None = None,
+        tls: Tls = None,
+        patience: Duration = 30,
+    ) -> None:
+        setting = os.environ.get
+        transport = GrpcTransport(
+            address or setting("RETOMA_ADDRESS") or DEFAULT_ADDRESS,
+            setting("RETOMA_TOKEN", "") if token is None else token,
+            namespace or setting("RETOMA_NAMESPACE", ""),
+            tls_setting(setting("RETOMA_TLS", "")) if tls is None else tls,
+        )
+        self._connection = Connection(transport, seconds(patience, "patience"))
+
+    @classmethod
+    def _over(cls, transport: Transport) -> Self:
+        client = cls.__new__(cls)
+        client._connection = Connection(transport, 30)
+        return client
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+    @overload
+    async def start(
+        self,
+        workflow: Callable[[*Ts], Coroutine[Any, Any, R]],
+        *args: *Ts,
+        id: str | None = None,
+        deadline: Duration | None = None,
+        delay: Duration | None = None,
+        labels: Mapping[str, str] | None = None,
+        signal: SignalWithStart | None = None,
+        abandon_after: Duration | None = None,
+        queue: str | None = None,
+    ) -> Run[R]: ...
+    @overload
+    async def start(
+        self,
+        workflow: str,
+        *args: Any,
+        id: str | None = None,
+        deadline: Duration | None = None,
+        delay: Duration | None = None,
+        labels: Mapping[str, str] | None = None,
+        signal: SignalWithStart | None = None,
+        abandon_after: Duration | None = None,
+        queue: str | None = None,
+    ) -> Run[Any]: ...
+    async def start(
+        self,
+        workflow: Any,
+        *args: Any,
+        id: str | None = None,
+        deadline: Duration | None = None,
+        delay: Duration | None = None,
+        labels: Mapping[str, str] | None = None,
+        signal: SignalWithStart | None = None,
+        abandon_after: Duration | None = None,
+        queue: str | None = None,
+    ) -> Run[Any]:
+        """Returns once the run is durable. The same id and input gives the same run."""
+        request, codec = start_request(workflow, args, id, deadline, labels, queue)
+        if delay is not None:
+            request.delay = seconds(delay, "delay")
+        if abandon_after is not None:
+            request.abandon_after = seconds(abandon_after, "abandon_after")
+        if signal is not None:
+            pair = signal if isinstance(signal, tuple) else (signal, True)
+            request.signal, data = encode_signal(*pair)
+            request.signal_payload.CopyFrom(payload_of(data))
+        return Run(self._connection, (await self._connection.call("Start", request)).id, codec)
+
+    @overload
+    async def execute(
+        self,
+        workflow: Callable[[*Ts], Coroutine[Any, Any, R]],
+        *args: *Ts,
+        id: str | None = None,
+        deadline: Duration | None = None,
+        abandon_after: Duration | None = 0,
+        labels: Mapping[str, str] | None = None,
+        queue: str | None = None,
+    ) -> R: ...
+    @overload
+    async def execute(
+        self,
+        workflow: str,
+        *args: Any,
+        id: str | None = None,
+        deadline: Duration | None = None,
+        abandon_after: Duration | None = 0,
+        labels: Mapping[str, str] | None = None,
+        queue: str | None = None,
+    ) -> Any: ...
+    async def execute(
+        self,
+        workflow: Any,
+        *args: Any,
+        id: str | None = None,
+        deadline: Duration | None = None,
+        abandon_after: Duration | None = 0,
+        labels: Mapping[str, str] | None = None,
+        queue: str | None = None,
+    ) -> Any:
+        """Start a run and wait for it. If the caller goes, it is cancelled after `abandon_after`.
+
+        In an activity or behind `DeadlineMiddleware`, the run gets no more than the time left.
+        """
+        request, codec = start_request(workflow, args, id, deadline, labels, queue)
+        request.abandon_after = (
+            -1 if abandon_after is None else seconds(abandon_after, "abandon_after")
+        )
+        budget = time_left()
+        if request.HasField("deadline"):
+            budget = request.deadline if budget is None else min(budget, request.deadline)
+        if budget is None:
+            return result_of(await self._connection.call("Execute", request, forever=True), codec)
+
+        def with_budget(left: float) -> service.StartRequest:
+            request.deadline = left  # exact, where the gRPC deadline is rounded
+            return request
+
+        try:
+            outcome = await self._connection.call_until(
+                "Execute", with_budget, monotonic() + budget
+            )
+        except TimeoutError:
+            name = repr(request.id) if request.id else f"of {request.workflow}"
+            raise DeadlineExceeded(
+                f"the {describe(budget)} deadline of run {name} ran out"
+            ) from None
+        return result_of(outcome, codec)
+
+    @overload
+    def run(self, id: str) -> Run[Any]: ...
+    @overload
+    def run(self, id: str, workflow: Workflow[..., R]) -> Run[R]: ...
+    def run(self, id: str, workflow: Workflow[..., Any] | None = None) -> Run[Any]:
+        """A handle on an existing run. With `workflow`, its result has the declared type."""
+        codec = None if workflow is None else workflow._signature.result
+        return Run(self._connection, check_name(id, "the run's id"), codec)
+
+    async def runs(
+        self,
+        *,
+        status: RunStatus | str | Iterable[RunStatus | str] | None = None,
+        workflow: Workflow[..., Any] | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        parent: str | None = None,
+    ) -> AsyncIterator[RunSummary]:
+        """The runs that fit all the filters, newest first."""
+        request = service.ListRequest(
+            statuses=map(status_number, [status] if isinstance(status, str) else status or ()),
+            workflow=workflow.name if isinstance(workflow, Workflow) else workflow,
+            labels=_checked(labels),
+            parent_id=parent,
+        )
+        while True:
+            page = await self._connection.call("List", request)
+            for run in page.runs:
+                yield summary_of(run)
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    async def resume(
+        self, token: str, payload: Any = True, *, on_behalf_of: str | None = None
+    ) -> Run[Any]:
+        """Answer a hook. Raises `HookClosed`, saying what happened, if it is not open."""
+        request = service.ResumeRequest(
+            token=check_name(token, "the hook's token"),
+            payload=payload_of(encode_loose(payload, f"the answer to hook {token!r}")),
+            on_behalf_of=on_behalf_of and check_name(on_behalf_of, "on_behalf_of"),
+            request_id=token_hex(12),
+        )
+        return Run(self._connection, (await self._connection.call("Resume", request)).run_id)
+
+
+def start_request(
+    workflow: Workflow[..., Any] | str,
+    args: tuple[Any, ...],
+    id: str | None = None,
+    deadline: Duration | None = None,
+    labels: Mapping[str, str] | None = None,
+    queue: str | None = None,
+) -> tuple[service.StartRequest, Codec | None]:
+    if running_instance() is not None:
+        raise RetomaError("a workflow starts another by calling it, not through a client")
+    codec = None
+    if isinstance(workflow, Workflow):
+        name, codec = workflow.name, workflow._signature.result
+        encoded = workflow._signature.encode_args(args, {})
+        id, queue = workflow._id if id is None else id, queue or workflow.queue
+        deadline = workflow._deadline if deadline is None else deadline
+    elif isinstance(workflow, str):
+        name = check_name(workflow, "the workflow's name")
+        encoded = [encode_loose(arg, f"argument {n} of {name}") for n, arg in enumerate(args, 1)]
+    else:
+        raise InvalidArgument(f"{workflow!r:.100} is not a workflow: mark it with @workflow")
+    request = service.StartRequest(
+        workflow=name,
+        id=None if id is None else check_name(id, "the run's id"),
+        queue=queue and check_name(queue, "the queue"),
+        deadline=None if deadline is None else seconds(deadline, "deadline"),
+        labels=_checked(labels),
+        request_id=token_hex(12),
+    )
+    for data in encoded:
+        request.args.add(json=data)
+    return request, codec
+
+
+def status_number(status: str) -> Status:
+    if status not in tuple(RunStatus):
+        raise InvalidArgument(f"{status!r} is not a status: choose from {', '.join(RunStatus)}")
+    return Status.Value(f"STATUS_{status.upper()}")  # type: ignore[return-value]
+
+
+def tls_setting(text: str) -> Tls:
+    """`RETOMA_TLS` is a yes, a no, or the path of the roots to trust."""
+    if text.lower() in ("", "0", "false", "no", "off"):
+        return False
+    return text.lower() in ("1", "true", "yes", "on") or text
+
+
+def _checked(labels: Mapping[str, str] | None) -> Mapping[str, str] | None:
+    for name, value in (labels or {}).items():
+        check_name(name, "a label's name")
+        if value != "":
+            check_name(value, f"label {name!r}")
+    return labels

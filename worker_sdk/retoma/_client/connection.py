@@ -1,0 +1,167 @@
+"""Calls that outlast a server: batched over one stream, and repeated when that breaks."""
+
+import asyncio
+import itertools
+import os
+import random
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from retoma._errors import DeadlineExceeded, RetomaError, Unavailable
+from retoma._failures import refusal
+from retoma._methods import METHODS
+from retoma._transport import Transport
+from retoma.v1.run_service_pb2 import Calls
+
+_MESSAGE_BYTES = 16 * 1024 * 1024
+
+
+class Backoff:
+    """Pauses between tries: short at first, since the next address may be fine."""
+
+    def __init__(self) -> None:
+        self._pause = 0.01
+
+    async def wait(self) -> None:
+        await asyncio.sleep(self._pause * random.uniform(0.5, 1))
+        self._pause = min(0.5, self._pause * 2)
+
+
+class _Session:
+    """One `Session` stream. When it ends, every call on it fails."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.ended = False
+        self._duplex = transport.duplex("Session")
+        self._numbers = itertools.count(1)
+        self._waiting: dict[int, asyncio.Future[bytes]] = {}
+        self._outgoing: list[tuple[int, str, bytes]] = []
+        self._ready = asyncio.Event()
+        self._tasks = [self.loop.create_task(self._read()), self.loop.create_task(self._write())]
+
+    async def call(self, method: str, request: bytes) -> bytes:
+        number = next(self._numbers)
+        reply = self._waiting[number] = self.loop.create_future()
+        self._send(number, method, request)
+        try:
+            return await reply
+        finally:
+            if self._waiting.pop(number, None) is not None:
+                self._send(number, "", b"")
+
+    def end(self, error: RetomaError) -> None:
+        self.ended = True
+        self._duplex.close()
+        for task in self._tasks:
+            task.cancel()
+        waiting, self._waiting = self._waiting, {}
+        for reply in waiting.values():
+            if not reply.done():
+                reply.set_exception(type(error)(str(error)))
+
+    def _send(self, number: int, method: str, request: bytes) -> None:
+        self._outgoing.append((number, method, request))
+        self._ready.set()
+
+    async def _write(self) -> None:
+        while True:
+            await self._ready.wait()
+            message, size = Calls(), 0
+            for number, method, request in self._outgoing:
+                message.calls.add(id=number, method=method, request=request)
+                if (size := size + len(request)) > _MESSAGE_BYTES:
+                    break
+            del self._outgoing[: len(message.calls)]
+            if not self._outgoing:
+                self._ready.clear()
+            await self._duplex.write(message)
+
+    async def _read(self) -> None:
+        error: RetomaError = Unavailable("the connection was closed")
+        try:
+            while True:
+                for reply in (await self._duplex.read()).replies:
+                    waiter = self._waiting.pop(reply.id, None)
+                    if waiter is None or waiter.done():
+                        continue
+                    if not reply.HasField("error"):
+                        waiter.set_result(reply.response)
+                        continue
+                    waiter.set_exception(refusal(reply.error.type, reply.error.message))
+        except RetomaError as ending:
+            error = ending
+        finally:
+            self.end(error)
+
+
+class Connection:
+    def __init__(self, transport: Transport, patience: float) -> None:
+        self.transport = transport
+        self.patience = patience
+        # Whether a server has ever answered, so that the address is known to be right.
+        self.proven = False
+        self._session: _Session | None = None
+        self._closed = False
+        self._pid = os.getpid()
+
+    async def call(self, method: str, request: Any, *, forever: bool = False) -> Any:
+        """Repeat the call through an outage: for `patience`, or `forever` at a proven address."""
+        body, response = request.SerializeToString(), METHODS[method].response
+        return response.FromString(
+            await self.repeat(lambda: self._open().call(method, body), forever=forever)
+        )
+
+    async def call_until(self, method: str, request: Callable[[float], Any], end: float) -> Any:
+        """A call of its own, whose gRPC deadline is `end` on the monotonic clock."""
+
+        async def attempt() -> Any:
+            if (left := end - monotonic()) <= 0:
+                raise DeadlineExceeded("no time was left")
+            return await self.transport.call(method, request(left), left)
+
+        async with asyncio.timeout(max(0.0, end - monotonic()) + 0.01):
+            return await self.repeat(attempt, forever=True)
+
+    async def repeat(self, attempt: Callable[[], Any], *, forever: bool = False) -> Any:
+        backoff: Backoff | None = None
+        give_up = 0.0
+        while True:
+            self._check_usable()
+            began = monotonic()
+            try:
+                result = await attempt()
+            except Unavailable:
+                waited = monotonic() - began
+                # A call that stayed open was being served, so this outage is a new one.
+                if backoff is None or (forever and waited > self.patience):
+                    backoff, give_up = Backoff(), monotonic() + self.patience
+                    self.proven |= forever and waited > 4
+                if monotonic() >= give_up and not (forever and self.proven):
+                    raise
+                await backoff.wait()
+            else:
+                self.proven = True
+                return result
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._session is not None and self._session.loop is asyncio.get_running_loop():
+            self._session.end(RetomaError("the client was closed"))
+        await self.transport.close()
+
+    def _check_usable(self) -> None:
+        if self._closed:
+            raise RetomaError("the client was closed: make a new one")
+        if self._pid != os.getpid():
+            raise RetomaError(
+                "this client was made before the process forked, and gRPC does not survive that: "
+                "make a new one in each process"
+            )
+
+    def _open(self) -> _Session:
+        session = self._session
+        if session is None or session.ended or session.loop is not asyncio.get_running_loop():
+            session = self._session = _Session(self.transport)
+        return session

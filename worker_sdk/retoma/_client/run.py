@@ -1,0 +1,118 @@
+"""A handle on one run."""
+
+from secrets import token_hex
+from typing import Any, Generic, TypeVar, cast, overload
+
+from retoma._client.connection import Connection
+from retoma._client.views import HistoryEvent, RunDescription, description_of, events_of
+from retoma._errors import RunFailed
+from retoma._failures import clip, exception_for, untyped
+from retoma._names import check_name
+from retoma._payloads import Codec, codec_for
+from retoma._signals import Query, Signal, encode_signal
+from retoma._wire import body_of, payload_of
+from retoma.v1 import run_service_pb2 as service
+from retoma.v1.history_pb2 import STATUS_COMPLETED
+
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+def result_of(outcome: service.RunOutcome, codec: Codec | None) -> Any:
+    if outcome.status != STATUS_COMPLETED:
+        raise exception_for(outcome.failure, RunFailed)
+    if codec is None:
+        return untyped(outcome.result)
+    return codec.decode(body_of(outcome.result), f"the result of run {outcome.id!r}")
+
+
+class Run(Generic[R]):
+    """Made by a `Client`. It holds only the id, so any number may exist for one run."""
+
+    def __init__(self, connection: Connection, id: str, codec: Codec | None = None) -> None:
+        self.id = id
+        self._connection = connection
+        self._codec = codec
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}>"
+
+    async def result(self) -> R:
+        """Wait through any outage. Raises `RunFailed`, `DeadlineExceeded` or `RunCancelled`."""
+        request = service.RunRequest(id=self.id, request_id=token_hex(12))
+        outcome = await self._connection.call("Result", request, forever=True)
+        return cast(R, result_of(outcome, self._codec))
+
+    @overload
+    async def signal(self, signal: Signal[bool], /, *, key: str | None = None) -> None: ...
+    @overload
+    async def signal(self, signal: Signal[T], payload: T, *, key: str | None = None) -> None: ...
+    @overload
+    async def signal(self, signal: str, payload: Any = True, *, key: str | None = None) -> None: ...
+    async def signal(
+        self, signal: Signal[Any] | str, payload: Any = True, *, key: str | None = None
+    ) -> None:
+        """Returns once the signal is durable. One whose `key` the run has seen is dropped."""
+        name, data = encode_signal(signal, payload)
+        request = service.SignalRequest(
+            id=self.id,
+            name=name,
+            payload=payload_of(data),
+            key=None if key is None else check_name(key, "the signal's key"),
+            request_id=token_hex(12),
+        )
+        await self._connection.call("Signal", request)
+
+    @overload
+    async def query(self, query: Query[T]) -> T: ...
+    @overload
+    async def query(self, query: str) -> Any: ...
+    async def query(self, query: Query[Any] | str) -> Any:
+        """Read the run's state, as of all that it has accepted so far."""
+        if isinstance(query, str):
+            query = Query(query)
+        request = service.QueryRequest(id=self.id, name=query.name)
+        answer = (await self._connection.call("Query", request)).result
+        return codec_for(query.type).decode(body_of(answer), f"the answer to query {query.name!r}")
+
+    async def cancel(self, reason: str = "") -> None:
+        """Stop the run and all below it, and let it clean up. Does nothing if it has ended."""
+        request = service.CancelRequest(id=self.id, reason=clip(reason, 1000))
+        await self._connection.call("Cancel", request)
+
+    async def terminate(self, reason: str = "") -> None:
+        """End the run at once, without cleanup."""
+        request = service.CancelRequest(id=self.id, reason=clip(reason, 1000))
+        await self._connection.call("Terminate", request)
+
+    async def fork(
+        self, step: int | None = None, *, id: str | None = None, new_keys: bool = False
+    ) -> "Run[R]":
+        """Start a new run that reuses the results before `step`, by default the last that failed.
+
+        A step whose name and input are unchanged keeps its idempotency key, unless `new_keys`.
+        """
+        request = service.ForkRequest(
+            id=self.id,
+            step=-1 if step == 0 else step,
+            new_id=None if id is None else check_name(id, "the new id"),
+            new_keys=new_keys,
+            request_id=token_hex(12),
+        )
+        return Run(self._connection, (await self._connection.call("Fork", request)).id, self._codec)
+
+    async def describe(self) -> RunDescription:
+        return description_of(
+            await self._connection.call("Describe", service.RunRequest(id=self.id))
+        )
+
+    async def history(self) -> list[HistoryEvent]:
+        """Every event since the run began, or last continued as new."""
+        events: list[HistoryEvent] = []
+        request = service.HistoryRequest(id=self.id)
+        while True:
+            page = await self._connection.call("History", request)
+            events += [event for record in page.records for event in events_of(record)]
+            if not page.more:
+                return events
+            request.start = page.next

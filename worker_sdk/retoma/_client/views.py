@@ -1,0 +1,154 @@
+"""What a client is told about runs."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+from retoma._errors import RemoteError, RetomaError, RunFailed
+from retoma._failures import exception_for, untyped
+from retoma.v1 import history_pb2 as history
+from retoma.v1 import run_service_pb2 as service
+
+
+class RunStatus(StrEnum):
+    RUNNING = "running"
+    BLOCKED = "blocked"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    TIMED_OUT = "timed_out"
+    TERMINATED = "terminated"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSummary:
+    id: str
+    workflow: str
+    queue: str
+    status: RunStatus
+    created_at: datetime
+    closed_at: datetime | None
+    deadline: datetime | None
+    labels: dict[str, str]
+    parent_id: str | None
+    # The build to which the run is pinned.
+    build: str | None
+    # Why the run is blocked, is stopping or was stopped.
+    reason: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PendingStep:
+    step: int
+    kind: str
+    name: str
+    # "queued", "running", "retrying" or "waiting".
+    state: str
+    attempt: int
+    due: datetime | None
+    last_error: RetomaError | None
+    progress: Any
+    run_id: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunDescription(RunSummary):
+    """Payloads are plain JSON values."""
+
+    args: list[Any]
+    result: Any
+    error: RetomaError | None
+    # One sentence on what the run waits for, or why it is blocked or has ended.
+    explanation: str
+    pending: list[PendingStep]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryEvent:
+    """`kind` is the lower-case name of a `Kind` in history.proto, such as "activity"."""
+
+    kind: str
+    at: datetime
+    step: int | None
+    name: str
+    payload: Any
+    # The start of a command's arguments, as JSON text.
+    preview: str
+    error: RetomaError | None
+    attempt: int | None
+    actor: str | None
+
+
+def status_of(number: history.Status) -> RunStatus:
+    return RunStatus(history.Status.Name(number).removeprefix("STATUS_").lower())
+
+
+def kind_of(number: history.Kind) -> str:
+    known = number in history.Kind.values()
+    return history.Kind.Name(number).removeprefix("KIND_").lower() if known else f"kind_{number}"
+
+
+def summary_of(run: service.RunSummary) -> RunSummary:
+    return RunSummary(
+        id=run.id,
+        workflow=run.workflow,
+        queue=run.queue,
+        status=status_of(run.status),
+        created_at=datetime.fromtimestamp(run.created_at, UTC),
+        closed_at=_time(run.closed_at),
+        deadline=_time(run.deadline),
+        labels=dict(run.labels),
+        parent_id=run.parent_id or None,
+        build=run.build or None,
+        reason=run.reason.message or None,
+    )
+
+
+def description_of(described: service.RunDescription) -> RunDescription:
+    return RunDescription(
+        **vars(summary_of(described.run)),
+        args=[untyped(payload) for payload in described.args],
+        result=untyped(described.result),
+        error=_error(described, "failure", RunFailed),
+        explanation=described.explanation,
+        pending=[
+            PendingStep(
+                step=step.step,
+                kind=kind_of(step.kind),
+                name=step.name,
+                state=step.state,
+                attempt=step.attempt,
+                due=_time(step.due),
+                last_error=_error(step, "last_failure"),
+                progress=untyped(step.progress),
+                run_id=step.run_id or None,
+            )
+            for step in described.pending
+        ],
+    )
+
+
+def events_of(record: history.Record) -> list[HistoryEvent]:
+    return [
+        HistoryEvent(
+            kind=kind_of(event.kind),
+            at=datetime.fromtimestamp(event.at or record.at, UTC),
+            step=event.step or None,
+            name=event.name,
+            payload=untyped(event.payload),
+            preview=event.preview,
+            error=_error(event, "failure"),
+            attempt=event.attempt or None,
+            actor=event.actor or event.start.actor or event.failure.actor or None,
+        )
+        for event in record.events
+    ]
+
+
+def _time(seconds: float) -> datetime | None:
+    return datetime.fromtimestamp(seconds, UTC) if seconds else None
+
+
+def _error(message: Any, field: str, kind: type[RemoteError] = RemoteError) -> RetomaError | None:
+    return exception_for(getattr(message, field), kind) if message.HasField(field) else None

@@ -1,0 +1,23 @@
+"""Another machine's time, followed with this machine's monotonic clock."""
+
+from time import monotonic
+
+
+class Clock:
+    """Never ahead of the time that it follows, so nothing that it schedules is early.
+
+    This host's wall clock plays no part.
+    """
+
+    def __init__(self) -> None:
+        self._offset: float | None = None
+
+    def now(self) -> float:
+        return monotonic() + (self._offset or 0.0)
+
+    def observe(self, remote: float, asked_at: float) -> None:
+        """`remote` was read on the other side between `asked_at`, on `monotonic()`, and now."""
+        at_least, at_most = remote - monotonic(), remote - asked_at
+        # An offset above `at_most` means that the remote clock has stepped back.
+        if self._offset is None or not at_least <= self._offset <= at_most:
+            self._offset = at_least

@@ -1,0 +1,66 @@
+"""`deadline()` inside a workflow: a durable timer, and a bound on the commands issued under it."""
+
+import asyncio
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from retoma._durations import describe
+from retoma._errors import DeadlineExceeded
+
+if TYPE_CHECKING:
+    from retoma._replay.instance import Instance
+
+current_scope: ContextVar["Scope | None"] = ContextVar("retoma_scope", default=None)
+
+
+class Scope:
+    def __init__(self, instance: "Instance", seconds: float) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self._instance = instance
+        self._task = task
+        self._cancelling = task.cancelling()
+        self._seconds = seconds
+        self.outer = current_scope.get()
+        self.until = instance.turn_at + seconds
+        self.open = True
+        self.expired = False
+        self._cancel_timer = instance.start_timer(seconds, self._expire, "deadline")
+        self.step = instance.steps
+        self._token = current_scope.set(self)
+        instance.scopes.append(self)
+
+    def disarm(self) -> None:
+        if self.open:
+            self.open = False
+            self._instance.scopes.remove(self)
+            self._cancel_timer()
+
+    def leave(self, error: BaseException | None) -> None:
+        self.disarm()
+        if self._instance.loop.sealed:
+            return
+        current_scope.reset(self._token)
+        if not self.expired or self._task.uncancel() > self._cancelling:
+            return
+        if isinstance(error, asyncio.CancelledError):
+            raise DeadlineExceeded(
+                f"the {describe(self._seconds)} deadline() scope at step {self.step} "
+                f"of run {self._instance.start.id!r} ran out"
+            ) from None
+
+    def _expire(self) -> None:
+        self.expired = True
+        self._task.cancel()
+
+
+def tightest_scope() -> Scope | None:
+    """The scope that bounds the current code. Cleanup after a scope's expiry is free of it."""
+    tightest, scope = None, current_scope.get()
+    while scope is not None:
+        task = asyncio.current_task() if scope.expired else None
+        cleaning_up = task is not None and task.cancelling() > 0
+        if scope.open and not cleaning_up and (tightest is None or scope.until <= tightest.until):
+            tightest = scope
+        scope = scope.outer
+    return tightest

@@ -1,0 +1,70 @@
+"""How workflow code waits: for a step's result, and for anything with a timeout."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from retoma._errors import InvalidPayload, RemoteError
+from retoma._failures import exception_for
+from retoma._payloads import Codec
+from retoma._wire import body_of
+from retoma.v1.history_pb2 import Event
+
+if TYPE_CHECKING:
+    from retoma._replay.instance import Instance
+
+
+async def run_step(
+    instance: "Instance",
+    step: int,
+    codec: Codec | None,
+    what: str,
+    error: type[RemoteError],
+    shielded: bool = False,
+) -> Any:
+    try:
+        event = await instance.expect(step)
+    except asyncio.CancelledError:
+        instance.withdraw(step, keep_waiting=shielded)
+        # An undo must never precede its payment: the cancel waits until the attempt has ended.
+        while step in instance.pending:
+            try:
+                await instance.expect(step)
+            except asyncio.CancelledError:
+                continue
+        raise
+    return value_of(instance, event, codec, what, error)
+
+
+def value_of(
+    instance: "Instance", event: Event, codec: Codec | None, what: str, error: type[RemoteError]
+) -> Any:
+    if event.HasField("failure"):
+        raise exception_for(event.failure, error)
+    try:
+        return None if codec is None else codec.decode(body_of(event.payload), what)
+    except InvalidPayload as misfit:
+        # The work is done and must not be lost to a changed annotation.
+        instance.loop.refuse(
+            f"step {event.step} is recorded, but this code cannot read it: {misfit}"
+        )
+
+
+async def wait_for(
+    instance: "Instance", future: "asyncio.Future[Any]", timeout: float | None
+) -> Any:
+    """The future's result, which a timeout makes None.
+
+    A timeout of zero is a durable timer too, so whatever was accepted before it still wins.
+    """
+    if timeout is None or future.done():
+        return await future
+
+    def time_out() -> None:
+        if not future.done():
+            future.set_result(None)
+
+    cancel_timer = instance.start_timer(timeout, time_out, "timeout")
+    try:
+        return await future
+    finally:
+        cancel_timer()

@@ -1,0 +1,237 @@
+"""How the SDK reaches a server: gRPC, to one of a list of addresses."""
+
+import asyncio
+import os
+import ssl
+from collections.abc import AsyncGenerator
+from pathlib import Path
+from typing import Any, Protocol
+
+import grpc
+
+from retoma import _errors as errors
+from retoma._failures import ERROR_TRAILER, refusal
+from retoma._methods import METHODS, NAMESPACE_HEADER
+from retoma._names import check_namespace
+
+DEFAULT_ADDRESS = "127.0.0.1:7466"
+
+# True for the system's roots, or the path of a PEM file with the roots to trust.
+Tls = bool | str | os.PathLike[str] | None
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    # Despite its name, this is how long one attempt to connect may take.
+    ("grpc.min_reconnect_backoff_ms", 3_000),
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 5_000),
+    ("grpc.http2.ping_timeout_ms", 5_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),
+]
+_LOOPBACK = ("127.", "localhost:", "[::1]")
+_BY_CODE: dict[grpc.StatusCode, type[errors.RetomaError]] = {
+    grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineExceeded,
+    grpc.StatusCode.UNAUTHENTICATED: errors.Unauthenticated,
+    grpc.StatusCode.PERMISSION_DENIED: errors.PermissionDenied,
+    grpc.StatusCode.UNIMPLEMENTED: errors.RetomaError,
+}
+
+
+class Duplex(Protocol):
+    async def write(self, message: Any) -> None: ...
+
+    async def read(self) -> Any:
+        """The next message. Raises a `RetomaError` when the stream ends."""
+
+    def close(self) -> None: ...
+
+
+class Transport(Protocol):
+    """Each method makes one try, and raises `Unavailable` if another might succeed."""
+
+    async def call(self, method: str, request: Any, timeout: float | None) -> Any: ...
+
+    def call_blocking(self, method: str, request: Any, timeout: float) -> Any:
+        """For a thread of its own, so that it works while the event loop is blocked."""
+
+    def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]: ...
+
+    def duplex(self, method: str) -> Duplex: ...
+
+    async def close(self) -> None: ...
+
+
+class GrpcTransport:
+    def __init__(self, address: str, token: str, namespace: str, tls: Tls) -> None:
+        self._addresses = _parse_addresses(address)
+        self._credentials = _credentials(tls)
+        self._metadata: tuple[tuple[str, str], ...] = ()
+        if token := token.strip():
+            if not (token.isascii() and token.isprintable()):
+                raise errors.InvalidArgument("the token holds characters that no token has")
+            self._metadata += (("authorization", f"Bearer {token}"),)
+        if namespace:
+            self._metadata += ((NAMESPACE_HEADER, check_namespace(namespace)),)
+        self._current = 0
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._channels: dict[tuple[int, bool], Any] = {}
+        self._callables: dict[tuple[int, bool, str], Any] = {}
+
+    async def call(self, method: str, request: Any, timeout: float | None) -> Any:
+        index = self._current
+        try:
+            return await self._callable(index, method)(
+                request, timeout=timeout, metadata=self._metadata
+            )
+        except grpc.RpcError as error:
+            raise self.failure(index, error) from None
+
+    def call_blocking(self, method: str, request: Any, timeout: float) -> Any:
+        index = self._current
+        try:
+            return self._callable(index, method, blocking=True)(
+                request, timeout=timeout, metadata=self._metadata
+            )
+        except grpc.RpcError as error:
+            self._move_on(index)  # also from a frozen server, which only times out
+            raise self.failure(index, error) from None
+        except ValueError:
+            raise errors.Unavailable("the client is closed") from None
+
+    async def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
+        index = self._current
+        call = self._callable(index, method)(request, metadata=self._metadata)
+        try:
+            while (response := await call.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+                yield response
+        except grpc.RpcError as error:
+            raise self.failure(index, error) from None
+        finally:
+            call.cancel()
+
+    def duplex(self, method: str) -> Duplex:
+        index = self._current
+        return _GrpcDuplex(self, index, self._callable(index, method)(metadata=self._metadata))
+
+    async def close(self) -> None:
+        self._forget_other_loops()
+        channels, self._channels, self._callables = self._channels, {}, {}
+        for (_, blocking), channel in channels.items():
+            if blocking:
+                channel.close()
+            else:
+                await channel.close()
+
+    def failure(self, index: int, error: Any) -> errors.RetomaError:
+        """What a failed call means. If the server is at fault, the next call goes to another."""
+        result: errors.RetomaError
+        details = "it closed the connection" if error is None else error.details() or ""
+        trailers = {} if error is None else dict(tuple(error.trailing_metadata() or ()))
+        address = self._addresses[index]
+        if ERROR_TRAILER in trailers:
+            result = refusal(trailers[ERROR_TRAILER], details)
+        elif error is not None and error.code() in _BY_CODE:
+            result = _BY_CODE[error.code()](f"{address} answered {error.code().name}: {details}")
+        elif "larger than max" in details:
+            result = errors.PayloadTooLarge(f"the request is too large for {address}: {details}")
+        else:
+            result = errors.Unavailable(
+                f"cannot reach a Retoma server at {address} ({details.rpartition('; ')[2]}): "
+                "start one with `retoma dev`, or check the address and whether it uses TLS"
+            )
+        if isinstance(result, errors.Unavailable) and not isinstance(result, errors.Overloaded):
+            self._move_on(index)
+        return result
+
+    def _move_on(self, index: int) -> None:
+        if self._current == index:
+            self._current = (index + 1) % len(self._addresses)
+
+    def _forget_other_loops(self) -> None:
+        """An aio channel belongs to one event loop, and `asyncio.run` makes a new one each time."""
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            self._loop = loop
+            self._channels = {key: value for key, value in self._channels.items() if key[1]}
+            self._callables = {}
+
+    def _callable(self, index: int, name: str, *, blocking: bool = False) -> Any:
+        if not blocking:
+            self._forget_other_loops()
+        if (known := self._callables.get((index, blocking, name))) is not None:
+            return known
+        if (index, blocking) not in self._channels:
+            self._channels[index, blocking] = self._connect(self._addresses[index], blocking)
+        method = METHODS[name]
+        shape = ("stream" if method.streams_in else "unary") + (
+            "_stream" if method.streams_back else "_unary"
+        )
+        made = getattr(self._channels[index, blocking], shape)(
+            method.path, method.request.SerializeToString, method.response.FromString
+        )
+        self._callables[index, blocking, name] = made
+        return made
+
+    def _connect(self, address: str, blocking: bool) -> Any:
+        module: Any = grpc if blocking else grpc.aio
+        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.startswith(_LOOPBACK)))]
+        if self._credentials is None:
+            return module.insecure_channel(address, options)
+        return module.secure_channel(address, self._credentials, options)
+
+
+class _GrpcDuplex:
+    def __init__(self, transport: GrpcTransport, index: int, call: Any) -> None:
+        self._transport = transport
+        self._index = index
+        self._call = call
+
+    async def write(self, message: Any) -> None:
+        try:
+            await self._call.write(message)
+        except (grpc.RpcError, asyncio.InvalidStateError):
+            return  # `read` fails too, and has the reason
+
+    async def read(self) -> Any:
+        try:
+            message = await self._call.read()
+        except grpc.RpcError as error:
+            raise self._transport.failure(self._index, error) from None
+        if message is grpc.aio.EOF:  # type: ignore[attr-defined]
+            raise self._transport.failure(self._index, None)
+        return message
+
+    def close(self) -> None:
+        self._call.cancel()
+
+
+def _parse_addresses(text: str) -> list[str]:
+    addresses = [part.strip() for part in text.split(",") if part.strip()]
+    for index, address in enumerate(addresses or [text]):
+        if address and "/" not in address and (":" not in address or address.endswith("]")):
+            addresses[index] = address = f"{address}:7466"
+        port = address.rpartition(":")[2]
+        if "/" in address or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise errors.InvalidArgument(
+                f"{address!r:.100} is not a server's address: write HOST:PORT, such as "
+                f"{DEFAULT_ADDRESS}, or several with commas between"
+            )
+    return addresses
+
+
+def _credentials(tls: Tls) -> grpc.ChannelCredentials | None:
+    if not tls:
+        return None
+    if tls is True:
+        system = ssl.get_default_verify_paths().cafile
+        return grpc.ssl_channel_credentials(Path(system).read_bytes() if system else None)
+    try:
+        return grpc.ssl_channel_credentials(Path(tls).read_bytes())
+    except OSError as error:
+        raise errors.InvalidArgument(
+            f"the certificates in {tls} cannot be read ({error.strerror}): name a PEM file"
+        ) from None

@@ -1,0 +1,1 @@
+"""`Worker`: running workflows and activities for a server."""

@@ -1,0 +1,313 @@
+"""Running attempts of activities and inline steps, and interrupting them."""
+
+import asyncio
+import inspect
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping
+from contextvars import Context
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import structlog
+
+from retoma._activities import Activity, is_async
+from retoma._budget import current_deadline
+from retoma._clock import Clock
+from retoma._context import ActivityInfo, current_activity
+from retoma._durations import describe
+from retoma._errors import FatalError, InvalidPayload, RetryableError
+from retoma._failures import failure_of
+from retoma._payloads import Codec
+from retoma._replay.loop import WorkflowFault
+from retoma._wire import unpack
+from retoma._worker.reporter import Reporter
+from retoma._worker.runs import Runs, fault_failure
+from retoma._worker.threads import in_thread
+from retoma.v1.history_pb2 import KIND_RESULT, Event, Failure
+from retoma.v1.worker_service_pb2 import Held, Outcome, Report, Stop, Task
+
+_log = structlog.get_logger("retoma.worker")
+
+DEFAULT_TIMEOUT = 600.0
+# Ended attempts are remembered, so that a delivery that comes twice or after its stop never runs.
+_REMEMBERED = 20_000
+# An error this close to the deadline is taken to be the deadline, which the server reports itself.
+_AT_THE_DEADLINE = 0.005
+
+Key = tuple[bytes, int]
+
+
+class _Unfit(Exception):
+    """The attempt's input or result does not fit its type, so another attempt would fail too."""
+
+
+class Attempt:
+    __slots__ = (
+        "alarm",
+        "beat_at",
+        "began",
+        "deadline",
+        "ended",
+        "info",
+        "key",
+        "progress",
+        "runner",
+        "task",
+        "unsent",
+    )
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.key: Key = task.run, task.claim
+        self.info: ActivityInfo | None = None
+        self.runner: asyncio.Task[None] | None = None
+        self.alarm: asyncio.TimerHandle | None = None
+        self.ended = False
+        # On the monotonic clock. `deadline` is set if it comes before the timeout.
+        self.began = self.beat_at = 0.0
+        self.deadline: float | None = None
+        self.progress: bytes | None = None
+        # Progress that the server has not been told.
+        self.unsent: bytes | None = None
+
+
+class Attempts:
+    def __init__(
+        self,
+        activities: Mapping[str, Activity[..., Any]],
+        runs: Runs,
+        reporter: Reporter,
+        clock: Clock,
+        concurrency: int,
+        context: Context,
+        progressed: Callable[[], None],
+    ) -> None:
+        self._activities = activities
+        self._runs = runs
+        self._reporter = reporter
+        self._clock = clock
+        self._concurrency = concurrency
+        self._context = context
+        self._progressed = progressed
+        self._loop = asyncio.get_running_loop()
+        # From delivery until the server has answered for the outcome.
+        self._held: dict[Key, Attempt] = {}
+        self._past: OrderedDict[Key, None] = OrderedDict()
+        self._queued: deque[Attempt] = deque()
+        self.runners: set[asyncio.Task[None]] = set()
+        self.running = 0
+        self.draining = False
+
+    def held(self) -> list[Held]:
+        """Safe to call from another thread, and so is told even while the event loop is blocked."""
+        listed = []
+        for attempt in list(self._held.values()):
+            task = attempt.task
+            held = Held(run=task.run, step=task.step, claim=task.claim)
+            progress, attempt.unsent = attempt.unsent, None
+            if progress is not None:
+                held.progress.json = progress.decode()
+            if (limit := task.options.heartbeat_timeout) and attempt.beat_at and not attempt.ended:
+                held.silent = monotonic() - attempt.beat_at > limit + 1
+            listed.append(held)
+        return listed
+
+    def accept(self, delivered: Task) -> None:
+        key = delivered.run, delivered.claim
+        if key in self._held or key in self._past:
+            return
+        attempt = self._held[key] = Attempt(delivered)
+        if self.draining:
+            self._report(attempt, Outcome(interrupted=False))
+        elif self.running < self._concurrency:
+            self._start(attempt)
+        else:
+            self._queued.append(attempt)
+
+    def stop(self, stop: Stop) -> None:
+        attempt = self._held.get((stop.run, stop.claim))
+        if attempt is None:
+            self._release((stop.run, stop.claim))
+        elif stop.force or not attempt.task.options.shielded:
+            self._drop(attempt)
+
+    def hand_back(self, *, running: bool) -> None:
+        """Give up what has not started and, with `running`, what has."""
+        self.draining = True
+        for attempt in list(self._held.values()):
+            started = attempt.runner is not None
+            if (running or not started) and self._interrupt(attempt):
+                self._report(attempt, Outcome(interrupted=started))
+
+    def close(self) -> None:
+        self._queued.clear()
+        for attempt in list(self._held.values()):
+            self._interrupt(attempt)
+
+    # One attempt
+
+    def _start(self, attempt: Attempt) -> None:
+        task, options = attempt.task, attempt.task.options
+        attempt.began = attempt.beat_at = now = monotonic()
+        end = now + (options.timeout or DEFAULT_TIMEOUT)
+        if task.deadline and not options.shielded:
+            if (left := task.deadline - self._clock.now()) <= 0:
+                self._drop(attempt)
+                return
+            if now + left <= end:
+                end = attempt.deadline = now + left
+        attempt.info = ActivityInfo(
+            task.name,
+            task.idempotency_key,
+            task.attempt,
+            task.run_id,
+            task.progress if task.HasField("progress") else None,
+            partial(self._heartbeat, attempt),
+        )
+        self.running += 1
+        runner = attempt.runner = self._loop.create_task(
+            self._run(attempt, end), name=task.name, context=self._context.copy()
+        )
+        self.runners.add(runner)
+        runner.add_done_callback(self.runners.discard)
+        self._watch(attempt, end)
+
+    async def _run(self, attempt: Attempt, end: float) -> None:
+        task = attempt.task
+        current_activity.set(attempt.info)
+        current_deadline.set(end)
+        try:
+            result = await (self._inline(task) if task.HasField("inline") else self._activity(task))
+        except BaseException as error:  # users' code: even SystemExit must not stop the worker
+            if self._end(attempt):
+                self._failed(attempt, error)
+            return
+        if self._end(attempt):
+            event = Event(kind=KIND_RESULT, step=task.step, claim=task.claim)
+            event.payload.json = result  # type: ignore[assignment]
+            self._runs.finished(task.run, (event, partial(self._release, attempt.key)))
+
+    async def _activity(self, task: Task) -> bytes:
+        activity = self._activities[task.name]
+        try:
+            args, kwargs = activity._signature.decode_args(unpack(task.arguments))
+        except InvalidPayload as error:
+            raise _Unfit(error) from None
+        if activity._is_async:
+            value = await activity.fn(*args, **kwargs)
+        else:
+            value = await _call_plain(partial(activity.fn, *args, **kwargs))
+        return _encode(activity._signature.result, value, activity._result)
+
+    async def _inline(self, task: Task) -> bytes:
+        async with self._runs.with_closure(task.inline, task.step) as instance:
+            if task.step not in instance.closures:
+                raise WorkflowFault(f"The code no longer waits for inline step {task.step}.")
+            fn, codec = instance.closures[task.step]
+            value = await (fn() if is_async(fn) else _call_plain(fn))
+        return _encode(codec, value, f"the result of step {task.name!r}")
+
+    def _failed(self, attempt: Attempt, error: BaseException) -> None:
+        task = attempt.task
+        if attempt.deadline is not None and monotonic() > attempt.deadline - _AT_THE_DEADLINE:
+            self._release(attempt.key)
+            return
+        if isinstance(error, WorkflowFault):
+            self._report(attempt, Outcome(blocked=fault_failure(error)))
+            return
+        unfit = isinstance(error, _Unfit)
+        outcome = Outcome(failure=failure_of(error.args[0] if unfit else error))
+        outcome.fatal = unfit or isinstance(error, FatalError) or _is_fatal(task, type(error))
+        if isinstance(error, RetryableError) and error.retry_after is not None:
+            outcome.retry_after = error.retry_after
+        # Not its message, which may quote a payload.
+        _log.info(
+            "an attempt failed",
+            run=task.run_id,
+            activity=task.name,
+            attempt=task.attempt,
+            error=outcome.failure.type,
+        )
+        self._report(attempt, outcome)
+
+    def _heartbeat(self, attempt: Attempt, progress: bytes | None) -> None:
+        attempt.beat_at = monotonic()
+        if progress is not None and progress != attempt.progress:
+            attempt.progress = attempt.unsent = progress
+            self._progressed()
+
+    def _watch(self, attempt: Attempt, end: float) -> None:
+        task, now = attempt.task, monotonic()
+        limit = task.options.heartbeat_timeout
+        silent_at = attempt.beat_at + limit if limit else end
+        if now < min(end, silent_at):
+            delay = min(end, silent_at) - now + 0.001
+            attempt.alarm = self._loop.call_later(delay, self._watch, attempt, end)
+        elif attempt.deadline is not None and now >= end:
+            self._drop(attempt)
+        elif self._interrupt(attempt):
+            timeout = describe(task.options.timeout or DEFAULT_TIMEOUT)
+            message = f"{task.name} did not finish within its timeout of {timeout}"
+            if now < end:
+                message = f"{task.name} sent no heartbeat for {describe(limit)}"
+            failure = Failure(type="TimeoutError", message=message)
+            self._report(attempt, Outcome(failure=failure, fatal=_is_fatal(task, TimeoutError)))
+
+    def _end(self, attempt: Attempt) -> bool:
+        """Only the first of an attempt's endings counts."""
+        if attempt.ended:
+            return False
+        attempt.ended = True
+        if attempt.alarm is not None:
+            attempt.alarm.cancel()
+        if attempt.runner is not None:
+            self.running -= 1
+            while self._queued and self.running < self._concurrency and not self.draining:
+                if not (following := self._queued.popleft()).ended:
+                    self._start(following)
+        return True
+
+    def _interrupt(self, attempt: Attempt) -> bool:
+        if not self._end(attempt):
+            return False
+        if attempt.info is not None and attempt.runner is not None:
+            attempt.info.cancelled = True
+            attempt.runner.cancel()
+        return True
+
+    def _drop(self, attempt: Attempt) -> None:
+        """The server has ended the attempt, or will, and needs no report."""
+        if self._interrupt(attempt):
+            self._release(attempt.key)
+
+    def _report(self, attempt: Attempt, outcome: Outcome) -> None:
+        attempt.ended = True
+        outcome.step, outcome.claim = attempt.task.step, attempt.task.claim
+        if attempt.progress is not None:
+            outcome.progress.json = attempt.progress.decode()
+        report = Report(run=attempt.task.run, outcome=outcome)
+        self._reporter.send(report, partial(self._release, attempt.key))
+
+    def _release(self, key: Key, _accepted: bool = True) -> None:
+        self._held.pop(key, None)
+        self._past[key] = None
+        if len(self._past) > _REMEMBERED:
+            self._past.popitem(last=False)
+
+
+async def _call_plain(call: Callable[[], Any]) -> Any:
+    """On a thread. A lambda, or a decorator, may still hand back something to await."""
+    value = await in_thread(call)
+    return await value if inspect.isawaitable(value) else value
+
+
+def _encode(codec: Codec, value: Any, what: str) -> bytes:
+    try:
+        return codec.encode(value, what)
+    except InvalidPayload as error:
+        raise _Unfit(error) from None
+
+
+def _is_fatal(task: Task, kind: type[BaseException]) -> bool:
+    return any(base.__name__ in task.options.retry.fatal for base in kind.__mro__)

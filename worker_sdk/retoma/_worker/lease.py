@@ -1,0 +1,86 @@
+"""Renewing a worker's lease from a thread of its own, where users' code cannot starve it."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+import structlog
+
+from retoma._errors import RetomaError
+from retoma._transport import Transport
+from retoma.v1.worker_service_pb2 import Delivery, Held, RenewRequest
+
+_log = structlog.get_logger("retoma.worker")
+
+# Heartbeats' progress is sent at most this often.
+_SHORTEST_PAUSE = 0.1
+_WARN_AFTER = 2.0
+
+
+class LeaseKeeper:
+    def __init__(
+        self,
+        transport: Transport,
+        worker: str,
+        lease: float,
+        held: Callable[[], list[Held]],
+        deliver: Callable[[Delivery, float], None],
+    ) -> None:
+        self._transport = transport
+        self._worker = worker
+        self._lease = lease
+        self._held = held
+        self._deliver = deliver
+        self._loop = asyncio.get_running_loop()
+        self._wanted = threading.Event()
+        self._stopped = threading.Event()
+        self._pinged_at: float | None = None
+        self._warned = False
+
+    def start(self) -> None:
+        threading.Thread(target=self._keep, name="retoma-lease", daemon=True).start()
+
+    def renew_soon(self) -> None:
+        self._wanted.set()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._wanted.set()
+
+    def _keep(self) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            while not self._stopped.wait(min(_SHORTEST_PAUSE, self._lease / 12)):
+                self._wanted.clear()
+                if self._renew():
+                    self._wanted.wait(max(self._lease / 12, self._lease / 6 - _SHORTEST_PAUSE))
+
+    def _renew(self) -> bool:
+        asked_at = monotonic()
+        request = RenewRequest(worker=self._worker, held=self._held(), stalled=self._stalled())
+        try:
+            delivery = self._transport.call_blocking("Renew", request, self._lease / 3)
+        except RetomaError:
+            return False
+        self._loop.call_soon_threadsafe(self._deliver, delivery, asked_at)
+        return True
+
+    def _stalled(self) -> float:
+        if (pinged_at := self._pinged_at) is None:
+            self._pinged_at, self._warned = monotonic(), False
+            self._loop.call_soon_threadsafe(self._pong)
+            return 0.0
+        stalled = monotonic() - pinged_at
+        if stalled > min(_WARN_AFTER, self._lease / 3) and not self._warned:
+            self._warned = True
+            task = asyncio.current_task(self._loop)
+            _log.warning(
+                "the event loop is blocked: make blocking activities plain `def`",
+                seconds=round(stalled, 1),
+                activity=None if task is None else task.get_name(),
+            )
+        return stalled
+
+    def _pong(self) -> None:
+        self._pinged_at = None

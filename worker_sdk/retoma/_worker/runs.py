@@ -1,0 +1,322 @@
+"""The runs that a worker holds: a bounded cache of suspended code, and its turns."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+import structlog
+
+from retoma._clock import Clock
+from retoma._errors import RetomaError
+from retoma._failures import clip, failure_of
+from retoma._replay.checks import check_repeatable
+from retoma._replay.instance import Instance
+from retoma._replay.loop import WorkflowFault
+from retoma._worker.replaying import Replayer
+from retoma._worker.reporter import Done, Reporter
+from retoma.v1.history_pb2 import Event, Failure
+from retoma.v1.worker_service_pb2 import Activation, Report
+
+_log = structlog.get_logger("retoma.worker")
+
+_RIDING_BYTES = 16 * 1024 * 1024
+
+# A finished attempt's result, and what to call once the server has answered for it.
+Result = tuple[Event, Done]
+
+
+def fault_failure(fault: BaseException) -> Failure:
+    if not isinstance(fault, WorkflowFault):
+        return failure_of(fault)
+    message, stack = clip(fault.message, 8000), clip(fault.stack, 16000)
+    return Failure(type="Blocked", message=message, traceback=stack)
+
+
+class _Slot:
+    def __init__(self, key: bytes) -> None:
+        self.key = key
+        self.instance: Instance | None = None
+        self.claim = self.first_record = self.committed_steps = 0
+        self.activation: Activation | None = None
+        self.results: list[Result] = []
+        # History is being replayed, or a turn awaits its receipt.
+        self.busy = False
+        # That work answers an activation, so the server need not send it again.
+        self.answering = False
+        # Inline steps that are running on this instance's closures.
+        self.users = 0
+
+
+class Runs:
+    def __init__(
+        self,
+        replayer: Replayer,
+        reporter: Reporter,
+        clock: Clock,
+        spawn: Callable[[Coroutine[Any, Any, None]], None],
+        cache_size: int,
+        build: str,
+    ) -> None:
+        self._replayer = replayer
+        self._reporter = reporter
+        self._clock = clock
+        self._spawn = spawn
+        self._cache_size = cache_size
+        self._build = build
+        self._slots: dict[bytes, _Slot] = {}
+        self._idle: OrderedDict[bytes, _Slot] = OrderedDict()
+        self._stirred: dict[bytes, _Slot] = {}
+        self._borrowed: dict[tuple[bytes, int], tuple[asyncio.Task[Instance], list[None]]] = {}
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    @property
+    def idle(self) -> bool:
+        return len(self._idle) == len(self._slots)
+
+    @property
+    def holds_results(self) -> bool:
+        return any(slot.results for slot in self._slots.values())
+
+    def answering(self) -> list[bytes]:
+        """Safe to call from another thread."""
+        return [s.key for s in list(self._slots.values()) if s.answering or s.activation]
+
+    def activate(self, activation: Activation) -> None:
+        key = activation.run
+        if (slot := self._slots.get(key)) is None:
+            slot = self._slots[key] = _Slot(key)
+        if slot.activation is None or _age(activation) >= _age(slot.activation):
+            slot.activation = activation
+        self._stir(slot)
+
+    def finished(self, key: bytes, result: Result) -> None:
+        """A result rides with the next turn if this worker holds the run's code."""
+        slot = self._slots.get(key)
+        if slot is None or slot.instance is None:
+            self._report_alone(key, result)
+        else:
+            slot.results.append(result)
+            self._stir(slot)
+
+    def close(self) -> None:
+        slots, self._slots = self._slots, {}
+        self._idle.clear()
+        self._stirred.clear()
+        for slot in slots.values():
+            if slot.instance is not None:
+                slot.instance.close()
+
+    # Turns
+
+    def _stir(self, slot: _Slot) -> None:
+        if not self._stirred:
+            asyncio.get_running_loop().call_soon(self._advance_all)
+        self._idle.pop(slot.key, None)
+        self._stirred[slot.key] = slot
+
+    def _advance_all(self) -> None:
+        stirred, self._stirred = self._stirred, {}
+        for slot in stirred.values():
+            if not slot.busy:
+                self._advance(slot)
+        while len(self._idle) > self._cache_size:
+            self._forget(self._idle.popitem(last=False)[1])
+
+    def _advance(self, slot: _Slot) -> None:
+        activation, slot.activation = slot.activation, None
+        if activation is not None and activation.claim < slot.claim:
+            activation = None
+        try:
+            if activation is not None and not self._adopt(slot, activation):
+                return
+            if (instance := slot.instance) is None:
+                self._forget(slot)
+                return
+            inputs = []
+            if activation is not None:
+                inputs = [event for event in activation.inputs if event.number > instance.consumed]
+                instance.taken = dict(activation.taken) if activation.taken else {}
+            if inputs or slot.results or not instance.turns:
+                self._take_turn(slot, instance, inputs)
+            elif not slot.users:
+                self._idle[slot.key] = slot
+        except (WorkflowFault, Exception) as fault:
+            self._block(slot, fault)
+
+    def _adopt(self, slot: _Slot, activation: Activation) -> bool:
+        """Make the instance fit the activation. False if its history must be replayed first."""
+        instance, same_claim = slot.instance, activation.claim == slot.claim
+        slot.claim = activation.claim
+        if (
+            instance is not None
+            and slot.first_record == activation.first_record
+            # Under the same claim, the activation may have crossed this worker's later turns.
+            and (
+                instance.turns == activation.turns
+                or (same_claim and instance.turns > activation.turns)
+            )
+        ):
+            return True
+        self._discard(slot)
+        slot.first_record = activation.first_record
+        if not activation.turns and activation.HasField("start"):
+            slot.instance = self._replayer.fresh(slot.key, activation.start)
+            return True
+        slot.busy = slot.answering = True
+        slot.activation = activation
+        self._spawn(self._rebuild(slot, activation))
+        return False
+
+    async def _rebuild(self, slot: _Slot, activation: Activation) -> None:
+        try:
+            slot.instance = await self._replayer.rebuild(activation)
+            slot.committed_steps = slot.instance.steps
+        except RetomaError:
+            slot.activation = None  # the server sends it again if it still stands
+        except (WorkflowFault, Exception) as fault:
+            self._block(slot, fault)
+            return
+        slot.busy = slot.answering = False
+        self._stir(slot)
+
+    def _take_turn(self, slot: _Slot, instance: Instance, inputs: list[Event]) -> None:
+        report = Report(run=slot.key)
+        turn = report.turn
+        turn.claim = slot.claim
+        if not instance.turns and instance.workflow._pinned:
+            turn.build = self._build
+        count = len(slot.results) if len(slot.results) < 2 else _fitting(slot.results)
+        riding = slot.results[:count]
+        slot.answering = bool(inputs) or not instance.turns
+        if not slot.answering and not any(event.step in instance.pending for event, _ in riding):
+            unused = [event for event, _ in riding]
+        else:
+            unused = instance.take_turn(turn, self._clock.now(), inputs, [e for e, _ in riding])
+            check_repeatable(instance)
+        del slot.results[:count]
+        if unused:
+            late = {event.step for event in unused}
+            for result in riding:
+                if result[0].step in late:
+                    self._report_alone(slot.key, result)
+            riding = [result for result in riding if result[0].step not in late]
+        if turn.record.turn:
+            slot.busy = True
+            self._reporter.send(report, partial(self._turn_done, slot, riding))
+        else:
+            self._stir(slot)
+
+    def _turn_done(self, slot: _Slot, riding: list[Result], accepted: bool) -> None:
+        slot.busy = slot.answering = False
+        for _, done in riding:
+            done(accepted)
+        instance = slot.instance
+        if accepted and instance is not None and not instance.ended:
+            slot.committed_steps = instance.steps
+            if not self._cache_size:
+                self._discard(slot)
+        else:
+            self._discard(slot)
+            slot.claim += 1  # whatever was sent under the old claim is void
+        self._stir(slot)
+
+    def _block(self, slot: _Slot, fault: BaseException) -> None:
+        failure = fault_failure(fault)
+        run = slot.instance.start.id if slot.instance is not None else slot.key.hex()
+        _log.warning("a run is blocked", run=run, reason=failure.message)
+        self._discard(slot)
+        report = Report(run=slot.key)
+        report.turn.claim = slot.claim
+        report.turn.blocked.CopyFrom(failure)
+        slot.busy = slot.answering = True
+        self._reporter.send(report, partial(self._turn_done, slot, []))
+
+    def _discard(self, slot: _Slot) -> None:
+        instance, slot.instance = slot.instance, None
+        slot.committed_steps = 0
+        results, slot.results = slot.results, []
+        for result in results:
+            self._report_alone(slot.key, result)
+        if instance is not None:
+            instance.close()
+
+    def _forget(self, slot: _Slot) -> None:
+        self._discard(slot)
+        if self._slots.get(slot.key) is slot:
+            del self._slots[slot.key]
+
+    def _report_alone(self, key: bytes, result: Result) -> None:
+        event, done = result
+        report = Report(run=key)
+        report.outcome.step, report.outcome.claim = event.step, event.claim
+        report.outcome.result.CopyFrom(event.payload)
+        self._reporter.send(report, done)
+
+    # Lending a run's code to inline steps and queries
+
+    @asynccontextmanager
+    async def with_closure(self, where: Activation, step: int) -> AsyncIterator[Instance]:
+        """An instance that has issued this inline step, kept open for the block."""
+        slot = self._slots.get(where.run)
+        if (
+            slot is not None
+            and slot.instance is not None
+            and slot.first_record == where.first_record
+            and step <= slot.committed_steps
+            and step in slot.instance.closures
+        ):
+            slot.users += 1
+            self._idle.pop(slot.key, None)
+            try:
+                yield slot.instance
+            finally:
+                slot.users -= 1
+                if self._slots.get(slot.key) is slot:
+                    self._stir(slot)
+            return
+        # Parallel steps of a cold run share one replay.
+        key = where.run, where.records
+        if key not in self._borrowed:
+            self._borrowed[key] = asyncio.create_task(self._replayer.rebuild(where)), []
+        replay, users = self._borrowed[key]
+        users.append(None)
+        try:
+            yield await asyncio.shield(replay)
+        finally:
+            users.pop()
+            if not users:
+                del self._borrowed[key]
+                if not replay.cancel() and not replay.cancelled() and not replay.exception():
+                    replay.result().close()
+
+    def settled_instance(self, where: Activation) -> Instance | None:
+        """The warm instance, if all of it is committed and it has seen all that `where` has."""
+        slot = self._slots.get(where.run)
+        if slot is None or slot.busy or slot.first_record != where.first_record:
+            return None
+        instance = slot.instance
+        seen = where.inputs[-1].number if where.inputs else 0
+        if instance is None or instance.turns < where.turns or instance.consumed < seen:
+            return None
+        return instance
+
+    def is_active(self, key: bytes) -> bool:
+        slot = self._slots.get(key)
+        return slot is not None and (slot.busy or key in self._stirred)
+
+
+def _age(activation: Activation) -> tuple[int, int]:
+    return activation.claim, activation.inputs[-1].number if activation.inputs else 0
+
+
+def _fitting(results: list[Result]) -> int:
+    size = 0
+    for count, (event, _) in enumerate(results, 1):
+        if (size := size + event.ByteSize()) > _RIDING_BYTES:
+            return count
+    return len(results)

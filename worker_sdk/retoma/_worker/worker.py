@@ -1,0 +1,138 @@
+"""The worker."""
+
+import asyncio
+import os
+import socket
+from contextlib import AsyncExitStack
+from contextvars import Context, copy_context
+from secrets import token_hex
+from typing import Any, Self
+
+import structlog
+
+from retoma._client.client import Client
+from retoma._client.connection import Backoff
+from retoma._durations import Duration, seconds
+from retoma._errors import DeadlineExceeded, InvalidArgument, Unavailable
+from retoma._names import check_name
+from retoma._resources import Resource, open_resources
+from retoma._worker.registry import Registry
+from retoma._worker.shift import Shift, Terms
+
+_log = structlog.get_logger("retoma.worker")
+
+_JOIN_TIMEOUT = 10.0
+
+
+class Worker:
+    """Runs the workflows and activities of the given modules and functions.
+
+    `await worker.run()` serves until it is cancelled; `async with worker:` for the block. Either
+    way, running activities then get `grace` to finish, and the rest is handed back.
+
+    Each function is served on its own queue, unless `queue` names one for all. `concurrency` is
+    how many activities run at once, and `cache_size` how many waiting runs stay in memory. `build`
+    names this version of the code, for pinned workflows. With `verify`, each run is also replayed
+    as it goes, and blocked if its code is not deterministic.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        *sources: object,
+        queue: str | None = None,
+        concurrency: int = 500,
+        build: str | None = None,
+        cache_size: int = 2000,
+        grace: Duration = 10,
+        verify: bool = False,
+    ) -> None:
+        if not isinstance(client, Client):
+            raise InvalidArgument("a Worker's first argument is its Client")
+        if type(concurrency) is not int or not 1 <= concurrency <= 1_000_000:
+            raise InvalidArgument(f"concurrency is {concurrency!r}: give 1 to 1,000,000")
+        if type(cache_size) is not int or cache_size < 0:
+            raise InvalidArgument(f"cache_size is {cache_size!r}: give a number of runs, or 0")
+        self._connection = client._connection
+        self._registry = Registry(sources)
+        self._info = self._registry.describe(queue and check_name(queue, "the queue"))
+        self._info.concurrency = concurrency
+        build = build or os.environ.get("RETOMA_BUILD", "")
+        self._info.build = build and check_name(build, "the build")
+        for workflow in self._registry.workflows.values():
+            if workflow._pinned and not build:
+                raise InvalidArgument(
+                    f"workflow {workflow.name} is pinned, but this worker has no build to pin it "
+                    "to: pass build=, --build or RETOMA_BUILD"
+                )
+        self._cache_size = cache_size
+        self._grace = seconds(grace, "grace")
+        self._verify = verify
+        self._shift: Shift | None = None
+
+    async def run(self) -> None:
+        await self._serve(None)
+
+    async def __aenter__(self) -> Self:
+        """Returns once the server knows this worker. Gives up after the client's `patience`."""
+        joined: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._serving = asyncio.create_task(self._serve(joined))
+        try:
+            await asyncio.wait([joined, self._serving], return_when=asyncio.FIRST_COMPLETED)
+        except BaseException:
+            self._serving.cancel()
+            raise
+        if self._serving.done():
+            self._serving.result()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._serving.cancel()
+        await asyncio.wait([self._serving])
+        if not self._serving.cancelled():
+            self._serving.result()
+
+    async def _serve(self, joined: "asyncio.Future[None] | None") -> None:
+        async with AsyncExitStack() as stack:
+            terms = Terms(self._registry, self._cache_size, self._verify, await self._open(stack))
+            while True:
+                impatient = joined is not None and not joined.done()
+                lease = await self._join(impatient)
+                shift = self._shift = Shift(self._connection, self._info, lease, terms)
+                if joined is not None and not joined.done():
+                    joined.set_result(None)
+                try:
+                    await asyncio.shield(shift.over)
+                except asyncio.CancelledError:
+                    await shift.drain(self._grace)
+                    raise
+                finally:
+                    await shift.close()
+                _log.warning("the lease has ended: dropping all work, and joining again")
+
+    async def _open(self, stack: AsyncExitStack) -> Context:
+        values: dict[Resource[Any], Any] = {}
+        stack.callback(open_resources.reset, open_resources.set(values))
+        for resource in self._registry.resources:
+            values[resource] = await stack.enter_async_context(resource._open())
+        return copy_context()
+
+    async def _join(self, impatient: bool) -> float:
+        connection = self._connection
+
+        async def try_once() -> float:
+            self._info.id = f"{socket.gethostname()}-{os.getpid()}-{token_hex(4)}"
+            try:
+                lease = await connection.transport.call("Join", self._info, _JOIN_TIMEOUT)
+            except DeadlineExceeded as error:
+                raise Unavailable(str(error)) from None
+            return float(lease.seconds)
+
+        while True:
+            try:
+                return float(await connection.repeat(try_once))
+            except Unavailable as error:
+                if impatient:
+                    raise
+                _log.warning("waiting for the server", reason=str(error))
+                await Backoff().wait()
