@@ -3,7 +3,7 @@
 from retoma._activities import Activity, activity, step
 from retoma._client.client import Client
 from retoma._client.run import Run
-from retoma._client.views import RunDescription, RunStatus, RunSummary
+from retoma._client.views import Approval, RunDescription, RunStatus, RunSummary
 from retoma._context import activity_info, heartbeat
 from retoma._errors import (
     ActivityError,
@@ -51,6 +51,7 @@ __all__ = [
     "Activity",
     "ActivityError",
     "Child",
+    "Approval",
     "ChildError",
     "Client",
     "DeadlineExceeded",

@@ -6,10 +6,12 @@ from typing import Any
 from retoma._errors import InvalidArgument
 from retoma._methods import METHODS
 from retoma._names import check_namespace
+from retoma_server.api.approvals import Approvals
 from retoma_server.api.caller import DEFAULT_NAMESPACE, Caller
 from retoma_server.api.channels import CallChannel, Channel, ReportChannel
 from retoma_server.api.checks import Checks
 from retoma_server.api.queries import Queries
+from retoma_server.api.queues import Queues
 from retoma_server.api.reading import Reading
 from retoma_server.api.starting import Starting
 from retoma_server.api.steering import Steering
@@ -26,6 +28,8 @@ class Api:
             Starting(engine, checks),
             Steering(engine, checks),
             Reading(engine, checks),
+            Approvals(engine, checks),
+            Queues(engine),
             Workers(engine, checks),
             self._queries,
         )

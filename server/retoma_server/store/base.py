@@ -9,6 +9,7 @@ from retoma.v1.history_pb2 import Event
 from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import Item, Message, RunState
 from retoma_server.core.run import Run, Wanted
+from retoma_server.store.overview import OverviewStore
 
 # Beyond these, a run's steps are loaded only when they are due or asked for.
 FEW_ITEMS = 200
@@ -175,6 +176,9 @@ class Store(Protocol):
 
     @property
     def members(self) -> MemberStore: ...
+
+    @property
+    def overview(self) -> OverviewStore: ...
 
     async def notify(self, hint: bytes) -> None:
         """Tell other servers, if they are listening. At most 5,000 bytes."""

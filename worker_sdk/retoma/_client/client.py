@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar, TypeVarTuple, overload
 from retoma._budget import time_left
 from retoma._client.connection import Connection
 from retoma._client.run import Run, result_of
-from retoma._client.views import RunStatus, RunSummary, summary_of
+from retoma._client.views import Approval, RunStatus, RunSummary, approval_of, summary_of
 from retoma._context import running_instance
 from retoma._durations import Duration, describe, seconds
 from retoma._errors import DeadlineExceeded, InvalidArgument, RetomaError
@@ -209,6 +209,17 @@ class Client:
             page = await self._connection.call("List", request)
             for run in page.runs:
                 yield summary_of(run)
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    async def approvals(self, *, run_id: str | None = None) -> AsyncIterator[Approval]:
+        """The open hooks and signal waits that this client may answer, oldest first."""
+        request = service.ApprovalsRequest(run_id=run_id and check_name(run_id, "the run's id"))
+        while True:
+            page = await self._connection.call("Approvals", request)
+            for asked in page.approvals:
+                yield approval_of(asked)
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token

@@ -1,5 +1,6 @@
 """What a client is told about runs."""
 
+import json
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -78,6 +79,38 @@ class HistoryEvent:
     error: RetomaError | None
     attempt: int | None
     actor: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Approval:
+    """Answer one with a `token` by `client.resume`, and any other by signalling its run."""
+
+    run_id: str
+    workflow: str
+    token: str | None
+    signal: str
+    prompt: str
+    since: datetime
+    until: datetime | None
+    # The JSON Schema of the answer.
+    schema: Any
+    allow: list[str]
+    labels: dict[str, str]
+
+
+def approval_of(asked: service.Approval) -> Approval:
+    return Approval(
+        run_id=asked.run_id,
+        workflow=asked.workflow,
+        token=asked.token or None,
+        signal=asked.signal,
+        prompt=asked.prompt,
+        since=datetime.fromtimestamp(asked.since, UTC),
+        until=_time(asked.until),
+        schema=json.loads(asked.schema or "{}"),
+        allow=list(asked.allow),
+        labels=dict(asked.labels),
+    )
 
 
 def status_of(number: history.Status) -> RunStatus:

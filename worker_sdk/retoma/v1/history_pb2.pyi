@@ -672,6 +672,45 @@ class Wait(_message.Message):
 Global___Wait: _TypeAlias = Wait  # noqa: Y015
 
 @_typing.final
+class Chunk(_message.Message):
+    """One entry in a run's streams, which are kept apart from its history."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFSET_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    RESET_FIELD_NUMBER: _builtins.int
+    STREAM_FIELD_NUMBER: _builtins.int
+    offset: _builtins.int
+    """Counts from 1 across all of the run's streams, so one stream's offsets may have gaps."""
+    source: _builtins.str
+    """`workflow`, or the attempt that emitted it: the step's name, `#` and a number."""
+    reset: _builtins.bool
+    """Withdraws all that `source` has emitted to this stream."""
+    stream: _builtins.str
+    @_builtins.property
+    def value(self) -> Global___Payload:
+        """Unset in a reset."""
+
+    def __init__(
+        self,
+        *,
+        offset: _builtins.int = ...,
+        value: Global___Payload | None = ...,
+        source: _builtins.str = ...,
+        reset: _builtins.bool = ...,
+        stream: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "reset", b"reset", "source", b"source", "stream", b"stream", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Chunk: _TypeAlias = Chunk  # noqa: Y015
+
+@_typing.final
 class Error(_message.Message):
     """A refusal, where there is no gRPC status to carry it."""
 

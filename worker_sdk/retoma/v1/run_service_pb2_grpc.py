@@ -50,6 +50,11 @@ class RunServiceStub(object):
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.RunRequest.SerializeToString,
                 response_deserializer=retoma_dot_v1_dot_run__service__pb2.RunOutcome.FromString,
                 _registered_method=True)
+        self.Stream = channel.unary_stream(
+                '/retoma.v1.RunService/Stream',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.StreamRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.StreamPage.FromString,
+                _registered_method=True)
         self.Signal = channel.unary_unary(
                 '/retoma.v1.RunService/Signal',
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.SignalRequest.SerializeToString,
@@ -95,6 +100,16 @@ class RunServiceStub(object):
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.ListRequest.SerializeToString,
                 response_deserializer=retoma_dot_v1_dot_run__service__pb2.RunPage.FromString,
                 _registered_method=True)
+        self.Approvals = channel.unary_unary(
+                '/retoma.v1.RunService/Approvals',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.ApprovalsRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.ApprovalPage.FromString,
+                _registered_method=True)
+        self.Queues = channel.unary_unary(
+                '/retoma.v1.RunService/Queues',
+                request_serializer=retoma_dot_v1_dot_history__pb2.Empty.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.QueueReport.FromString,
+                _registered_method=True)
         self.Session = channel.stream_stream(
                 '/retoma.v1.RunService/Session',
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.Calls.SerializeToString,
@@ -122,6 +137,13 @@ class RunServiceServicer(object):
 
     def Result(self, request, context):
         """Waits until a run ends or its deadline passes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Stream(self, request, context):
+        """Follows one of a run's streams until the run ends. A reader counts as waiting for the run.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -188,6 +210,20 @@ class RunServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Approvals(self, request, context):
+        """Lists the open hooks and signal waits that the caller may answer, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Queues(self, request, context):
+        """Lists the live workers, and the work that waits for one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Session(self, request_iterator, context):
         """Carries many of the unary calls above over one stream, at a third of their cost. When the
         stream ends, every call on it has hung up.
@@ -213,6 +249,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.Result,
                     request_deserializer=retoma_dot_v1_dot_run__service__pb2.RunRequest.FromString,
                     response_serializer=retoma_dot_v1_dot_run__service__pb2.RunOutcome.SerializeToString,
+            ),
+            'Stream': grpc.unary_stream_rpc_method_handler(
+                    servicer.Stream,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.StreamRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.StreamPage.SerializeToString,
             ),
             'Signal': grpc.unary_unary_rpc_method_handler(
                     servicer.Signal,
@@ -258,6 +299,16 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.List,
                     request_deserializer=retoma_dot_v1_dot_run__service__pb2.ListRequest.FromString,
                     response_serializer=retoma_dot_v1_dot_run__service__pb2.RunPage.SerializeToString,
+            ),
+            'Approvals': grpc.unary_unary_rpc_method_handler(
+                    servicer.Approvals,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.ApprovalsRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.ApprovalPage.SerializeToString,
+            ),
+            'Queues': grpc.unary_unary_rpc_method_handler(
+                    servicer.Queues,
+                    request_deserializer=retoma_dot_v1_dot_history__pb2.Empty.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.QueueReport.SerializeToString,
             ),
             'Session': grpc.stream_stream_rpc_method_handler(
                     servicer.Session,
@@ -346,6 +397,33 @@ class RunService(object):
             '/retoma.v1.RunService/Result',
             retoma_dot_v1_dot_run__service__pb2.RunRequest.SerializeToString,
             retoma_dot_v1_dot_run__service__pb2.RunOutcome.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Stream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/retoma.v1.RunService/Stream',
+            retoma_dot_v1_dot_run__service__pb2.StreamRequest.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.StreamPage.FromString,
             options,
             channel_credentials,
             insecure,
@@ -589,6 +667,60 @@ class RunService(object):
             '/retoma.v1.RunService/List',
             retoma_dot_v1_dot_run__service__pb2.ListRequest.SerializeToString,
             retoma_dot_v1_dot_run__service__pb2.RunPage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Approvals(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/Approvals',
+            retoma_dot_v1_dot_run__service__pb2.ApprovalsRequest.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.ApprovalPage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Queues(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/Queues',
+            retoma_dot_v1_dot_history__pb2.Empty.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.QueueReport.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,8 @@ class RunServiceStub:
     """
     Result: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.RunRequest, _run_service_pb2.RunOutcome]
     """Waits until a run ends or its deadline passes."""
+    Stream: _grpc.UnaryStreamMultiCallable[_run_service_pb2.StreamRequest, _run_service_pb2.StreamPage]
+    """Follows one of a run's streams until the run ends. A reader counts as waiting for the run."""
     Signal: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.SignalRequest, _history_pb2.Empty]
     """Stores a signal. Signals reach the code once each, in the order in which they were accepted."""
     Resume: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ResumeRequest, _run_service_pb2.ResumeResponse]
@@ -58,6 +60,10 @@ class RunServiceStub:
     History: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.HistoryRequest, _run_service_pb2.HistoryPage]
     List: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ListRequest, _run_service_pb2.RunPage]
     """Lists runs, newest first."""
+    Approvals: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ApprovalsRequest, _run_service_pb2.ApprovalPage]
+    """Lists the open hooks and signal waits that the caller may answer, oldest first."""
+    Queues: _grpc.UnaryUnaryMultiCallable[_history_pb2.Empty, _run_service_pb2.QueueReport]
+    """Lists the live workers, and the work that waits for one."""
     Session: _grpc.StreamStreamMultiCallable[_run_service_pb2.Calls, _run_service_pb2.Replies]
     """Carries many of the unary calls above over one stream, at a third of their cost. When the
     stream ends, every call on it has hung up.
@@ -74,6 +80,8 @@ class RunServiceAsyncStub(RunServiceStub):
     """
     Result: _aio.UnaryUnaryMultiCallable[_run_service_pb2.RunRequest, _run_service_pb2.RunOutcome]  # type: ignore[assignment]
     """Waits until a run ends or its deadline passes."""
+    Stream: _aio.UnaryStreamMultiCallable[_run_service_pb2.StreamRequest, _run_service_pb2.StreamPage]  # type: ignore[assignment]
+    """Follows one of a run's streams until the run ends. A reader counts as waiting for the run."""
     Signal: _aio.UnaryUnaryMultiCallable[_run_service_pb2.SignalRequest, _history_pb2.Empty]  # type: ignore[assignment]
     """Stores a signal. Signals reach the code once each, in the order in which they were accepted."""
     Resume: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ResumeRequest, _run_service_pb2.ResumeResponse]  # type: ignore[assignment]
@@ -90,6 +98,10 @@ class RunServiceAsyncStub(RunServiceStub):
     History: _aio.UnaryUnaryMultiCallable[_run_service_pb2.HistoryRequest, _run_service_pb2.HistoryPage]  # type: ignore[assignment]
     List: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ListRequest, _run_service_pb2.RunPage]  # type: ignore[assignment]
     """Lists runs, newest first."""
+    Approvals: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ApprovalsRequest, _run_service_pb2.ApprovalPage]  # type: ignore[assignment]
+    """Lists the open hooks and signal waits that the caller may answer, oldest first."""
+    Queues: _aio.UnaryUnaryMultiCallable[_history_pb2.Empty, _run_service_pb2.QueueReport]  # type: ignore[assignment]
+    """Lists the live workers, and the work that waits for one."""
     Session: _aio.StreamStreamMultiCallable[_run_service_pb2.Calls, _run_service_pb2.Replies]  # type: ignore[assignment]
     """Carries many of the unary calls above over one stream, at a third of their cost. When the
     stream ends, every call on it has hung up.
@@ -121,6 +133,14 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_run_service_pb2.RunOutcome, _abc.Awaitable[_run_service_pb2.RunOutcome]]:
         """Waits until a run ends or its deadline passes."""
+
+    @_abc_1.abstractmethod
+    def Stream(
+        self,
+        request: _run_service_pb2.StreamRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_run_service_pb2.StreamPage], _abc.AsyncIterator[_run_service_pb2.StreamPage]]:
+        """Follows one of a run's streams until the run ends. A reader counts as waiting for the run."""
 
     @_abc_1.abstractmethod
     def Signal(
@@ -191,6 +211,22 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_run_service_pb2.RunPage, _abc.Awaitable[_run_service_pb2.RunPage]]:
         """Lists runs, newest first."""
+
+    @_abc_1.abstractmethod
+    def Approvals(
+        self,
+        request: _run_service_pb2.ApprovalsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.ApprovalPage, _abc.Awaitable[_run_service_pb2.ApprovalPage]]:
+        """Lists the open hooks and signal waits that the caller may answer, oldest first."""
+
+    @_abc_1.abstractmethod
+    def Queues(
+        self,
+        request: _history_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.QueueReport, _abc.Awaitable[_run_service_pb2.QueueReport]]:
+        """Lists the live workers, and the work that waits for one."""
 
     @_abc_1.abstractmethod
     def Session(

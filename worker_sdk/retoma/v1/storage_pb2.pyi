@@ -130,6 +130,8 @@ class RunState(_message.Message):
     UNFIT_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
+    CHUNKS_FIELD_NUMBER: _builtins.int
+    STREAM_BYTES_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     id: _builtins.str
     workflow: _builtins.str
@@ -174,6 +176,9 @@ class RunState(_message.Message):
     trace: _builtins.str
     report: _builtins.int
     """The id of the report that carried the last turn, by which a repeat is known."""
+    chunks: _builtins.int
+    """The last offset in the run's streams, and their size."""
+    stream_bytes: _builtins.int
     @_builtins.property
     def expiry(self) -> _history_pb2.Failure:
         """What running out of `deadline` is reported as."""
@@ -230,10 +235,12 @@ class RunState(_message.Message):
         unfit: _abc.Iterable[_builtins.str] | None = ...,
         trace: _builtins.str = ...,
         report: _builtins.int = ...,
+        chunks: _builtins.int = ...,
+        stream_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "blocked", b"blocked", "cancel", b"cancel", "expiry", b"expiry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "claim", b"claim", "claims", b"claims", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "expiry", b"expiry", "first_record", b"first_record", "generation", b"generation", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_step", b"parent_step", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "shielded", b"shielded", "status", b"status", "trace", b"trace", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "expiry", b"expiry", "first_record", b"first_record", "generation", b"generation", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_step", b"parent_step", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "shielded", b"shielded", "status", b"status", "stream_bytes", b"stream_bytes", "trace", b"trace", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015
@@ -268,6 +275,8 @@ class Item(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     WAITS_FIELD_NUMBER: _builtins.int
     HOME_FIELD_NUMBER: _builtins.int
+    EMITTED_FIELD_NUMBER: _builtins.int
+    STREAMS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     kind: Global___ItemKind.ValueType
     name: _builtins.str
@@ -288,6 +297,8 @@ class Item(_message.Message):
     seconds: _builtins.float
     home: _builtins.str
     """The lane that an activity joins whenever it is ready for an attempt."""
+    emitted: _builtins.int
+    """How many chunks the running attempt has emitted, and to which streams."""
     @_builtins.property
     def options(self) -> _history_pb2.Options: ...
     @_builtins.property
@@ -298,6 +309,8 @@ class Item(_message.Message):
     def progress(self) -> _history_pb2.Payload: ...
     @_builtins.property
     def waits(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Wait]: ...
+    @_builtins.property
+    def streams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -322,10 +335,12 @@ class Item(_message.Message):
         seconds: _builtins.float = ...,
         waits: _abc.Iterable[_history_pb2.Wait] | None = ...,
         home: _builtins.str = ...,
+        emitted: _builtins.int = ...,
+        streams: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expiry", b"expiry", "last_failure", b"last_failure", "options", b"options", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "child", b"child", "claim", b"claim", "deadline", b"deadline", "due", b"due", "expiry", b"expiry", "home", b"home", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "name", b"name", "options", b"options", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "step", b"step", "stopping", b"stopping", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "child", b"child", "claim", b"claim", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "expiry", b"expiry", "home", b"home", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "name", b"name", "options", b"options", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "step", b"step", "stopping", b"stopping", "streams", b"streams", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -397,6 +412,28 @@ class Message(_message.Message):
 Global___Message: _TypeAlias = Message  # noqa: Y015
 
 @_typing.final
+class Chunks(_message.Message):
+    """What one commit added to a run's streams."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHUNKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def chunks(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Chunk]: ...
+    def __init__(
+        self,
+        *,
+        chunks: _abc.Iterable[_history_pb2.Chunk] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Chunks: _TypeAlias = Chunks  # noqa: Y015
+
+@_typing.final
 class NewChild(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -431,6 +468,7 @@ class Hints(_message.Message):
     SETTLED_FIELD_NUMBER: _builtins.int
     MAIL_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
+    STREAMED_FIELD_NUMBER: _builtins.int
     server: _builtins.str
     members: _builtins.bool
     """A server or a worker came or went."""
@@ -444,6 +482,10 @@ class Hints(_message.Message):
 
     @_builtins.property
     def mail(self) -> _containers.RepeatedCompositeFieldContainer[Global___Mail]: ...
+    @_builtins.property
+    def streamed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Runs that have new chunks."""
+
     def __init__(
         self,
         *,
@@ -452,10 +494,11 @@ class Hints(_message.Message):
         settled: _abc.Iterable[_builtins.bytes] | None = ...,
         mail: _abc.Iterable[Global___Mail] | None = ...,
         members: _builtins.bool = ...,
+        streamed: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lanes", b"lanes", "mail", b"mail", "members", b"members", "server", b"server", "settled", b"settled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lanes", b"lanes", "mail", b"mail", "members", b"members", "server", b"server", "settled", b"settled", "streamed", b"streamed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

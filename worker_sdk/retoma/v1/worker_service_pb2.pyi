@@ -523,6 +523,7 @@ class Turn(_message.Message):
     BUILD_FIELD_NUMBER: _builtins.int
     WAITS_FIELD_NUMBER: _builtins.int
     UNREAD_FIELD_NUMBER: _builtins.int
+    CHUNKS_FIELD_NUMBER: _builtins.int
     claim: _builtins.int
     build: _builtins.str
     """Set on the first turn of a pinned workflow."""
@@ -548,6 +549,10 @@ class Turn(_message.Message):
     def unread(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Event]:
         """On a last turn, the signals that the code received and never read."""
 
+    @_builtins.property
+    def chunks(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Chunk]:
+        """What the code emitted. Each has only its stream and value."""
+
     def __init__(
         self,
         *,
@@ -558,10 +563,11 @@ class Turn(_message.Message):
         build: _builtins.str = ...,
         waits: Global___Waits | None = ...,
         unread: _abc.Iterable[_history_pb2.Event] | None = ...,
+        chunks: _abc.Iterable[_history_pb2.Chunk] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "record", b"record", "waits", b"waits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "blocked", b"blocked", "build", b"build", "claim", b"claim", "record", b"record", "unread", b"unread", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "blocked", b"blocked", "build", b"build", "chunks", b"chunks", "claim", b"claim", "record", b"record", "unread", b"unread", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -647,6 +653,40 @@ class Outcome(_message.Message):
 Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
 
 @_typing.final
+class Emission(_message.Message):
+    """Chunks from a running attempt. Its next batch, and its outcome, wait for this one's receipt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    CLAIM_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    CHUNKS_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    claim: _builtins.int
+    after: _builtins.int
+    """How many chunks the attempt emitted before these."""
+    @_builtins.property
+    def chunks(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Chunk]:
+        """Each has only its stream and value."""
+
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        claim: _builtins.int = ...,
+        after: _builtins.int = ...,
+        chunks: _abc.Iterable[_history_pb2.Chunk] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "chunks", b"chunks", "claim", b"claim", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Emission: _TypeAlias = Emission  # noqa: Y015
+
+@_typing.final
 class Answer(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -682,6 +722,7 @@ class Report(_message.Message):
     TURN_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
+    EMISSION_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the worker. After a lost receipt it sends the same report again."""
     run: _builtins.bytes
@@ -691,6 +732,8 @@ class Report(_message.Message):
     def outcome(self) -> Global___Outcome: ...
     @_builtins.property
     def answer(self) -> Global___Answer: ...
+    @_builtins.property
+    def emission(self) -> Global___Emission: ...
     def __init__(
         self,
         *,
@@ -699,12 +742,13 @@ class Report(_message.Message):
         turn: Global___Turn | None = ...,
         outcome: Global___Outcome | None = ...,
         answer: Global___Answer | None = ...,
+        emission: Global___Emission | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "body", b"body", "outcome", b"outcome", "turn", b"turn"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "body", b"body", "emission", b"emission", "outcome", b"outcome", "turn", b"turn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "body", b"body", "id", b"id", "outcome", b"outcome", "run", b"run", "turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "body", b"body", "emission", b"emission", "id", b"id", "outcome", b"outcome", "run", b"run", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["turn", "outcome", "answer"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["turn", "outcome", "answer", "emission"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 

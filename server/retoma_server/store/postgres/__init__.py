@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.postgres.members import PostgresMembers
+from retoma_server.store.postgres.overview import PostgresOverview
 from retoma_server.store.postgres.runs import PostgresRuns
 
 _CHANNEL = "retoma"
@@ -15,6 +16,7 @@ class PostgresStore:
         self.database = database
         self.runs = PostgresRuns(database)
         self.members = PostgresMembers(database)
+        self.overview = PostgresOverview(database)
 
     async def notify(self, hint: bytes) -> None:
         # Its own transaction: NOTIFY takes a global lock at commit, which data must not wait for.

@@ -1,0 +1,126 @@
+"""Approvals: everything that waits for a person."""
+
+import struct
+from collections import Counter
+from collections.abc import Iterator
+from math import inf, isnan
+
+from retoma._errors import InvalidArgument
+from retoma.v1.history_pb2 import KIND_SIGNAL, Event
+from retoma.v1.run_service_pb2 import Approval, ApprovalPage, ApprovalsRequest
+from retoma.v1.storage_pb2 import ITEM_KIND_HOOK, Item
+from retoma_server.api.caller import Caller
+from retoma_server.api.checks import Checks
+from retoma_server.api.reading import _page_size
+from retoma_server.core import lanes
+from retoma_server.core.run import Wanted
+from retoma_server.engine.catalog import WORKFLOW
+from retoma_server.engine.engine import Engine
+from retoma_server.store.base import Listed
+from retoma_server.store.overview import Place
+
+# A place in the lane, and which of that item's waits comes next.
+_TOKEN = struct.Struct(">d16sqH")
+_BEGINNING = Place(-inf, b"", 0)
+# A page may come back short, rather than search on through what its caller may not see.
+_MOST_READS = 10
+_SMALLEST_READ = 100
+_PAGE_BYTES = 2 * 1024 * 1024
+
+
+class Approvals:
+    def __init__(self, engine: Engine, checks: Checks) -> None:
+        self._engine = engine
+        self._checks = checks
+
+    async def approvals(self, caller: Caller, request: ApprovalsRequest) -> ApprovalPage:
+        engine, size = self._engine, _page_size(request.page_size, 100)
+        start, skip = _position(request.page_token)
+        only = None
+        if request.run_id:
+            run_id = self._checks.name(request.run_id, "the run's id")
+            only = (await engine.find(caller.namespace, run_id)).key
+        page, room = ApprovalPage(now=engine.clock.now()), _PAGE_BYTES
+        lane, read = lanes.asking(caller.namespace), max(size + 1, _SMALLEST_READ)
+        for _ in range(_MOST_READS):
+            rows = await engine.store.overview.in_lane(lane, start, only, read)
+            unread = await self._unread_signals(rows)
+            for run, item in rows:
+                place = Place(item.since, run.key, item.step)
+                for index, approval in self._asked(caller, run, item, unread.get(run.key)):
+                    if (place == start and index < skip) or 0 < approval.until <= page.now:
+                        continue
+                    if len(page.approvals) == size or room <= 0:
+                        page.next_page_token = _TOKEN.pack(*place, index).hex()
+                        return page
+                    page.approvals.append(approval)
+                    room -= approval.ByteSize()
+            if len(rows) < read:
+                return page
+            start, skip = place._replace(step=place.step + 1), 0
+        page.next_page_token = _TOKEN.pack(*start, 0).hex()
+        return page
+
+    def _asked(
+        self, caller: Caller, run: Listed, item: Item, unread: Counter[str] | None
+    ) -> Iterator[tuple[int, Approval]]:
+        state, options = run.state, item.options
+        common = Approval(
+            run_id=state.id, workflow=state.workflow, labels=run.labels, since=item.since
+        )
+        if item.kind == ITEM_KIND_HOOK:
+            if not options.allow or caller.name in options.allow:
+                hook = Approval(
+                    token=options.token,
+                    signal=item.name,
+                    prompt=options.prompt,
+                    until=item.due,
+                    schema=options.schema,
+                    allow=options.allow,
+                )
+                hook.MergeFrom(common)
+                yield 0, hook
+            return
+        known = self._engine.catalog.get(state.namespace, WORKFLOW, state.workflow)
+        for index, wait in enumerate(item.waits):
+            if unread and unread[wait.signal] > 0:
+                unread[wait.signal] -= 1
+                continue
+            asked = Approval(
+                signal=wait.signal,
+                prompt=wait.prompt,
+                until=wait.until,
+                schema=wait.schema or (known.signals.get(wait.signal, "") if known else ""),
+            )
+            asked.MergeFrom(common)
+            yield index, asked
+
+    async def _unread_signals(self, rows: list[tuple[Listed, Item]]) -> dict[bytes, Counter[str]]:
+        """A wait is stored until the run's next turn, but is not asked again once it is answered."""
+        behind = {
+            run.key: Wanted()
+            for run, item in rows
+            if item.waits and run.state.accepted > run.state.consumed
+        }
+        if not behind:
+            return {}
+        return {
+            key: Counter(
+                event.name
+                for event in map(Event.FromString, loaded.inbox.values())
+                if event.kind == KIND_SIGNAL
+            )
+            for key, loaded in (await self._engine.store.runs.load(behind, 0.0)).items()
+        }
+
+
+def _position(token: str) -> tuple[Place, int]:
+    if not token:
+        return _BEGINNING, 0
+    try:
+        since, run, step, index = _TOKEN.unpack(bytes.fromhex(token))
+        if not isnan(since):
+            return Place(since, run, step), index
+    except (ValueError, struct.error):
+        pass
+    raise InvalidArgument("the page token is not one that a listing of approvals returned")

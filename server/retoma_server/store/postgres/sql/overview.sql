@@ -1,0 +1,34 @@
+-- name: in_lane
+-- The index gives the order by `since`; only items that share one are sorted.
+SELECT i.run, r.body, r.labels, i.body FROM (
+    SELECT since, run, step, body FROM retoma.items
+    WHERE lane = $1 AND since >= $2 AND (since, run, step) >= ($2, $3, $4)
+    ORDER BY since, run, step LIMIT $5
+) i, LATERAL (SELECT body, labels FROM retoma.runs WHERE run = i.run LIMIT 1) r
+ORDER BY i.since, i.run, i.step
+
+-- name: in_lane_of_run
+-- Materialised, so that the run's items are read and not the whole lane.
+WITH own AS MATERIALIZED (SELECT lane, since, run, step, body FROM retoma.items WHERE run = $6)
+SELECT r.run, r.body, r.labels, i.body FROM own i, retoma.runs r
+WHERE r.run = $6 AND i.lane = $1 AND (i.since, i.run, i.step) >= ($2, $3, $4)
+ORDER BY i.since, i.step LIMIT $5
+
+-- name: backlogs
+-- A loose index scan: one descent finds each next lane and its oldest item, however long it is.
+WITH RECURSIVE found AS (
+    (SELECT lane, since, 1 AS number FROM retoma.items WHERE lane >= $1 ORDER BY lane, since LIMIT 1)
+    UNION ALL
+    SELECT n.lane, n.since, f.number + 1 FROM found f, LATERAL (
+        SELECT lane, since FROM retoma.items WHERE lane > f.lane ORDER BY lane, since LIMIT 1
+    ) n
+    WHERE f.number < $2 AND starts_with(f.lane, $1)
+)
+SELECT lane, (
+    SELECT count(*) FROM (SELECT FROM retoma.items WHERE lane = f.lane ORDER BY since LIMIT $3) few
+), since
+FROM found f WHERE starts_with(lane, $1) ORDER BY number
+
+-- name: holdings
+SELECT id, (SELECT count(*) FROM (SELECT FROM retoma.items WHERE worker = m.id LIMIT $2) few)
+FROM unnest($1::text[]) m(id)

@@ -1,0 +1,116 @@
+"""The Approvals and Queues calls."""
+
+import asyncio
+
+import pytest
+
+from retoma import InvalidArgument, Signal, activity, condition, workflow
+from retoma.v1.history_pb2 import Empty
+from retoma.v1.run_service_pb2 import ApprovalsRequest
+from retoma_server.api import queues
+from retoma_server.api.caller import Caller
+from tests.support.waiting import until, until_explained
+
+yes = Signal("yes", bool)
+note = Signal("note", str)
+
+
+@workflow(signals=[yes])
+async def asks_many(prefix: str, count: int) -> None:
+    hooks = [yes.hook(f"{prefix}:{n}", prompt=f"Number {n}?") for n in range(count)]
+    await asyncio.gather(yes.receive(), note.receive(), *(hook.receive() for hook in hooks))
+
+
+@workflow
+async def asks_ana() -> None:
+    hidden = [yes.hook(f"ana:{n}", allow=["ana"]) for n in range(120)]
+    await asyncio.gather(yes.hook("anyone").receive(), *(hook.receive() for hook in hidden))
+
+
+@workflow(signals=[yes])
+async def handles() -> None:
+    seen = []
+    yes.on(seen.append)
+    await condition(lambda: bool(seen), timeout="1h")
+
+
+@activity(queue="gpu")
+async def render(n: int) -> int:
+    return n
+
+
+@workflow
+async def renders(count: int) -> None:
+    await asyncio.gather(*map(render, range(count)))
+
+
+async def pages(server, caller, size):
+    request = ApprovalsRequest(page_size=size)
+    while True:
+        page = await server.api.call("Approvals", caller, request)
+        assert len(page.approvals) <= size
+        yield page.approvals
+        if not page.next_page_token:
+            return
+        request.page_token = page.next_page_token
+
+
+async def test_pages_of_any_size_list_each_approval_once(served):
+    await served.worker(asks_many)
+    for name in "ab":
+        run = await served.client.start(asks_many, name, 7, id=name)
+        await until_explained(run, "signal")
+    listed = [it async for it in served.client.approvals()]
+    assert [it.token for it in listed if it.token] == [f"{p}:{n}" for p in "ab" for n in range(7)]
+    waits = [(it.run_id, it.signal, it.schema["type"]) for it in listed if not it.token]
+    assert waits == [(p, *it) for p in "ab" for it in (("yes", "boolean"), ("note", "string"))]
+    for size in (1, 2, 5):
+        paged = [it async for page in pages(served.main, Caller(), size) for it in page]
+        assert [(it.run_id, it.token or None, it.signal) for it in paged] == [
+            (it.run_id, it.token, it.signal) for it in listed
+        ]
+    assert [it async for it in served.client.approvals(run_id="b")] == listed[9:]
+    assert [it async for page in pages(served.main, Caller("other"), 5) for it in page] == []
+    with pytest.raises(InvalidArgument, match="page token"):
+        await served.main.api.call("Approvals", Caller(), ApprovalsRequest(page_token="abcd"))
+
+
+async def test_hooks_are_hidden_from_those_who_may_not_answer(served):
+    await served.worker(asks_ana)
+    await until_explained(await served.client.start(asks_ana), "hook")
+    assert [it.token async for it in served.client.approvals()] == ["anyone"]
+    assert sum([len(page) async for page in pages(served.main, Caller(name="ana"), 50)]) == 121
+
+
+async def test_an_answered_wait_is_gone_even_with_no_worker_up(served):
+    worker = await served.worker(handles)
+    run = await served.client.start(handles)
+    await until_explained(run, "signal")
+    await served.stop(worker)
+    (asked,) = [it async for it in served.client.approvals()]
+    assert asked.signal == "yes" and asked.until > asked.since
+    await run.signal(yes, True)
+    assert [it async for it in served.client.approvals()] == []
+
+
+async def test_queues_count_backlog_up_to_a_bound_and_warn_where_nobody_polls(served, monkeypatch):
+    monkeypatch.setattr(queues, "MOST_COUNTED", 5)
+    await served.worker(renders)
+    await until_explained(await served.client.start(renders, 8), "Nobody")
+    await served.client.start("rendres", 1)
+
+    async def report():
+        found = await served.main.api.call("Queues", Caller(), Empty())
+        return found if found.workers else None
+
+    found = await until(report)
+    assert [(it.queue, it.name, it.backlog, it.more, it.workers) for it in found.lanes] == [
+        ("default", "renders", 0, False, 1),
+        ("default", "rendres", 1, False, 0),
+        ("gpu", "render", 5, True, 0),
+    ]
+    assert [bool(it.warning) for it in found.lanes] == [False, True, True]
+    assert "Did you mean 'renders'" in found.lanes[1].warning
+    assert [list(it.workflows) for it in found.workers] == [["renders"]]
+    elsewhere = await served.main.api.call("Queues", Caller("def"), Empty())
+    assert not elsewhere.lanes and not elsewhere.workers
