@@ -1,0 +1,39 @@
+"""The store in memory, for `retoma.testing` and the simulation.
+
+It keeps the rows that Postgres would, serialised, so it shares no state with an engine. Each call
+is atomic because none awaits. `tests/store/test_contract*.py` hold both stores to one contract.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from retoma_server.store.memory.clock import SkippableClock
+from retoma_server.store.memory.members import MemoryMembers
+from retoma_server.store.memory.overview import MemoryOverview
+from retoma_server.store.memory.runs import MemoryRuns
+
+
+class MemoryStore:
+    def __init__(self, clock: SkippableClock | None = None) -> None:
+        self.clock = clock = clock or SkippableClock()
+        self.runs = MemoryRuns(clock)
+        self.members = MemoryMembers(clock)
+        self.overview = MemoryOverview(self.runs)
+        self._listeners: list[Callable[[bytes], None]] = []
+
+    def skip(self, seconds: float) -> None:
+        """Move the clock on, as if everybody had gone on renewing their leases meanwhile."""
+        self.clock.skip(seconds)
+        self.members.extend(seconds)
+
+    async def notify(self, hint: bytes) -> None:
+        for listener in self._listeners:
+            asyncio.get_running_loop().call_soon(listener, hint)
+
+    async def listen(self, on_hint: Callable[[bytes], None]) -> bool:
+        if on_hint not in self._listeners:
+            self._listeners.append(on_hint)
+        return True
+
+    async def close(self) -> None:
+        self._listeners.clear()

@@ -1,0 +1,21 @@
+"""The time of a store in memory."""
+
+from time import monotonic, time
+
+from retoma._clock import Clock
+
+
+class SkippableClock(Clock):
+    """Runs at the real pace from `start`, by default the present, and can jump forward.
+
+    An engine or a worker in the same process may use it as its own, and so sees a jump at once.
+    """
+
+    def __init__(self, start: float | None = None) -> None:
+        self._offset: float = (time() if start is None else start) - monotonic()
+
+    def observe(self, remote: float, asked_at: float) -> None:
+        """It follows no other."""
+
+    def skip(self, seconds: float) -> None:
+        self._offset += seconds

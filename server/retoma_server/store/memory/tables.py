@@ -1,0 +1,131 @@
+"""The rows of runs, and how a commit changes them: the twin of `retoma.commit`."""
+
+import json
+from dataclasses import dataclass, field
+
+from retoma_server.store.base import Committed, Hook, Rejected
+from retoma_server.store.rows import Rows
+
+
+@dataclass(slots=True)
+class ItemRow:
+    claim: int
+    since: float
+    due: float | None
+    lane: str | None
+    worker: str | None
+    body: bytes
+    input: bytes | None
+    reserved: float | None = None
+
+
+@dataclass(slots=True)
+class RunRow:
+    """A run's header, and the rows that belong to it."""
+
+    version: int
+    created_at: float
+    closed_at: float | None
+    status: int
+    settled: bool
+    namespace: str
+    id: str
+    workflow: str
+    parent: bytes | None
+    labels: dict[str, str]
+    body: bytes
+    build: str | None = None
+    history: dict[int, bytes] = field(default_factory=dict)
+    items: dict[int, ItemRow] = field(default_factory=dict)
+    inbox: dict[int, bytes] = field(default_factory=dict)
+    # When each was written.
+    receipts: dict[str, float] = field(default_factory=dict)
+    generations: dict[int, float] = field(default_factory=dict)
+
+
+class Tables:
+    def __init__(self) -> None:
+        self.runs: dict[bytes, RunRow] = {}
+        self.ids: dict[tuple[str, str], bytes] = {}
+        # The runs that have items, so that scans pass over those that have ended.
+        self.waiting: dict[bytes, RunRow] = {}
+        # By (run, number): when it was sent, and its body.
+        self.outbox: dict[tuple[bytes, int], tuple[float, bytes]] = {}
+        self.hooks: dict[tuple[str, str], Hook] = {}
+
+    def commit(self, rows: Rows, now: float) -> Committed:
+        committed = Committed(now)
+        self._check(rows, committed)
+        self._write_headers(rows, committed.lost)
+        self._write_parts(rows, committed.lost, now)
+        self._write_hooks(rows, committed.lost)
+        return committed
+
+    def _check(self, rows: Rows, committed: Committed) -> None:
+        lost = committed.lost
+        for key, _, namespace, token, ending in rows.hooks:
+            owner = self.hooks.get((namespace, token))
+            if ending is None and owner and owner.ending is None and owner.run != key:
+                run = self.runs.get(owner.run)
+                committed.taken.setdefault(key, {})[token] = run.id if run else ""
+                lost.add(key)
+        for key, expected, *_ in (*rows.old, *rows.read):
+            if key not in self.runs or self.runs[key].version != expected:
+                lost.add(key)
+        opened = [row[2:4] for row in rows.hooks if row[4] is None and row[0] not in lost]
+        if len(set(opened)) < len(opened):
+            raise Rejected("two runs in one commit took the same hook token")
+
+    def _write_headers(self, rows: Rows, lost: set[bytes]) -> None:
+        for key, _, *columns in rows.old:
+            if key not in lost:
+                run = self.runs[key]
+                run.version, run.closed_at, run.status, run.settled, run.build, run.body = columns
+        for key, *columns, labels, body in rows.new:
+            columns += [json.loads(labels or "{}"), body]
+            run = RunRow(*columns)
+            if key in self.runs or (run.namespace, run.id) in self.ids:
+                lost.add(key)
+            else:
+                self.runs[key], self.ids[run.namespace, run.id] = run, key
+
+    def _write_parts(self, rows: Rows, lost: set[bytes], now: float) -> None:
+        runs = {row[0]: self.runs[row[0]] for row in (*rows.old, *rows.new) if row[0] not in lost}
+        for key, number, body in rows.records:
+            if key in runs:
+                runs[key].history[number] = body
+        for key, step in rows.dropped:
+            if key in runs:
+                runs[key].items.pop(step, None)
+        for key, step, *columns in rows.items:
+            if key in runs:
+                item, former = ItemRow(*columns), runs[key].items.get(step)
+                if item.input is None and former is not None:
+                    item.input = former.input
+                runs[key].items[step] = item
+        for key, after, until in rows.consumed:
+            for number in range(after + 1, until + 1) if key in runs else ():
+                runs[key].inbox.pop(number, None)
+        for key, number, body in rows.inputs:
+            if key in runs:
+                runs[key].inbox[number] = body
+        for key, number, body in rows.messages:
+            if key in runs:
+                self.outbox[key, number] = now, body
+        for key, receipt in rows.receipts:
+            if key in runs:
+                runs[key].receipts[receipt] = now
+        for key, until in rows.generations:
+            if key in runs:
+                runs[key].generations[until] = now
+        for key, run in runs.items():
+            if run.items:
+                self.waiting[key] = run
+            else:
+                self.waiting.pop(key, None)
+
+    def _write_hooks(self, rows: Rows, lost: set[bytes]) -> None:
+        for key, step, namespace, token, ending in rows.hooks:
+            owner = self.hooks.get((namespace, token))
+            if key not in lost and (owner is None or owner.ending is not None or owner.run == key):
+                self.hooks[namespace, token] = Hook(key, step, ending)
