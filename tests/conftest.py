@@ -7,6 +7,7 @@ from retoma_server.engine.config import Config
 from retoma_server.store.migrate import migrate
 from tests.support.cluster import Cluster
 from tests.support.postgres import new_database, temporary_postgres
+from tests.support.processes import Processes
 
 
 @pytest.fixture(scope="session")
@@ -54,3 +55,10 @@ async def app(request, database_url):
         database_url, **({"verify": True} if warm else {"cache_size": 0})
     ) as cluster:
         yield await cluster.start(engine=None if warm else Config(cache_size=0))
+
+
+@pytest.fixture
+async def processes(database_url, tmp_path):
+    """Starts real server and worker processes. Nothing is started yet."""
+    async with Processes(database_url, tmp_path) as processes:
+        yield processes

@@ -1,0 +1,3 @@
+from retoma_server.cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""The `retoma` command."""
+
+from retoma_server.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,74 @@
+"""The table of commands, and the one place where an error becomes a message and an exit status."""
+
+import asyncio
+import inspect
+import os
+import sys
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+import uvloop
+from cyclopts import App, CycloptsError, Group, Parameter
+
+from retoma._errors import RetomaError
+from retoma_server.cli.environment import read_environment
+from retoma_server.cli.terminal import complain
+
+_SERVE, _STEER, _READ, _OPERATE = (
+    Group(name, sort_key=place)
+    for place, name in enumerate(("Serve", "Start and steer runs", "Look", "Operate"))
+)
+
+# A command is a function, plain or async, or an `App` of subcommands, in a module of this package.
+# The module is imported only when its command is used. A function may return an exit status.
+_COMMANDS = (
+    (_SERVE, "server", "serve:server", "Serve gRPC and HTTP on a Postgres database."),
+    (_SERVE, "worker", "work:worker", "Run the workflows and activities of an app."),
+    (_OPERATE, "delete", "deleting:delete", "Delete an ended run and its history."),
+    (_OPERATE, "token", "tokens:app", "Create, list and revoke API tokens."),
+    (_OPERATE, "migrate", "serve:migrate", "Bring the database's schema up to date."),
+)
+
+
+def build_app() -> App:
+    app = App(
+        name="retoma",
+        help="Durable execution for AI agents.",
+        help_epilogue="Every flag has a variable: --http-port is also RETOMA_HTTP_PORT.",
+        version=lambda: version("retoma"),
+        config=read_environment,
+        default_parameter=Parameter(negative_iterable=(), negative_none=()),
+    )
+    for place, (group, name, target, summary) in enumerate(_COMMANDS):
+        app.command(f"{__package__}.{target}", name=name, help=summary, group=group, sort_key=place)
+    return app
+
+
+def main() -> NoReturn:
+    try:
+        status = _run(sys.argv[1:])
+        sys.stdout.flush()
+    except CycloptsError as error:
+        complain(f"{error} See --help.")
+        status = 2
+    except RetomaError as error:
+        complain(str(error))
+        status = 1
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Exiting would flush once more.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    sys.exit(status)
+
+
+def _run(words: list[str]) -> int:
+    command, bound, _ = build_app().parse_args(
+        words, print_error=False, exit_on_error=False, verbose=False
+    )
+    result: Any = command(*bound.args, **bound.kwargs)
+    if inspect.iscoroutine(result):
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            result = runner.run(result)
+    return result if isinstance(result, int) else 0

@@ -1,0 +1,99 @@
+"""Flags made from a dataclass of settings, so that a new setting needs nothing here.
+
+A field's flag is its name, and its help is the comment above it. A `float` is a duration. A field
+that is itself a dataclass adds its own fields.
+"""
+
+import inspect
+import math
+import re
+import typing
+from collections.abc import Iterator, Sequence
+from dataclasses import MISSING, Field, field, fields, is_dataclass, make_dataclass
+from typing import Annotated, Any, TypeVar
+
+from cyclopts import Group, Parameter, Token
+
+from retoma._durations import describe, seconds
+from retoma._errors import InvalidArgument
+
+T = TypeVar("T")
+
+_PREFIXES = {"limits": "max_"}
+_COMMENTED = re.compile(r"((?:^    # .*\n)+)    (\w+):", re.MULTILINE)
+_SIZE = re.compile(r"([0-9][0-9_]*(?:\.[0-9]+)?)\s*(?:([KMG])(I?)B?|B)?")
+
+
+def flags_of(settings: type, *, without: Sequence[str] = ()) -> type:
+    """A flat dataclass for cyclopts to fill, and for `settings_from` to read."""
+    flat = [flag for flag in _flags(settings, "", 1) if flag[0] not in without]
+    made = make_dataclass("Flags", flat, frozen=True, kw_only=True)
+    made.__module__ = __name__  # cyclopts does not look into classes of the standard library
+    return Parameter(name="*")(made)
+
+
+def settings_from(settings: type[T], flags: object, prefix: str = "", **given: Any) -> T:
+    for name, hint, _ in _fields(settings):
+        if is_dataclass(hint) and isinstance(hint, type):
+            given[name] = settings_from(hint, flags, _PREFIXES.get(name, ""))
+        elif hasattr(flags, prefix + name):
+            given[name] = getattr(flags, prefix + name)
+    return settings(**given)
+
+
+def _fields(settings: Any) -> Iterator[tuple[str, Any, Field[Any]]]:
+    hints = typing.get_type_hints(settings)
+    return ((one.name, hints[one.name], one) for one in fields(settings) if one.init)
+
+
+def _flags(settings: type, prefix: str, depth: int) -> Iterator[tuple[str, Any, Any]]:
+    group = Group(settings.__name__.replace("Config", "Engine"), sort_key=depth)
+    comments = _comments(settings)
+    for name, hint, one in _fields(settings):
+        if is_dataclass(hint) and isinstance(hint, type):
+            yield from _flags(hint, _PREFIXES.get(name, ""), depth + 1)
+            continue
+        default = one.default if one.default_factory is MISSING else one.default_factory()
+        options: dict[str, Any] = {"help": comments.get(name, ""), "group": group}
+        kinds = (hint, *typing.get_args(hint))
+        if float in kinds:
+            options["converter"] = _period if name == "retention" else _duration
+            if isinstance(default, int | float):
+                options["show_default"] = describe
+        elif int in kinds:
+            options["converter"] = _size if name.endswith("bytes") else _count
+        yield prefix + name, Annotated[hint, Parameter(**options)], field(default=default)
+
+
+def _comments(settings: type) -> dict[str, str]:
+    try:
+        source = inspect.getsource(settings)
+    except OSError:
+        return {}
+    return {
+        name: " ".join(line.strip().removeprefix("# ") for line in comment.splitlines())
+        for comment, name in _COMMENTED.findall(source)
+    }
+
+
+def _duration(_: Any, tokens: Sequence[Token]) -> float:
+    return seconds(tokens[-1].value, tokens[-1].keyword or "the duration")
+
+
+def _period(_: Any, tokens: Sequence[Token]) -> float:
+    return math.inf if tokens[-1].value.strip().lower() == "forever" else _duration(_, tokens)
+
+
+def _count(_: Any, tokens: Sequence[Token]) -> int:
+    text = tokens[-1].value.strip()
+    if not re.fullmatch(r"[0-9]{1,18}(_[0-9]{3}){0,5}", text):
+        raise InvalidArgument(f"{tokens[-1].keyword} is {text!r}: give a whole number, 0 or more")
+    return int(text)
+
+
+def _size(_: Any, tokens: Sequence[Token]) -> int:
+    text = tokens[-1].value.strip()
+    if len(text) > 24 or not (size := _SIZE.fullmatch(text.upper())):
+        raise InvalidArgument(f"{tokens[-1].keyword} is {text!r}: give bytes, or a size like 4MiB")
+    power = " KMG".index(size[2] or " ")
+    return math.floor(float(size[1].replace("_", "")) * (1024 if size[3] else 1000) ** power)

@@ -1,0 +1,51 @@
+"""How a long-running command starts up and ends."""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from types import FrameType
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+async def until_signalled(work: Coroutine[Any, Any, None]) -> None:
+    """Run `work`. SIGTERM or SIGINT cancels it, so that it drains; a second one exits at once."""
+    loop = asyncio.get_running_loop()
+    task = asyncio.create_task(work)
+    asked = False
+
+    # Not the loop's own handlers: the second signal must also work while the loop is blocked.
+    def on_signal(number: int, _: FrameType | None) -> None:
+        nonlocal asked
+        if asked:
+            os._exit(128 + number)
+        asked = True
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(task.cancel)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, on_signal)
+    await asyncio.wait([task])
+    if not task.cancelled():
+        task.result()
+
+
+def settle() -> None:
+    """Start-up is over. What it made lives for good, so the collector need not scan it again."""
+    gc.collect()
+    gc.freeze()
+
+
+async def forever() -> None:
+    await asyncio.Event().wait()
+
+
+def exit_now(status: int) -> None:
+    """Exit without waiting for threads, which may be stuck in the app's code."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,98 @@
+"""`retoma worker`."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import structlog
+from cyclopts import Group, Parameter
+
+from retoma._errors import InvalidArgument
+from retoma._worker.worker import Worker
+from retoma_server.cli.apps import load_apps
+from retoma_server.cli.connecting import LOCAL, Connect
+from retoma_server.cli.lifetime import exit_now, settle, until_signalled
+from retoma_server.cli.logs import USUAL_LOGS, Logs
+
+_log = structlog.get_logger("retoma.worker")
+
+# Workers and servers are often started together. Once it has joined, a worker waits for ever.
+_PATIENCE = "10s"
+
+
+@Parameter(name="*", group=Group("Worker", sort_key=0))
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """The keyword arguments of `Worker`.
+
+    Parameters
+    ----------
+    queue
+        Serve everything on this queue. By default each function is served on its own.
+    concurrency
+        How many activities run at once.
+    build
+        Names this version of the code, for pinned workflows.
+    cache_size
+        How many waiting runs stay in memory.
+    grace
+        How long running activities get to finish after SIGTERM or Ctrl-C.
+    verify
+        Replay each run as it goes, and block it if its code is not deterministic.
+    """
+
+    queue: str | None = None
+    concurrency: int = 500
+    build: str | None = None
+    cache_size: int = 2000
+    grace: str = "10s"
+    verify: bool = False
+
+
+_USUAL_WORK = Work()
+
+
+def worker(
+    *apps: Annotated[str, Parameter(name="APP")],
+    work: Work = _USUAL_WORK,
+    connect: Connect = LOCAL,
+    logs: Logs = USUAL_LOGS,
+) -> Coroutine[Any, Any, None]:
+    """Run the workflows and activities of an app, until SIGTERM or Ctrl-C.
+
+    Parameters
+    ----------
+    apps
+        Python files or module names.
+    """
+    if not apps:
+        raise InvalidArgument("name the file or module to run, as in `retoma worker app.py`")
+    logs.configure()
+    # Before there is an event loop, since an app may call `asyncio.run` as it is imported.
+    modules = load_apps(apps)
+
+    async def serve() -> None:
+        async with connect.client(_PATIENCE) as client:
+            running = Worker(client, *modules, **vars(work))
+            async with running:
+                settle()
+                registry = running._registry
+                _log.info(
+                    "working",
+                    address=connect.address,
+                    workflows=", ".join(registry.workflows),
+                    activities=len(registry.activities),
+                )
+                try:
+                    await asyncio.wait([running._serving])
+                finally:
+                    _log.info("stopping")
+
+    async def serve_and_exit() -> None:
+        await until_signalled(serve())
+        if any(not thread.daemon for thread in threading.enumerate()[1:]):
+            exit_now(0)
+
+    return serve_and_exit()
