@@ -30,13 +30,15 @@ lint: $(READY) $(STUBS)/.ready ## Check style, types, import rules, protos and g
 	$(BIN)/lint-imports --no-logo
 	buf="$$($(BIN)/python -m tests.support.tools buf)" && "$$buf" lint
 	$(STUBS)/bin/python scripts/stubs.py --check
+	$(BIN)/python scripts/sync_types.py --check
 
 format: $(READY) ## Sort imports and format the code
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
 
-proto: $(STUBS)/.ready ## Generate the Python stubs from proto/
+proto: $(STUBS)/.ready ## Generate the Python stubs from proto/, and SyncClient's types
 	$(STUBS)/bin/python scripts/stubs.py
+	$(BIN)/python scripts/sync_types.py
 
 bench: $(READY) ## Measure throughput and latency
 	$(BIN)/python -m tests.bench $(ARGS)

@@ -3,8 +3,11 @@
 from retoma._activities import Activity, activity, step
 from retoma._client.client import Client
 from retoma._client.run import Run
+from retoma._client.sync import SyncClient, SyncRun
+from retoma._client.streams import Chunk
 from retoma._client.views import Approval, RunDescription, RunStatus, RunSummary
 from retoma._context import activity_info, heartbeat
+from retoma._emit import emit, emit_sync
 from retoma._errors import (
     ActivityError,
     ChildError,
@@ -53,6 +56,7 @@ __all__ = [
     "Child",
     "Approval",
     "ChildError",
+    "Chunk",
     "Client",
     "DeadlineExceeded",
     "FatalError",
@@ -79,6 +83,8 @@ __all__ = [
     "RunStatus",
     "RunSummary",
     "Signal",
+    "SyncClient",
+    "SyncRun",
     "Unauthenticated",
     "Unavailable",
     "Worker",
@@ -88,6 +94,8 @@ __all__ = [
     "condition",
     "continue_as_new",
     "deadline",
+    "emit",
+    "emit_sync",
     "heartbeat",
     "log",
     "now",

@@ -42,6 +42,18 @@ _BY_CODE: dict[grpc.StatusCode, type[errors.RetomaError]] = {
 }
 
 
+# The first process of this line to open a channel. In its forks, gRPC would hang.
+_grpc_pids: list[int] = []
+
+
+def check_not_forked() -> None:
+    if _grpc_pids and _grpc_pids[0] != os.getpid():
+        raise errors.RetomaError(
+            "this process was forked after its parent had used a Retoma client, and gRPC does not "
+            "survive that: make the first call after the fork, or start processes with 'spawn'"
+        )
+
+
 class Duplex(Protocol):
     async def write(self, message: Any) -> None: ...
 
@@ -107,7 +119,7 @@ class GrpcTransport:
         index = self._current
         call = self._callable(index, method)(request, metadata=self._metadata)
         try:
-            while (response := await call.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+            while (response := await call.read()) is not grpc.aio.EOF:
                 yield response
         except grpc.RpcError as error:
             raise self.failure(index, error) from None
@@ -177,6 +189,8 @@ class GrpcTransport:
         return made
 
     def _connect(self, address: str, blocking: bool) -> Any:
+        if not _grpc_pids:
+            _grpc_pids.append(os.getpid())
         module: Any = grpc if blocking else grpc.aio
         options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.startswith(_LOOPBACK)))]
         if self._credentials is None:
@@ -201,7 +215,7 @@ class _GrpcDuplex:
             message = await self._call.read()
         except grpc.RpcError as error:
             raise self._transport.failure(self._index, error) from None
-        if message is grpc.aio.EOF:  # type: ignore[attr-defined]
+        if message is grpc.aio.EOF:
             raise self._transport.failure(self._index, None)
         return message
 

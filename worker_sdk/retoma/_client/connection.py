@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 import random
 from collections.abc import Callable
 from time import monotonic
@@ -11,7 +10,7 @@ from typing import Any
 from retoma._errors import DeadlineExceeded, RetomaError, Unavailable
 from retoma._failures import refusal
 from retoma._methods import METHODS
-from retoma._transport import Transport
+from retoma._transport import Transport, check_not_forked
 from retoma.v1.run_service_pb2 import Calls
 
 _MESSAGE_BYTES = 16 * 1024 * 1024
@@ -43,7 +42,8 @@ class _Session:
 
     async def call(self, method: str, request: bytes) -> bytes:
         number = next(self._numbers)
-        reply = self._waiting[number] = self.loop.create_future()
+        reply: asyncio.Future[bytes] = self.loop.create_future()
+        self._waiting[number] = reply
         self._send(number, method, request)
         try:
             return await reply
@@ -104,7 +104,6 @@ class Connection:
         self.proven = False
         self._session: _Session | None = None
         self._closed = False
-        self._pid = os.getpid()
 
     async def call(self, method: str, request: Any, *, forever: bool = False) -> Any:
         """Repeat the call through an outage: for `patience`, or `forever` at a proven address."""
@@ -154,11 +153,7 @@ class Connection:
     def _check_usable(self) -> None:
         if self._closed:
             raise RetomaError("the client was closed: make a new one")
-        if self._pid != os.getpid():
-            raise RetomaError(
-                "this client was made before the process forked, and gRPC does not survive that: "
-                "make a new one in each process"
-            )
+        check_not_forked()
 
     def _open(self) -> _Session:
         session = self._session

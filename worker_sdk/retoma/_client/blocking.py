@@ -1,0 +1,107 @@
+"""Blocking twins of async classes. Their calls run on one background event loop."""
+
+import asyncio
+import concurrent.futures
+import functools
+import inspect
+import os
+import threading
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterator
+from typing import Any, ClassVar
+
+from retoma._context import current_activity, running_instance
+from retoma._errors import RetomaError
+from retoma._transport import check_not_forked
+
+# How often a thread that waits inside an activity looks whether that has been cancelled.
+_GLANCE = 0.01
+_END = object()
+
+_starting = threading.Lock()
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+
+class Twin:
+    """A subclass has the public methods of the class that it is a twin `of`, but they block."""
+
+    _twins: ClassVar[dict[type, type["Twin"]]] = {}
+    _inner: Any
+
+    def __init_subclass__(cls, of: type | None = None) -> None:
+        super().__init_subclass__()
+        if of is None:
+            return
+        Twin._twins[of] = cls
+        for name, method in public_methods(of).items():
+            setattr(cls, name, _blocking(method))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _twin_of(getattr(self._inner, name))
+
+
+def public_methods(cls: type) -> dict[str, Callable[..., Any]]:
+    members = inspect.getmembers(cls, inspect.isfunction)
+    return {name: method for name, method in members if not name.startswith("_")}
+
+
+def _blocking(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(self: Twin, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(self._inner, *args, **kwargs)
+        return _twin_of(_wait(result) if inspect.iscoroutine(result) else result)
+
+    return call
+
+
+def _twin_of(value: Any) -> Any:
+    if (kind := Twin._twins.get(type(value))) is not None:
+        twin = kind.__new__(kind)
+        twin._inner = value
+        return twin
+    return _iterate(aiter(value)) if isinstance(value, AsyncIterable) else value
+
+
+def _iterate(items: AsyncIterator[Any]) -> Iterator[Any]:
+    """If this is closed or dropped half way, the loop's own finalizer closes `items`."""
+
+    async def following() -> Any:
+        return await anext(items, _END)
+
+    while (item := _wait(following())) is not _END:
+        yield _twin_of(item)
+
+
+def _wait(call: Coroutine[Any, Any, Any]) -> Any:
+    """The call runs in a copy of this thread's context, which holds the time budget."""
+    try:
+        if running_instance() is not None:
+            raise RetomaError("a workflow cannot use a SyncClient: move the call to an activity")
+        loop = _background_loop()
+    except BaseException:
+        call.close()
+        raise
+    future = asyncio.run_coroutine_threadsafe(call, loop)
+    try:
+        # As in async code, a cancel interrupts one call, and those that follow are cleanup.
+        if (activity := current_activity.get()) is not None and not activity.cancelled:
+            while not concurrent.futures.wait([future], _GLANCE).done and not future.done():
+                if activity.cancelled:
+                    raise asyncio.CancelledError("the activity was cancelled")
+        return future.result()
+    except concurrent.futures.CancelledError:
+        raise RetomaError("the client was closed") from None
+    finally:
+        future.cancel()  # after Ctrl-C, this is what hangs up
+
+
+def _background_loop() -> asyncio.AbstractEventLoop:
+    check_not_forked()
+    if (pid := os.getpid()) not in _loops:
+        with _starting:
+            if pid not in _loops:
+                loop = asyncio.new_event_loop()
+                threading.Thread(target=loop.run_forever, name="retoma-client", daemon=True).start()
+                _loops[pid] = loop
+    return _loops[pid]

@@ -1,0 +1,156 @@
+# Generated from Client and Run by scripts/sync_types.py: run `make proto`.
+# ruff: noqa: E501
+
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping
+from typing import Any, Generic, Self, overload
+
+from retoma._client.client import SignalWithStart, Ts
+from retoma._client.run import R, T
+from retoma._client.streams import Chunk
+from retoma._client.views import Approval, HistoryEvent, RunDescription, RunStatus, RunSummary
+from retoma._durations import Duration
+from retoma._signals import Query, Signal
+from retoma._transport import Tls
+from retoma._workflows import Workflow
+
+class SyncRun(Generic[R]):
+    """A `Run` whose methods block. Made by a `SyncClient`."""
+
+    id: str
+    def cancel(self, reason: str = "") -> None:
+        """Stop the run and all below it, and let it clean up. Does nothing if it has ended."""
+    def delete(self) -> None:
+        """Delete the ended run and its history for good. Its id can then be used again."""
+    def describe(self) -> RunDescription: ...
+    def fork(
+        self, step: int | None = None, *, id: str | None = None, new_keys: bool = False
+    ) -> SyncRun[R]:
+        """Start a new run that reuses the results before `step`, by default the last that failed.
+
+        A step whose name and input are unchanged keeps its idempotency key, unless `new_keys`.
+        """
+    def history(self) -> list[HistoryEvent]:
+        """Every event since the run began, or last continued as new."""
+    @overload
+    def query(self, query: Query[T]) -> T:
+        """Read the run's state, as of all that it has accepted so far."""
+    @overload
+    def query(self, query: str) -> Any:
+        """Read the run's state, as of all that it has accepted so far."""
+    def result(self) -> R:
+        """Wait through any outage. Raises `RunFailed`, `DeadlineExceeded` or `RunCancelled`."""
+    @overload
+    def signal(self, signal: Signal[bool], /, *, key: str | None = None) -> None:
+        """Returns once the signal is durable. One whose `key` the run has seen is dropped."""
+    @overload
+    def signal(self, signal: Signal[T], payload: T, *, key: str | None = None) -> None:
+        """Returns once the signal is durable. One whose `key` the run has seen is dropped."""
+    @overload
+    def signal(self, signal: str, payload: Any = True, *, key: str | None = None) -> None:
+        """Returns once the signal is durable. One whose `key` the run has seen is dropped."""
+    @overload
+    def stream(
+        self, name: str = "default", after: int | None = None, *, type: type[T]
+    ) -> Generator[Chunk[T], None]:
+        """The chunks past the offset `after`, live. It ends, or raises, as `result()` would."""
+    @overload
+    def stream(
+        self, name: str = "default", after: int | None = None, *, type: Any = Any
+    ) -> Generator[Chunk[Any], None]:
+        """The chunks past the offset `after`, live. It ends, or raises, as `result()` would."""
+    def terminate(self, reason: str = "") -> None:
+        """End the run at once, without cleanup."""
+
+class SyncClient:
+    """A `Client` whose methods block, for Django, Flask and scripts. Threads may share one."""
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: str | None = None,
+        namespace: str | None = None,
+        tls: Tls = None,
+        patience: Duration = 30,
+    ) -> None: ...
+    def approvals(self, *, run_id: str | None = None) -> Iterator[Approval]:
+        """The open hooks and signal waits that this client may answer, oldest first."""
+    def close(self) -> None: ...
+    @overload
+    def execute(
+        self,
+        workflow: Callable[[*Ts], Coroutine[Any, Any, R]],
+        *args: *Ts,
+        id: str | None = None,
+        deadline: Duration | None = None,
+        abandon_after: Duration | None = 0,
+        labels: Mapping[str, str] | None = None,
+        queue: str | None = None,
+    ) -> R:
+        """Start a run and wait for it. If the caller goes, it is cancelled after `abandon_after`.
+
+        In an activity or behind `DeadlineMiddleware`, the run gets no more than the time left.
+        """
+    @overload
+    def execute(
+        self,
+        workflow: str,
+        *args: Any,
+        id: str | None = None,
+        deadline: Duration | None = None,
+        abandon_after: Duration | None = 0,
+        labels: Mapping[str, str] | None = None,
+        queue: str | None = None,
+    ) -> Any:
+        """Start a run and wait for it. If the caller goes, it is cancelled after `abandon_after`.
+
+        In an activity or behind `DeadlineMiddleware`, the run gets no more than the time left.
+        """
+    def resume(
+        self, token: str, payload: Any = True, *, on_behalf_of: str | None = None
+    ) -> SyncRun[Any]:
+        """Answer a hook. Raises `HookClosed`, saying what happened, if it is not open."""
+    @overload
+    def run(self, id: str) -> SyncRun[Any]:
+        """A handle on an existing run. With `workflow`, its result has the declared type."""
+    @overload
+    def run(self, id: str, workflow: Workflow[..., R]) -> SyncRun[R]:
+        """A handle on an existing run. With `workflow`, its result has the declared type."""
+    def runs(
+        self,
+        *,
+        status: RunStatus | str | Iterable[RunStatus | str] | None = None,
+        workflow: Workflow[..., Any] | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        parent: str | None = None,
+    ) -> Iterator[RunSummary]:
+        """The runs that fit all the filters, newest first."""
+    @overload
+    def start(
+        self,
+        workflow: Callable[[*Ts], Coroutine[Any, Any, R]],
+        *args: *Ts,
+        id: str | None = None,
+        deadline: Duration | None = None,
+        delay: Duration | None = None,
+        labels: Mapping[str, str] | None = None,
+        signal: SignalWithStart | None = None,
+        abandon_after: Duration | None = None,
+        queue: str | None = None,
+    ) -> SyncRun[R]:
+        """Returns once the run is durable. The same id and input gives the same run."""
+    @overload
+    def start(
+        self,
+        workflow: str,
+        *args: Any,
+        id: str | None = None,
+        deadline: Duration | None = None,
+        delay: Duration | None = None,
+        labels: Mapping[str, str] | None = None,
+        signal: SignalWithStart | None = None,
+        abandon_after: Duration | None = None,
+        queue: str | None = None,
+    ) -> SyncRun[Any]:
+        """Returns once the run is durable. The same id and input gives the same run."""
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_: object) -> None: ...
