@@ -8,8 +8,6 @@ from retoma_server.core import cancel, steps
 from retoma_server.core.decision import Command, Decision
 from retoma_server.core.run import ABANDON
 
-# A caller whose server was lost gets this much working service in which to come back.
-LOST_SERVER_GRACE = 30.0
 # A caller who starts a run in one call needs a moment to wait for it in the next.
 _FIRST_CALL_GRACE = 1.0
 
@@ -71,7 +69,7 @@ class Detach(Command[None]):
 
 
 def lose(decision: Decision, item: Item) -> None:
-    grace = max(decision.state.abandon_after, LOST_SERVER_GRACE)
+    grace = max(decision.state.abandon_after, decision.world.limits.lost_server_grace)
     _remove(decision, item, grace, "lost its server")
 
 
@@ -108,7 +106,8 @@ def _count_down(decision: Decision, grace: float, message: str, actor: str) -> N
 
 def abandon(decision: Decision, item: Item) -> None:
     # Time in which no server was there to come back to does not count.
-    due = decision.world.serving_since + min(item.seconds, LOST_SERVER_GRACE)
+    world = decision.world
+    due = world.serving_since + min(item.seconds, world.limits.lost_server_grace)
     if decision.state.attachments:
         decision.run.drop(ABANDON)
     elif decision.now < due:

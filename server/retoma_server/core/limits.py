@@ -13,7 +13,10 @@ class Limits:
     labels: int = 32
     history_records: int = 250_000
     history_bytes: int = 1024 * MIB
+    stream_bytes: int = 256 * MIB
     pending_steps: int = 50_000
     inbox_inputs: int = 100_000
     inbox_bytes: int = 256 * MIB
     tree_depth: int = 64
+    # A caller whose server was lost gets this many seconds of working service to come back in.
+    lost_server_grace: float = 30.0

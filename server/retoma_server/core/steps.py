@@ -26,10 +26,12 @@ def key_of(decision: Decision, command: Event) -> bytes:
     return blake2b(command.digest + what, key=base, digest_size=16).digest()
 
 
-def expiry(what: str, seconds: float, run_id: str) -> Failure:
+def expiry(what: str, seconds: float | None, run_id: str) -> Failure:
+    if seconds is not None:
+        what = f"{describe(seconds)} {what}"
     return Failure(
         type="DeadlineExceeded",
-        message=f"the {describe(seconds)} {what} of run {run_id!r} ran out",
+        message=f"the {what} of run {run_id!r} ran out",
         reason=REASON_DEADLINE,
         origin=run_id,
     )
@@ -53,7 +55,8 @@ def budget_of(decision: Decision, command: Event) -> tuple[float, Failure | None
         deadline = state.cleanup_until
     if command.scope:
         scope = decision.run.item(command.scope)
-        due, seconds = (decision.now, 0.0) if scope is None else (scope.due, scope.seconds)
+        # A scope that has fired is gone, and its length with it.
+        due, seconds = (decision.now, None) if scope is None else (scope.due, scope.seconds)
         if not deadline or due < deadline:
             what = f"deadline() scope at step {command.scope}"
             deadline, failure = due, expiry(what, seconds, state.id)

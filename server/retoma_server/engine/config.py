@@ -11,6 +11,8 @@ class Config:
     lease: float = 6.0
     # A worker whose event loop has not responded for this long loses its turns.
     turn_timeout: float = 10.0
+    # A caller whose connection has answered no ping for this long has hung up.
+    caller_silence: float = 20.0
     # In units of about 2 KB: one for a run, and one more for each thing that it waits for.
     cache_size: int = 30_000
     # New work is refused while this many commands wait for a commit.

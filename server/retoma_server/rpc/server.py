@@ -19,14 +19,18 @@ _OPTIONS = [
     # By default, a burst of calls is cancelled at random. The engine does its own admission.
     ("grpc.server.max_pending_requests", 1_000_000),
     ("grpc.server.max_pending_requests_hard_limit", 1_000_000),
-    # A caller who goes silent has hung up within 20 seconds.
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_ping_strikes", 0),
 ]
+
+
+# A silent caller is found in two halves: the wait until the next ping, and that for its answer.
+_PING_OPTIONS = (
+    "grpc.keepalive_time_ms",
+    "grpc.keepalive_timeout_ms",
+    "grpc.http2.ping_timeout_ms",
+)
 
 
 class RpcServer:
@@ -34,8 +38,9 @@ class RpcServer:
         self._api = api
         limit = max(_SMALLEST_MESSAGE_LIMIT, 4 * api.engine.limits.payload_bytes)
         options = [*_OPTIONS, ("grpc.max_receive_message_length", min(limit, 2**31 - 1))]
+        options += [(name, int(api.engine.config.caller_silence * 500)) for name in _PING_OPTIONS]
         self._server = grpc.aio.server(handlers=handlers(api), options=options)
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         services = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(services, self._server)

@@ -96,7 +96,7 @@ class Client:
         abandon_after: Duration | None = None,
         queue: str | None = None,
     ) -> Run[Any]: ...
-    async def start(
+    async def start(  # type: ignore[misc]
         self,
         workflow: Any,
         *args: Any,
@@ -142,7 +142,7 @@ class Client:
         labels: Mapping[str, str] | None = None,
         queue: str | None = None,
     ) -> Any: ...
-    async def execute(
+    async def execute(  # type: ignore[misc]
         self,
         workflow: Any,
         *args: Any,
@@ -166,6 +166,9 @@ class Client:
         if budget is None:
             return result_of(await self._connection.call("Execute", request, forever=True), codec)
 
+        # Chosen here, so that the error can name the run though the server never answers.
+        request.id = request.id or f"{request.workflow[:60]}-{token_hex(10)}"
+
         def with_budget(left: float) -> service.StartRequest:
             request.deadline = left  # exact, where the gRPC deadline is rounded
             return request
@@ -175,9 +178,8 @@ class Client:
                 "Execute", with_budget, monotonic() + budget
             )
         except TimeoutError:
-            name = repr(request.id) if request.id else f"of {request.workflow}"
             raise DeadlineExceeded(
-                f"the {describe(budget)} deadline of run {name} ran out"
+                f"the {describe(budget)} deadline of run {request.id!r} ran out"
             ) from None
         return result_of(outcome, codec)
 
@@ -201,9 +203,9 @@ class Client:
         """The runs that fit all the filters, newest first."""
         request = service.ListRequest(
             statuses=map(status_number, [status] if isinstance(status, str) else status or ()),
-            workflow=workflow.name if isinstance(workflow, Workflow) else workflow,
+            workflow=workflow.name if isinstance(workflow, Workflow) else workflow or "",
             labels=_checked(labels),
-            parent_id=parent,
+            parent_id=parent or "",
         )
         while True:
             page = await self._connection.call("List", request)
@@ -231,7 +233,7 @@ class Client:
         request = service.ResumeRequest(
             token=check_name(token, "the hook's token"),
             payload=payload_of(encode_loose(payload, f"the answer to hook {token!r}")),
-            on_behalf_of=on_behalf_of and check_name(on_behalf_of, "on_behalf_of"),
+            on_behalf_of=check_name(on_behalf_of, "on_behalf_of") if on_behalf_of else "",
             request_id=token_hex(12),
         )
         return Run(self._connection, (await self._connection.call("Resume", request)).run_id)
@@ -260,8 +262,8 @@ def start_request(
         raise InvalidArgument(f"{workflow!r:.100} is not a workflow: mark it with @workflow")
     request = service.StartRequest(
         workflow=name,
-        id=None if id is None else check_name(id, "the run's id"),
-        queue=queue and check_name(queue, "the queue"),
+        id="" if id is None else check_name(id, "the run's id"),
+        queue=check_name(queue, "the queue") if queue else "",
         deadline=None if deadline is None else seconds(deadline, "deadline"),
         labels=_checked(labels),
         request_id=token_hex(12),
@@ -271,10 +273,10 @@ def start_request(
     return request, codec
 
 
-def status_number(status: str) -> Status:
+def status_number(status: str) -> "Status.ValueType":
     if status not in tuple(RunStatus):
         raise InvalidArgument(f"{status!r} is not a status: choose from {', '.join(RunStatus)}")
-    return Status.Value(f"STATUS_{status.upper()}")  # type: ignore[return-value]
+    return Status.Value(f"STATUS_{status.upper()}")
 
 
 def tls_setting(text: str) -> Tls:
