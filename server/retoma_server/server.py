@@ -4,12 +4,15 @@ import errno
 import socket
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 from aiohttp import web
 
 from retoma._errors import InvalidArgument
+from retoma_server import exposure, tokens
 from retoma_server.api.surface import Api
+from retoma_server.engine import retention
 from retoma_server.engine.config import Config
 from retoma_server.engine.engine import Engine
 from retoma_server.rpc.server import RpcServer
@@ -31,6 +34,18 @@ class Settings:
     # A direct URL for LISTEN, when `database_url` leads through a transaction pooler.
     listen_url: str | None = field(default=None, repr=False)
     listen: bool = True
+    # Require a token of every caller. Health, readiness and metrics need none.
+    auth: bool = False
+    # Serve beyond loopback without --auth, where something else guards both ports.
+    allow_unauthenticated: bool = False
+    # Tokens to create at start, as `[NAMESPACE/]NAME:ROLE:SECRET` with commas between.
+    bootstrap_tokens: str | None = field(default=None, repr=False)
+    # A PEM certificate chain. With its key, both ports speak only TLS.
+    tls_cert: Path | None = None
+    # The certificate's private key, as PEM.
+    tls_key: Path | None = None
+    # How long ended runs are kept: a duration, or `forever`.
+    retention: float = 30 * 24 * 3600.0
     engine: Config = field(default_factory=Config)
 
 
@@ -48,7 +63,8 @@ class Server:
 
     @property
     def http_url(self) -> str:
-        return f"http://{_join(self.settings.host, self.http_port)}"
+        scheme = "https" if self.settings.tls_cert else "http"
+        return f"{scheme}://{_join(self.settings.host, self.http_port)}"
 
     async def __aenter__(self) -> Self:
         try:
@@ -64,6 +80,14 @@ class Server:
 
     async def _start(self) -> None:
         settings, stack = self.settings, self._stack
+        if not (settings.auth or settings.allow_unauthenticated):
+            exposure.require_loopback(settings.host)
+        tls = exposure.load_tls(settings.tls_cert, settings.tls_key)
+        first_tokens = tokens.parse_bootstrap(settings.bootstrap_tokens or "")
+        if first_tokens and not settings.auth:
+            raise InvalidArgument(
+                "there are bootstrap tokens, which nothing would check: add --auth"
+            )
         check_ports(settings.host, settings.port, settings.http_port)
         database = Database(
             settings.database_url, listen_url=settings.listen_url, listen=settings.listen
@@ -72,12 +96,14 @@ class Server:
         await database.open()
 
         engine = self.engine = Engine(PostgresStore(database), settings.engine)
-        api = self.api = Api(engine)
+        api = self.api = Api(engine, authenticates=settings.auth)
+        await tokens.bootstrap(engine.store.tokens, first_tokens)
         stack.push_async_callback(engine.stop)
         await engine.start()
+        retention.enforce(engine, settings.retention)
 
         rpc = RpcServer(api)
-        self.port = await rpc.start(_join(settings.host, settings.port))
+        self.port = await rpc.start(_join(settings.host, settings.port), tls and tls.rpc)
         stack.push_async_callback(rpc.stop, _DRAIN)
         engine.tasks.every(settings.engine.pulse, lambda: rpc.set_serving(engine.directory.healthy))
 
@@ -86,7 +112,8 @@ class Server:
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        await web.TCPSite(runner, settings.host, settings.http_port).start()
+        site = web.TCPSite(runner, settings.host, settings.http_port, ssl_context=tls and tls.http)
+        await site.start()
         self.http_port = runner.addresses[0][1]
 
 

@@ -13,7 +13,7 @@ from retoma._failures import error_message
 from retoma.v1.run_service_pb2 import Calls, Replies
 from retoma.v1.worker_service_pb2 import Answer, Delivery, Receipts, Reports
 from retoma_server.api.caller import Caller
-from retoma_server.core.activities import ReportOutcome
+from retoma_server.core.activities import ReportChunks, ReportOutcome
 from retoma_server.core.decision import Command
 from retoma_server.core.run import TURN
 from retoma_server.core.turns import ReportTurn
@@ -57,7 +57,7 @@ class Channel(Generic[M]):
 
 
 class ReportChannel(Channel[Receipts]):
-    def __init__(self, engine: Engine, answered: Callable[[Answer], None]) -> None:
+    def __init__(self, engine: Engine, answered: Callable[[Caller, Answer], None]) -> None:
         super().__init__(Receipts)
         self._engine = engine
         self._answered = answered
@@ -65,6 +65,8 @@ class ReportChannel(Channel[Receipts]):
     def take(self, caller: Caller, message: Reports) -> None:
         engine, worker = self._engine, message.worker
         session = engine.dispatcher.sessions.get(worker)
+        if session is not None and session.namespace != caller.namespace:
+            session = None
         reply = worker, self._delivery
         size = message.ByteSize() // max(1, len(message.reports))
         for report in message.reports:
@@ -76,8 +78,10 @@ class ReportChannel(Channel[Receipts]):
                     ended = [TURN, *[event.step for event in turn.record.events if event.claim]]
                 case "outcome":
                     command, ended = ReportOutcome(report.outcome), [report.outcome.step]
+                case "emission":
+                    command, ended = ReportChunks(report.emission), []
                 case _:
-                    self._answered(report.answer)
+                    self._answered(caller, report.answer)
                     self._outgoing().accepted.append(report.id)
                     continue
             # Freed first, so that the same commit can fill the room again.

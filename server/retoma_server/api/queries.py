@@ -21,7 +21,7 @@ class Queries:
     def __init__(self, engine: Engine, checks: Checks) -> None:
         self._engine = engine
         self._checks = checks
-        self._open: dict[str, asyncio.Future[Answer]] = {}
+        self._open: dict[tuple[str, str], asyncio.Future[Answer]] = {}
 
     async def query(self, caller: Caller, request: QueryRequest) -> QueryResponse:
         engine, checks = self._engine, self._checks
@@ -33,7 +33,8 @@ class Queries:
         name = checks.name(request.name, "the query's name")
         question = Question(id=token_hex(16), name=name, state=snapshot)
         lane = lanes.of_code(lanes.TURN, state)
-        answered = self._open[question.id] = asyncio.get_running_loop().create_future()
+        asking = caller.namespace, question.id
+        answered = self._open[asking] = asyncio.get_running_loop().create_future()
         try:
             async with asyncio.timeout(_PATIENCE):
                 while not answered.done():
@@ -45,14 +46,14 @@ class Queries:
                 f"{state.workflow} on queue {state.queue!r}"
             ) from None
         finally:
-            del self._open[question.id]
+            del self._open[asking]
         answer = answered.result()
         if answer.HasField("error"):
             raise QueryFailed(answer.error.message)
         return QueryResponse(result=answer.result)
 
-    def answered(self, answer: Answer) -> None:
-        future = self._open.get(answer.id)
+    def answered(self, caller: Caller, answer: Answer) -> None:
+        future = self._open.get((caller.namespace, answer.id))
         if future is not None and not future.done():
             future.set_result(answer)
 

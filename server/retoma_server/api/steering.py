@@ -1,7 +1,9 @@
 """Signal, Resume, Cancel, Terminate and Result: calls about a run that exists."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 from secrets import token_hex
+from typing import TypeVar
 
 from retoma._errors import HookClosed, InvalidArgument, RunNotFound
 from retoma.v1.history_pb2 import REASON_TERMINATED, Empty
@@ -16,6 +18,7 @@ from retoma.v1.run_service_pb2 import (
 from retoma_server.api import waiting
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks, fits
+from retoma_server.api.roles import APPROVER, VIEWER
 from retoma_server.api.starting import TRUE
 from retoma_server.core import hooks, signals, steps
 from retoma_server.core.cancel import Cancel
@@ -23,6 +26,8 @@ from retoma_server.core.reading import Inspect
 from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.engine import Engine
 from retoma_server.store.base import Found
+
+T = TypeVar("T")
 
 _LONGEST_REASON = 2000
 
@@ -33,22 +38,32 @@ class Steering:
         self._checks = checks
 
     async def result(self, caller: Caller, request: RunRequest) -> RunOutcome:
-        found = await self._find(caller, request.id)
-        attach = waiting.attachment(self._engine, caller, request.request_id)
-        return await waiting.attached_outcome(self._engine, found.key, attach)
+        engine = self._engine
+
+        def wait(found: Found) -> Awaitable[RunOutcome]:
+            if caller.role == VIEWER:  # whose leaving must not cancel the run
+                return waiting.outcome(engine, found.key)
+            attach = waiting.attachment(engine, caller, request.request_id)
+            return waiting.attached_outcome(engine, found.key, attach)
+
+        return await self._on_run(caller, request.id, wait)
 
     async def signal(self, caller: Caller, request: SignalRequest) -> Empty:
         engine, checks = self._engine, self._checks
         engine.admit()
         key = checks.optional_name(request.key, "the signal's key")
         request_id = checks.optional_name(request.request_id, "the request id")
-        found = await self._find(caller, request.id)
         payload = request.payload if request.HasField("payload") else TRUE
-        known = engine.catalog.get(caller.namespace, WORKFLOW, found.workflow)
-        checks.signal(request.name, payload, known)
         receipt = f"k:{key}" if key else request_id and f"r:{request_id}"
         send = signals.Send(request.name, payload, receipt, caller.name)
-        await engine.apply(found.key, send, size=request.ByteSize())
+        send.only_if_awaited = caller.role == APPROVER
+
+        def accept(found: Found) -> Awaitable[None]:
+            known = engine.catalog.get(caller.namespace, WORKFLOW, found.workflow)
+            checks.signal(request.name, payload, known)
+            return engine.apply(found.key, send, size=request.ByteSize())
+
+        await self._on_run(caller, request.id, accept)
         return Empty()
 
     async def resume(self, caller: Caller, request: ResumeRequest) -> ResumeResponse:
@@ -87,7 +102,6 @@ class Steering:
                 f"the reason has {len(request.reason):,} characters, "
                 f"and the limit is {_LONGEST_REASON:,}"
             )
-        found = await self._find(caller, request.id)
         message = f"run {request.id!r} was {'terminated' if terminate else 'cancelled'}"
         message += (caller.name and f" by {caller.name}") + (
             request.reason and f": {request.reason}"
@@ -95,8 +109,10 @@ class Steering:
         why = steps.cancellation(message, request.id, caller.name)
         if terminate:
             why.reason = REASON_TERMINATED
-        await self._engine.apply(found.key, Cancel(why))
+        await self._on_run(caller, request.id, lambda it: self._engine.apply(it.key, Cancel(why)))
         return Empty()
 
-    async def _find(self, caller: Caller, run_id: str) -> Found:
-        return await self._engine.find(caller.namespace, self._checks.name(run_id, "the run's id"))
+    def _on_run(
+        self, caller: Caller, run_id: str, act: Callable[[Found], Awaitable[T]]
+    ) -> Awaitable[T]:
+        return self._engine.by_id(caller.namespace, self._checks.name(run_id, "the run's id"), act)

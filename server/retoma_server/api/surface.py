@@ -3,33 +3,42 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from retoma._errors import InvalidArgument
+from retoma._errors import InvalidArgument, PermissionDenied
 from retoma._methods import METHODS
 from retoma._names import check_namespace
 from retoma_server.api.approvals import Approvals
+from retoma_server.api.authentication import Authenticator
 from retoma_server.api.caller import DEFAULT_NAMESPACE, Caller
 from retoma_server.api.channels import CallChannel, Channel, ReportChannel
 from retoma_server.api.checks import Checks
+from retoma_server.api.deleting import Deleting
 from retoma_server.api.queries import Queries
 from retoma_server.api.queues import Queues
 from retoma_server.api.reading import Reading
+from retoma_server.api.roles import authorise
 from retoma_server.api.starting import Starting
 from retoma_server.api.steering import Steering
+from retoma_server.api.streaming import Streaming
 from retoma_server.api.workers import Workers
 from retoma_server.engine.engine import Engine
 
 
 class Api:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, authenticates: bool = False) -> None:
         self.engine = engine
+        # Whether callers need a token. If not, each is an admin of the namespace that it names.
+        self.authenticates = authenticates
+        self._authenticator = Authenticator(engine)
         checks = self.checks = Checks(engine.limits)
         self._queries = Queries(engine, checks)
         parts = (
             Starting(engine, checks),
             Steering(engine, checks),
             Reading(engine, checks),
+            Deleting(engine, checks),
             Approvals(engine, checks),
             Queues(engine),
+            Streaming(engine, checks),
             Workers(engine, checks),
             self._queries,
         )
@@ -43,14 +52,24 @@ class Api:
 
     async def identify(self, token: str, namespace: str) -> Caller:
         """Who presents this token. Either argument may be empty."""
-        return Caller(namespace=check_namespace(namespace or DEFAULT_NAMESPACE))
+        if not self.authenticates:
+            return Caller(namespace=check_namespace(namespace or DEFAULT_NAMESPACE))
+        caller = await self._authenticator.caller_of(token)
+        if namespace and namespace != caller.namespace:
+            raise PermissionDenied(
+                f"token {caller.name!r} belongs to namespace {caller.namespace!r}, not "
+                f"{namespace!r:.80}: use a token of that namespace, or name none"
+            )
+        return caller
 
     def call(self, method: str, caller: Caller, request: Any) -> Any:
         """An awaitable for a unary method, and an async iterator for one that streams back."""
+        authorise(caller, method)
         return self._handlers[method](caller, request)
 
     def open(self, method: str, caller: Caller) -> Channel[Any]:
         """The server's end of a method that streams both ways."""
+        authorise(caller, method)
         if method == "Report":
             return ReportChannel(self.engine, self._queries.answered)
         return CallChannel(self._call_serialized)

@@ -97,7 +97,9 @@ class Workers:
 
     async def poll(self, caller: Caller, request: PollRequest) -> Delivery:
         engine = self._engine
-        session = engine.dispatcher.sessions.get(request.worker) or await self._open(request.worker)
+        session = engine.dispatcher.sessions.get(request.worker)
+        if session is None:
+            session = await self._open(request.worker, caller.namespace)
         if session is None or session.namespace != caller.namespace:
             return Delivery(expired=True, now=engine.clock.now())
         session.draining = request.draining
@@ -130,12 +132,12 @@ class Workers:
                     await engine.take_back(member)
         return Empty()
 
-    async def _open(self, worker: str) -> Session | None:
+    async def _open(self, worker: str, namespace: str) -> Session | None:
         """A worker's first poll here. It may have been given work by another server."""
         engine = self._engine
         if worker not in engine.directory.workers:
             await engine.refresh()
-        if (known := engine.directory.workers.get(worker)) is None:
+        if (known := engine.directory.workers.get(worker)) is None or known.namespace != namespace:
             return None
         held = await engine.store.runs.held_by(worker)
         workflows = [definition.name for definition in known.info.workflows]

@@ -120,7 +120,9 @@ async def revoke(
 @asynccontextmanager
 async def _store(database_url: str) -> AsyncIterator[TokenStore]:
     if not database_url:
-        raise InvalidArgument("no database is named: pass --database-url or set RETOMA_DATABASE_URL")
+        raise InvalidArgument(
+            "no database is named: pass --database-url or set RETOMA_DATABASE_URL"
+        )
     database = Database(database_url)
     try:
         await database.open()

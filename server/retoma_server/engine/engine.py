@@ -4,7 +4,7 @@ import asyncio
 import os
 import random
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from secrets import token_hex
 from typing import TypeVar, cast
@@ -27,6 +27,7 @@ from retoma_server.engine.config import Config
 from retoma_server.engine.courier import Courier
 from retoma_server.engine.directory import Directory
 from retoma_server.engine.dispatch import Dispatcher
+from retoma_server.engine.followers import Followers
 from retoma_server.engine.hints import HintSender
 from retoma_server.engine.metrics import Metrics
 from retoma_server.engine.outcomes import Outcomes
@@ -60,6 +61,7 @@ class Engine:
         self.courier = Courier(store.runs, self.committer, self.tasks)
         self.outcomes = Outcomes(store.runs)
         self.hints = HintSender(store, self.directory)
+        self.followers = Followers(store.streams, self.hints)
         # Called after each commit that changes a run, and for each hint from another server.
         self.on_change: list[Callable[[Run, Changes], None]] = []
         self.on_hints: list[Callable[[Hints], None]] = []
@@ -80,6 +82,7 @@ class Engine:
         self.dispatcher.start(tasks, self.committer)
         self.courier.start()
         self.outcomes.start(tasks)
+        self.followers.start(tasks)
         self.hints.start(tasks)
         self._refresh_soon = tasks.when(self.refresh)
         self._sweep_soon = tasks.when(self._sweep)
@@ -117,10 +120,28 @@ class Engine:
             )
 
     async def find(self, namespace: str, run_id: str) -> Found:
-        found = self.cache.find(namespace, run_id) or await self.store.runs.find(namespace, run_id)
+        found = await self.store.runs.find(namespace, run_id)
         if found is None:
             raise RunNotFound(f"no run has the id {run_id!r}: `retoma runs` lists those there are")
         return found
+
+    async def by_id(self, namespace: str, run_id: str, act: Callable[[Found], Awaitable[T]]) -> T:
+        """Like `act(await find(...))`, and saves a read if the run is cached.
+
+        The cached run may have been deleted elsewhere, and its id used again. Then `act` is
+        refused, having changed nothing, and is called once more.
+        """
+        if (cached := self.cache.find(namespace, run_id)) is None:
+            return await act(await self.find(namespace, run_id))
+        try:
+            return await act(cached)
+        except Unavailable:
+            raise
+        except RetomaError:
+            if (found := await self.find(namespace, run_id)).key == cached.key:
+                raise
+        self.cache.drop(cached.key)
+        return await act(found)
 
     async def refresh(self) -> None:
         """Learn who is there, and what they have registered."""
@@ -154,6 +175,8 @@ class Engine:
             self.dispatcher.queued_in(lanes)
             for lane in lanes if self.directory.peers else ():
                 self.hints.send(Hints(lanes=[lane]))
+        if changes.chunks:
+            self.followers.changed(run, changes)
         if changes.messages:
             self.courier.carry(run.key, changes.messages)
         if not run.version:
@@ -226,6 +249,7 @@ class Engine:
     def _look_around(self) -> None:
         self.dispatcher.probe()
         self.outcomes.check()
+        self.followers.check()
 
     async def _sweep(self) -> None:
         swept = [member for member in self.directory.ended if await self.take_back(member)]
@@ -250,6 +274,7 @@ class Engine:
         self.dispatcher.queued_in(hints.lanes, certain=False)
         if hints.settled:
             self.outcomes.check(set(hints.settled))
+        self.followers.hear(hints)
         for mail in hints.mail:
             if (session := self.dispatcher.sessions.get(mail.worker)) is None:
                 continue

@@ -10,6 +10,9 @@ from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import Item, Message, RunState
 from retoma_server.core.run import Run, Wanted
 from retoma_server.store.overview import OverviewStore
+from retoma_server.store.retention import RetentionStore
+from retoma_server.store.tokens import TokenStore
+from retoma_server.store.streams import StreamStore
 
 # Beyond these, a run's steps are loaded only when they are due or asked for.
 FEW_ITEMS = 200
@@ -119,7 +122,7 @@ class RunStore(Protocol):
         """Matching runs whose key is below `before`, newest first."""
 
     async def history(self, key: bytes, start: int, end: int) -> list[bytes]:
-        """Records from `start` up to `end`, or as many as fit a page. At least one, if it exists."""
+        """Records from `start` up to `end`, or as many as fit a page, but at least one."""
 
     async def unsettled(self, keys: Collection[bytes]) -> set[bytes]: ...
 
@@ -179,6 +182,15 @@ class Store(Protocol):
 
     @property
     def overview(self) -> OverviewStore: ...
+
+    @property
+    def streams(self) -> StreamStore: ...
+
+    @property
+    def tokens(self) -> TokenStore: ...
+
+    @property
+    def retention(self) -> RetentionStore: ...
 
     async def notify(self, hint: bytes) -> None:
         """Tell other servers, if they are listening. At most 5,000 bytes."""

@@ -1,11 +1,14 @@
 """A handle on one run."""
 
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from secrets import token_hex
 from typing import Any, Generic, TypeVar, cast, overload
 
 from retoma._client.connection import Connection
+from retoma._client.streams import Chunk, chunk_of, pages_of
 from retoma._client.views import HistoryEvent, RunDescription, description_of, events_of
-from retoma._errors import RunFailed
+from retoma._errors import InvalidArgument, RunFailed
 from retoma._failures import clip, exception_for, untyped
 from retoma._names import check_name
 from retoma._payloads import Codec, codec_for
@@ -44,6 +47,35 @@ class Run(Generic[R]):
         return cast(R, result_of(outcome, self._codec))
 
     @overload
+    def stream(
+        self, name: str = "default", after: int | None = None, *, type: type[T]
+    ) -> AsyncGenerator[Chunk[T], None]: ...
+    @overload
+    def stream(
+        self, name: str = "default", after: int | None = None, *, type: Any = Any
+    ) -> AsyncGenerator[Chunk[Any], None]: ...
+    async def stream(
+        self, name: str = "default", after: int | None = None, *, type: Any = Any
+    ) -> AsyncGenerator[Chunk[Any], None]:
+        """The chunks past the offset `after`, live. It ends, or raises, as `result()` would."""
+        after = 0 if after is None else after
+        if not isinstance(after, int) or not 0 <= after < 2**63:
+            raise InvalidArgument(f"after is {after!r:.40}: give a chunk's offset, as a number")
+        codec = codec_for(type)
+        request = service.StreamRequest(
+            id=self.id,
+            name=check_name(name, "the stream's name"),
+            after=after,
+            request_id=token_hex(12),
+        )
+        async with aclosing(pages_of(self._connection, request)) as pages:
+            async for page in pages:
+                for chunk in page.chunks:
+                    yield chunk_of(chunk, codec, self.id)
+                if page.HasField("outcome") and page.outcome.status != STATUS_COMPLETED:
+                    raise exception_for(page.outcome.failure, RunFailed)
+
+    @overload
     async def signal(self, signal: Signal[bool], /, *, key: str | None = None) -> None: ...
     @overload
     async def signal(self, signal: Signal[T], payload: T, *, key: str | None = None) -> None: ...
@@ -58,7 +90,7 @@ class Run(Generic[R]):
             id=self.id,
             name=name,
             payload=payload_of(data),
-            key=None if key is None else check_name(key, "the signal's key"),
+            key="" if key is None else check_name(key, "the signal's key"),
             request_id=token_hex(12),
         )
         await self._connection.call("Signal", request)
@@ -85,6 +117,12 @@ class Run(Generic[R]):
         request = service.CancelRequest(id=self.id, reason=clip(reason, 1000))
         await self._connection.call("Terminate", request)
 
+    async def delete(self) -> None:
+        """Delete the ended run and its history for good. Its id can then be used again."""
+        described = await self._connection.call("Describe", service.RunRequest(id=self.id))
+        request = service.DeleteRequest(id=self.id, execution=described.execution)
+        await self._connection.call("Delete", request)
+
     async def fork(
         self, step: int | None = None, *, id: str | None = None, new_keys: bool = False
     ) -> "Run[R]":
@@ -94,8 +132,8 @@ class Run(Generic[R]):
         """
         request = service.ForkRequest(
             id=self.id,
-            step=-1 if step == 0 else step,
-            new_id=None if id is None else check_name(id, "the new id"),
+            step=0 if step is None else step or -1,
+            new_id="" if id is None else check_name(id, "the new id"),
             new_keys=new_keys,
             request_id=token_hex(12),
         )

@@ -310,10 +310,64 @@ class RetryPolicy(_message.Message):
 Global___RetryPolicy: _TypeAlias = RetryPolicy  # noqa: Y015
 
 @_typing.final
+class Limit(_message.Message):
+    """A limit that holds across all workers, for each name and key in a namespace."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    PER_FIELD_NUMBER: _builtins.int
+    COST_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    key: _builtins.str
+    limit: _builtins.float
+    per: _builtins.float
+    """A rate's window. If zero, this limits how many attempts run at once."""
+    cost: _builtins.float
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        key: _builtins.str = ...,
+        limit: _builtins.float = ...,
+        per: _builtins.float = ...,
+        cost: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "key", b"key", "limit", b"limit", "name", b"name", "per", b"per"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Limit: _TypeAlias = Limit  # noqa: Y015
+
+@_typing.final
 class Options(_message.Message):
     """How a step is to be carried out. Unset fields take their defaults."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MatchEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     QUEUE_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
@@ -328,6 +382,8 @@ class Options(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     ALLOW_FIELD_NUMBER: _builtins.int
     SCHEMA_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
+    MATCH_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     timeout: _builtins.float
     """Per attempt; 10 minutes by default."""
@@ -354,6 +410,14 @@ class Options(_message.Message):
     def allow(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Who may answer the hook; anybody if empty."""
 
+    @_builtins.property
+    def limits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Limit]:
+        """Each attempt waits until all of these have room for it."""
+
+    @_builtins.property
+    def match(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What an event must hold: dotted field paths, each with a JSON scalar."""
+
     def __init__(
         self,
         *,
@@ -370,10 +434,12 @@ class Options(_message.Message):
         prompt: _builtins.str = ...,
         allow: _abc.Iterable[_builtins.str] | None = ...,
         schema: _builtins.str = ...,
+        limits: _abc.Iterable[Global___Limit] | None = ...,
+        match: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline", "retry", b"retry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "acknowledge", b"acknowledge", "allow", b"allow", "deadline", b"deadline", "detached", b"detached", "heartbeat_timeout", b"heartbeat_timeout", "idempotency_key", b"idempotency_key", "prompt", b"prompt", "queue", b"queue", "retry", b"retry", "schema", b"schema", "shielded", b"shielded", "timeout", b"timeout", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "acknowledge", b"acknowledge", "allow", b"allow", "deadline", b"deadline", "detached", b"detached", "heartbeat_timeout", b"heartbeat_timeout", "idempotency_key", b"idempotency_key", "limits", b"limits", "match", b"match", "prompt", b"prompt", "queue", b"queue", "retry", b"retry", "schema", b"schema", "shielded", b"shielded", "timeout", b"timeout", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
     _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015

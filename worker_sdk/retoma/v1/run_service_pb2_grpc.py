@@ -65,6 +65,11 @@ class RunServiceStub(object):
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.ResumeRequest.SerializeToString,
                 response_deserializer=retoma_dot_v1_dot_run__service__pb2.ResumeResponse.FromString,
                 _registered_method=True)
+        self.Publish = channel.unary_unary(
+                '/retoma.v1.RunService/Publish',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.PublishRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.PublishResponse.FromString,
+                _registered_method=True)
         self.Cancel = channel.unary_unary(
                 '/retoma.v1.RunService/Cancel',
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.CancelRequest.SerializeToString,
@@ -84,6 +89,11 @@ class RunServiceStub(object):
                 '/retoma.v1.RunService/Fork',
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.ForkRequest.SerializeToString,
                 response_deserializer=retoma_dot_v1_dot_run__service__pb2.StartResponse.FromString,
+                _registered_method=True)
+        self.Delete = channel.unary_unary(
+                '/retoma.v1.RunService/Delete',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.DeleteRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_history__pb2.Empty.FromString,
                 _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/retoma.v1.RunService/Describe',
@@ -163,6 +173,14 @@ class RunServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Publish(self, request, context):
+        """Stores an event, and wakes every run that waits for one like it. A run that has started and
+        waits later sees it too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Cancel(self, request, context):
         """Stops a run and all below it, and lets its code clean up. Does nothing to an ended run.
         """
@@ -186,6 +204,13 @@ class RunServiceServicer(object):
 
     def Fork(self, request, context):
         """Starts a new run from a step of an old one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Delete(self, request, context):
+        """Deletes an ended run and its history, which frees its id. An open run is refused.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -265,6 +290,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     request_deserializer=retoma_dot_v1_dot_run__service__pb2.ResumeRequest.FromString,
                     response_serializer=retoma_dot_v1_dot_run__service__pb2.ResumeResponse.SerializeToString,
             ),
+            'Publish': grpc.unary_unary_rpc_method_handler(
+                    servicer.Publish,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.PublishRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.PublishResponse.SerializeToString,
+            ),
             'Cancel': grpc.unary_unary_rpc_method_handler(
                     servicer.Cancel,
                     request_deserializer=retoma_dot_v1_dot_run__service__pb2.CancelRequest.FromString,
@@ -284,6 +314,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.Fork,
                     request_deserializer=retoma_dot_v1_dot_run__service__pb2.ForkRequest.FromString,
                     response_serializer=retoma_dot_v1_dot_run__service__pb2.StartResponse.SerializeToString,
+            ),
+            'Delete': grpc.unary_unary_rpc_method_handler(
+                    servicer.Delete,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.DeleteRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_history__pb2.Empty.SerializeToString,
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
@@ -489,6 +524,33 @@ class RunService(object):
             _registered_method=True)
 
     @staticmethod
+    def Publish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/Publish',
+            retoma_dot_v1_dot_run__service__pb2.PublishRequest.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.PublishResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Cancel(request,
             target,
             options=(),
@@ -586,6 +648,33 @@ class RunService(object):
             '/retoma.v1.RunService/Fork',
             retoma_dot_v1_dot_run__service__pb2.ForkRequest.SerializeToString,
             retoma_dot_v1_dot_run__service__pb2.StartResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Delete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/Delete',
+            retoma_dot_v1_dot_run__service__pb2.DeleteRequest.SerializeToString,
+            retoma_dot_v1_dot_history__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -48,6 +48,10 @@ class RunServiceStub:
     """Stores a signal. Signals reach the code once each, in the order in which they were accepted."""
     Resume: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ResumeRequest, _run_service_pb2.ResumeResponse]
     """Answers a hook. The first valid answer wins."""
+    Publish: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.PublishRequest, _run_service_pb2.PublishResponse]
+    """Stores an event, and wakes every run that waits for one like it. A run that has started and
+    waits later sees it too.
+    """
     Cancel: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.CancelRequest, _history_pb2.Empty]
     """Stops a run and all below it, and lets its code clean up. Does nothing to an ended run."""
     Terminate: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.CancelRequest, _history_pb2.Empty]
@@ -56,6 +60,8 @@ class RunServiceStub:
     """Reads a run's state through one of its query handlers."""
     Fork: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ForkRequest, _run_service_pb2.StartResponse]
     """Starts a new run from a step of an old one."""
+    Delete: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.DeleteRequest, _history_pb2.Empty]
+    """Deletes an ended run and its history, which frees its id. An open run is refused."""
     Describe: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.RunRequest, _run_service_pb2.RunDescription]
     History: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.HistoryRequest, _run_service_pb2.HistoryPage]
     List: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ListRequest, _run_service_pb2.RunPage]
@@ -86,6 +92,10 @@ class RunServiceAsyncStub(RunServiceStub):
     """Stores a signal. Signals reach the code once each, in the order in which they were accepted."""
     Resume: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ResumeRequest, _run_service_pb2.ResumeResponse]  # type: ignore[assignment]
     """Answers a hook. The first valid answer wins."""
+    Publish: _aio.UnaryUnaryMultiCallable[_run_service_pb2.PublishRequest, _run_service_pb2.PublishResponse]  # type: ignore[assignment]
+    """Stores an event, and wakes every run that waits for one like it. A run that has started and
+    waits later sees it too.
+    """
     Cancel: _aio.UnaryUnaryMultiCallable[_run_service_pb2.CancelRequest, _history_pb2.Empty]  # type: ignore[assignment]
     """Stops a run and all below it, and lets its code clean up. Does nothing to an ended run."""
     Terminate: _aio.UnaryUnaryMultiCallable[_run_service_pb2.CancelRequest, _history_pb2.Empty]  # type: ignore[assignment]
@@ -94,6 +104,8 @@ class RunServiceAsyncStub(RunServiceStub):
     """Reads a run's state through one of its query handlers."""
     Fork: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ForkRequest, _run_service_pb2.StartResponse]  # type: ignore[assignment]
     """Starts a new run from a step of an old one."""
+    Delete: _aio.UnaryUnaryMultiCallable[_run_service_pb2.DeleteRequest, _history_pb2.Empty]  # type: ignore[assignment]
+    """Deletes an ended run and its history, which frees its id. An open run is refused."""
     Describe: _aio.UnaryUnaryMultiCallable[_run_service_pb2.RunRequest, _run_service_pb2.RunDescription]  # type: ignore[assignment]
     History: _aio.UnaryUnaryMultiCallable[_run_service_pb2.HistoryRequest, _run_service_pb2.HistoryPage]  # type: ignore[assignment]
     List: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ListRequest, _run_service_pb2.RunPage]  # type: ignore[assignment]
@@ -159,6 +171,16 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         """Answers a hook. The first valid answer wins."""
 
     @_abc_1.abstractmethod
+    def Publish(
+        self,
+        request: _run_service_pb2.PublishRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.PublishResponse, _abc.Awaitable[_run_service_pb2.PublishResponse]]:
+        """Stores an event, and wakes every run that waits for one like it. A run that has started and
+        waits later sees it too.
+        """
+
+    @_abc_1.abstractmethod
     def Cancel(
         self,
         request: _run_service_pb2.CancelRequest,
@@ -189,6 +211,14 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_run_service_pb2.StartResponse, _abc.Awaitable[_run_service_pb2.StartResponse]]:
         """Starts a new run from a step of an old one."""
+
+    @_abc_1.abstractmethod
+    def Delete(
+        self,
+        request: _run_service_pb2.DeleteRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_history_pb2.Empty, _abc.Awaitable[_history_pb2.Empty]]:
+        """Deletes an ended run and its history, which frees its id. An open run is refused."""
 
     @_abc_1.abstractmethod
     def Describe(

@@ -275,6 +275,7 @@ class Item(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     WAITS_FIELD_NUMBER: _builtins.int
     HOME_FIELD_NUMBER: _builtins.int
+    GATE_FIELD_NUMBER: _builtins.int
     EMITTED_FIELD_NUMBER: _builtins.int
     STREAMS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
@@ -297,6 +298,8 @@ class Item(_message.Message):
     seconds: _builtins.float
     home: _builtins.str
     """The lane that an activity joins whenever it is ready for an attempt."""
+    gate: _builtins.str
+    """The lane in which it first waits for its limits, if it has any."""
     emitted: _builtins.int
     """How many chunks the running attempt has emitted, and to which streams."""
     @_builtins.property
@@ -335,12 +338,13 @@ class Item(_message.Message):
         seconds: _builtins.float = ...,
         waits: _abc.Iterable[_history_pb2.Wait] | None = ...,
         home: _builtins.str = ...,
+        gate: _builtins.str = ...,
         emitted: _builtins.int = ...,
         streams: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expiry", b"expiry", "last_failure", b"last_failure", "options", b"options", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "child", b"child", "claim", b"claim", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "expiry", b"expiry", "home", b"home", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "name", b"name", "options", b"options", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "step", b"step", "stopping", b"stopping", "streams", b"streams", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "child", b"child", "claim", b"claim", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "expiry", b"expiry", "gate", b"gate", "home", b"home", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "name", b"name", "options", b"options", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "step", b"step", "stopping", b"stopping", "streams", b"streams", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -363,6 +367,7 @@ class Message(_message.Message):
     OUTCOME_FIELD_NUMBER: _builtins.int
     SIGNAL_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
+    LOOK_BACK_FIELD_NUMBER: _builtins.int
     ACKNOWLEDGE_FIELD_NUMBER: _builtins.int
     AT_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
@@ -386,6 +391,8 @@ class Message(_message.Message):
     def signal(self) -> _history_pb2.Event: ...
     @_builtins.property
     def cancel(self) -> _history_pb2.Failure: ...
+    @_builtins.property
+    def look_back(self) -> Global___LookBack: ...
     def __init__(
         self,
         *,
@@ -398,14 +405,15 @@ class Message(_message.Message):
         outcome: _history_pb2.Event | None = ...,
         signal: _history_pb2.Event | None = ...,
         cancel: _history_pb2.Failure | None = ...,
+        look_back: Global___LookBack | None = ...,
         acknowledge: _builtins.bool = ...,
         at: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cancel", b"cancel", "outcome", b"outcome", "signal", b"signal", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cancel", b"cancel", "look_back", b"look_back", "outcome", b"outcome", "signal", b"signal", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "at", b"at", "body", b"body", "cancel", b"cancel", "claim", b"claim", "namespace", b"namespace", "outcome", b"outcome", "signal", b"signal", "start", b"start", "step", b"step", "target", b"target", "target_id", b"target_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "at", b"at", "body", b"body", "cancel", b"cancel", "claim", b"claim", "look_back", b"look_back", "namespace", b"namespace", "outcome", b"outcome", "signal", b"signal", "start", b"start", "step", b"step", "target", b"target", "target_id", b"target_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["start", "outcome", "signal", "cancel"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["start", "outcome", "signal", "cancel", "look_back"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
@@ -432,6 +440,46 @@ class Chunks(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Chunks: _TypeAlias = Chunks  # noqa: Y015
+
+@_typing.final
+class LookBack(_message.Message):
+    """Asks for the first stored event that fits one of the sender's waits."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    RECEIPT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    since: _builtins.float
+    until: _builtins.float
+    """When the wait times out; zero if never."""
+    last: _builtins.bool
+    """The wait has timed out, unless such an event is found."""
+    receipt: _builtins.str
+    """Events whose id, after this, is one of the run's receipts are passed over."""
+    @_builtins.property
+    def terms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        terms: _abc.Iterable[_builtins.int] | None = ...,
+        since: _builtins.float = ...,
+        until: _builtins.float = ...,
+        last: _builtins.bool = ...,
+        receipt: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["last", b"last", "name", b"name", "receipt", b"receipt", "since", b"since", "terms", b"terms", "until", b"until"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LookBack: _TypeAlias = LookBack  # noqa: Y015
 
 @_typing.final
 class NewChild(_message.Message):

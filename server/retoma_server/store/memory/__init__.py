@@ -10,14 +10,20 @@ from collections.abc import Callable
 from retoma_server.store.memory.clock import SkippableClock
 from retoma_server.store.memory.members import MemoryMembers
 from retoma_server.store.memory.overview import MemoryOverview
+from retoma_server.store.memory.retention import MemoryRetention
 from retoma_server.store.memory.runs import MemoryRuns
+from retoma_server.store.memory.tokens import MemoryTokens
+from retoma_server.store.memory.streams import MemoryStreams
 
 
 class MemoryStore:
     def __init__(self, clock: SkippableClock | None = None) -> None:
         self.clock = clock = clock or SkippableClock()
         self.runs = MemoryRuns(clock)
+        self.streams = MemoryStreams(self.runs.tables)
         self.members = MemoryMembers(clock)
+        self.tokens = MemoryTokens(clock)
+        self.retention = MemoryRetention(self.runs.tables)
         self.overview = MemoryOverview(self.runs)
         self._listeners: list[Callable[[bytes], None]] = []
 

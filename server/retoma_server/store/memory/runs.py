@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from heapq import nlargest, nsmallest
+from itertools import takewhile
 from math import inf
 
 from retoma.v1.history_pb2 import STATUS_BLOCKED
@@ -63,7 +64,7 @@ class MemoryRuns:
     async def history(self, key: bytes, start: int, end: int) -> list[bytes]:
         if (run := self.tables.runs.get(key)) is None:
             return []
-        numbers = range(start, min(end, max(run.history, default=-1) + 1))
+        numbers = takewhile(run.history.__contains__, range(start, end))
         return list(_page(run.history, numbers, HISTORY_PAGE_BYTES).values())
 
     async def unsettled(self, keys: Collection[bytes]) -> set[bytes]:

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.postgres.members import PostgresMembers
 from retoma_server.store.postgres.overview import PostgresOverview
+from retoma_server.store.postgres.retention import PostgresRetention
 from retoma_server.store.postgres.runs import PostgresRuns
+from retoma_server.store.postgres.tokens import PostgresTokens
+from retoma_server.store.postgres.streams import PostgresStreams
 
 _CHANNEL = "retoma"
 
@@ -15,7 +18,10 @@ class PostgresStore:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.runs = PostgresRuns(database)
+        self.streams = PostgresStreams(database)
         self.members = PostgresMembers(database)
+        self.tokens = PostgresTokens(database)
+        self.retention = PostgresRetention(database)
         self.overview = PostgresOverview(database)
 
     async def notify(self, hint: bytes) -> None:

@@ -2,7 +2,8 @@
 SELECT * FROM retoma.commit(
     $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20,
     $21, $22, $23, $24, $25, $26, $27, $28, $29, $30, $31, $32, $33, $34, $35, $36, $37, $38,
-    $39, $40, $41, $42, $43, $44, $45, $46, $47, $48, $49, $50, $51, $52, $53, $54
+    $39, $40, $41, $42, $43, $44, $45, $46, $47, $48, $49, $50, $51, $52, $53, $54, $55, $56,
+    $57
 )
 
 -- name: load
@@ -50,10 +51,12 @@ ORDER BY run DESC LIMIT $7
 -- name: history
 -- The sizes come from the rows' headers, so bodies past the page are never read.
 SELECT body FROM (
-    SELECT number, body, sum(octet_length(body)) OVER (ORDER BY number) - octet_length(body) AS before
+    SELECT number, body, sum(octet_length(body)) OVER (ORDER BY number) - octet_length(body) AS before,
+           row_number() OVER (ORDER BY number) AS place
     FROM retoma.history WHERE run = $1 AND number >= $2 AND number < $3
 ) page
-WHERE before < $4 ORDER BY number
+-- A page stops where retention has left a gap.
+WHERE before < $4 AND number = $2 + place - 1 ORDER BY number
 
 -- name: unsettled
 SELECT run FROM unnest($1::bytea[]) w(run)

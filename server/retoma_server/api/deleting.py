@@ -1,0 +1,36 @@
+"""Delete: one ended run, on request."""
+
+from retoma._errors import InvalidArgument, Unavailable
+from retoma.v1.history_pb2 import STATUS_COMPLETED, Empty
+from retoma.v1.run_service_pb2 import DeleteRequest
+from retoma_server.api.caller import Caller
+from retoma_server.api.checks import Checks
+from retoma_server.engine.engine import Engine
+from retoma_server.engine.retention import finish_deletions
+from retoma_server.engine.tasks import log
+
+
+class Deleting:
+    def __init__(self, engine: Engine, checks: Checks) -> None:
+        self._engine = engine
+        self._checks = checks
+
+    async def delete(self, caller: Caller, request: DeleteRequest) -> Empty:
+        engine, run_id = self._engine, self._checks.name(request.id, "the run's id")
+        if request.execution:
+            found = await engine.store.runs.find(caller.namespace, run_id)
+            if found is None or found.key.hex() != request.execution:
+                return Empty()
+        else:
+            found = await engine.find(caller.namespace, run_id)
+        if await engine.store.retention.delete(found.key):
+            engine.cache.drop(found.key)
+            log.info("run deleted", namespace=caller.namespace, run=run_id, by=caller.name)
+            await finish_deletions(engine)
+        elif (listed := await engine.store.runs.get(found.key)) is not None:
+            if listed.state.status < STATUS_COMPLETED:
+                raise InvalidArgument(
+                    f"run {run_id!r} has not ended: cancel or terminate it, then delete it"
+                )
+            raise Unavailable(f"run {run_id!r} has messages to deliver first: try again shortly")
+        return Empty()

@@ -1,0 +1,54 @@
+"""Which roles may call which methods. An admin may call all, and alone those not listed."""
+
+from retoma._errors import PermissionDenied
+from retoma_server.api.caller import Caller
+
+ROLES = ADMIN, WORKER, CLIENT, APPROVER, VIEWER = "admin", "worker", "client", "approver", "viewer"
+
+_WORKING = frozenset({WORKER})
+# Activities start, signal and read runs with their worker's token.
+_STEERING = _WORKING | {CLIENT}
+_READING = _STEERING | {VIEWER}
+_ANSWERING = _STEERING | {APPROVER}
+_ANYBODY = _READING | _ANSWERING
+
+ALLOWED: dict[str, frozenset[str]] = {
+    "Start": _STEERING,
+    "Execute": _STEERING,
+    "Fork": _STEERING,
+    "Cancel": _STEERING,
+    "Terminate": _STEERING,
+    "Resume": _ANSWERING,
+    # An approver's signal must also be one that the run is waiting for.
+    "Signal": _ANSWERING,
+    "Result": _READING,
+    "Stream": _READING,
+    "Query": _READING,
+    "Describe": _READING,
+    "History": _READING,
+    "List": _READING,
+    "Stream": _READING,
+    "Queues": _READING,
+    "Approvals": _ANYBODY,
+    # Each call on the stream is authorised by itself.
+    "Session": _ANYBODY,
+    "Join": _WORKING,
+    "Renew": _WORKING,
+    "Poll": _WORKING,
+    "Report": _WORKING,
+    "Replay": _WORKING,
+    "Leave": _WORKING,
+}
+
+
+def may(role: str, method: str) -> bool:
+    return role == ADMIN or role in ALLOWED.get(method, ())
+
+
+def authorise(caller: Caller, method: str) -> None:
+    if not may(caller.role, method):
+        needed = " or ".join(role for role in reversed(ROLES) if may(role, method))
+        raise PermissionDenied(
+            f"token {caller.name!r} has the role {caller.role}, which may not call {method}: "
+            f"use a token with the role {needed}"
+        )

@@ -1,0 +1,33 @@
+"""Deleting what has outlived the retention period, a small batch at a time."""
+
+from retoma_server.engine.engine import Engine
+
+_RUNS = 250
+_ROWS = 2000
+_LONGEST_PAUSE = 10.0
+_SHORTEST_PAUSE = 0.05
+# However short the retention, a call that is repeated within a day is still known as a repeat.
+_RECEIPTS_LAST = 24 * 3600.0
+
+
+def enforce(engine: Engine, period: float) -> None:
+    pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, period / 4))
+    engine.tasks.every(pause, lambda: sweep(engine, period))
+
+
+async def sweep(engine: Engine, period: float) -> None:
+    """Goes on until nothing is left, so it keeps up with any rate that Postgres can."""
+    store, more = engine.store.retention, True
+    while more:
+        now = engine.clock.now()
+        # Also with an infinite period, runs deleted on request may have left records.
+        before = max(0.0, now - period)
+        more = await store.expire_runs(before, _RUNS) == _RUNS
+        more |= await store.trim_history(before, _ROWS) == _ROWS
+        more |= await store.expire_receipts(min(before, now - _RECEIPTS_LAST), _ROWS) == _ROWS
+
+
+async def finish_deletions(engine: Engine) -> None:
+    """Delete what deleted runs have left of their histories."""
+    while await engine.store.retention.trim_history(0.0, _ROWS) == _ROWS:
+        pass

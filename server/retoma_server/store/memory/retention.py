@@ -1,0 +1,54 @@
+"""Retention in memory. What `RunRow` holds goes with its run."""
+
+from retoma_server.store.memory.tables import Tables
+
+
+class MemoryRetention:
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+
+    async def delete(self, key: bytes) -> bool:
+        tables = self._tables
+        if not self._deletable(key):
+            return False
+        run = tables.runs.pop(key)
+        del tables.ids[run.namespace, run.id]
+        tables.waiting.pop(key, None)
+        tables.hooks = {token: hook for token, hook in tables.hooks.items() if hook.run != key}
+        return True
+
+    async def expire_runs(self, before: float, most: int) -> int:
+        ended = sorted(
+            (run.closed_at, key)
+            for key, run in self._tables.runs.items()
+            if run.closed_at is not None and run.closed_at < before and self._deletable(key)
+        )
+        return sum([await self.delete(key) for _, key in ended[:most]])
+
+    async def trim_history(self, before: float, most: int) -> int:
+        room = most
+        for run in self._tables.runs.values():
+            for until in [until for until, at in run.generations.items() if at < before]:
+                for number in sorted(number for number in run.history if 0 < number < until)[:room]:
+                    del run.history[number]
+                    room -= 1
+                if room:
+                    del run.generations[until]
+                    room -= 1
+        return most - room
+
+    async def expire_receipts(self, before: float, most: int) -> int:
+        runs = self._tables.runs.values()
+        old = [(run, key) for run in runs for key, at in run.receipts.items() if at < before][:most]
+        for run, key in old:
+            del run.receipts[key]
+        return len(old)
+
+    def _deletable(self, key: bytes) -> bool:
+        run = self._tables.runs.get(key)
+        if run is None or run.closed_at is None:
+            return False
+        return not any(
+            sender == key or (sender == run.parent and sent_at <= run.closed_at + 1)
+            for (sender, _), (sent_at, _) in self._tables.outbox.items()
+        )

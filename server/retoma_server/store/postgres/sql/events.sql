@@ -1,0 +1,50 @@
+-- name: add_event
+INSERT INTO retoma.events (id, namespace, name, key, terms, body, at)
+VALUES ($1, $2, $3, $4, $5, $6, retoma.now())
+ON CONFLICT DO NOTHING
+RETURNING at
+
+-- name: first_event
+SELECT id, at, body FROM retoma.events e
+WHERE namespace = $1 AND name = $2 AND at BETWEEN $3 AND $4
+  AND NOT EXISTS (SELECT FROM retoma.receipts WHERE run = $5 AND key = $6 || encode(e.id, 'hex'))
+ORDER BY at, id LIMIT 1
+
+-- name: first_event_with_terms
+-- Materialised, or the LIMIT would tempt the planner to walk all the name's events in time order.
+WITH fitting AS MATERIALIZED (
+    SELECT id, at, namespace, name FROM retoma.events WHERE terms @> $7::bigint[]
+)
+SELECT id, at, (SELECT body FROM retoma.events WHERE id = e.id) FROM fitting e
+WHERE namespace = $1 AND name = $2 AND at BETWEEN $3 AND $4
+  AND NOT EXISTS (SELECT FROM retoma.receipts WHERE run = $5 AND key = $6 || encode(e.id, 'hex'))
+ORDER BY at, id LIMIT 1
+
+-- name: event_shapes
+-- A loose index scan. A lane ends with 16 hex digits, so putting '~' in their place leaps over
+-- all lanes with the same paths.
+WITH RECURSIVE shape(lane) AS (
+    SELECT min(lane) FROM retoma.items WHERE lane > $1 AND lane < $1 || '~'
+    UNION ALL
+    SELECT (SELECT min(lane) FROM retoma.items
+            WHERE lane > left(shape.lane, -16) || '~' AND lane < $1 || '~')
+    FROM shape WHERE shape.lane IS NOT NULL
+)
+SELECT lane FROM shape WHERE lane IS NOT NULL
+
+-- name: event_waits
+SELECT lane, run, step, since FROM retoma.items
+WHERE lane = $1 AND since >= $2 AND (since, run, step) > ($2, $3, $4)
+ORDER BY since, run, step LIMIT $5
+
+-- name: event_spread
+UPDATE retoma.events SET spread = true WHERE id = $1
+
+-- name: unspread_events
+SELECT namespace, id, at, body FROM retoma.events WHERE NOT spread AND at < $1 ORDER BY at LIMIT 20
+
+-- name: forget_events
+WITH old AS MATERIALIZED (
+    SELECT id FROM retoma.events WHERE id < $1 AND spread ORDER BY id LIMIT $2 FOR UPDATE SKIP LOCKED
+)
+DELETE FROM retoma.events e USING old WHERE e.id = old.id RETURNING 1
