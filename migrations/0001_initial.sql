@@ -46,6 +46,14 @@ CREATE TABLE retoma.generations (
 
 CREATE INDEX generations_by_end ON retoma.generations (ended_at);
 
+-- Streams. A row holds the chunks of one commit, the last of which has the offset `until`.
+CREATE TABLE retoma.chunks (
+    until bigint NOT NULL,
+    run   bytea NOT NULL,
+    body  bytea NOT NULL,
+    PRIMARY KEY (run, until)
+);
+
 -- What runs wait for: turns, activities, timers, children, hooks and attached callers.
 CREATE TABLE retoma.items (
     step     bigint NOT NULL,

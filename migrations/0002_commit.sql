@@ -25,6 +25,7 @@ CREATE FUNCTION retoma.commit(
     receipt_run bytea[], receipt_key text[],
     hook_run bytea[], hook_step bigint[], hook_namespace text[], hook_token text[], hook_ending text[],
     generation_run bytea[], generation_until integer[],
+    chunk_run bytea[], chunk_until bigint[], chunk_body bytea[],
 
     OUT lost bytea[], OUT taken_run bytea[], OUT taken_token text[], OUT taken_by text[],
     OUT now float8
@@ -94,6 +95,11 @@ BEGIN
         INSERT INTO retoma.history (run, number, body)
         SELECT * FROM unnest(record_run, record_number, record_body) n(run)
         WHERE n.run <> ALL (lost);
+    END IF;
+
+    IF cardinality(chunk_run) > 0 THEN
+        INSERT INTO retoma.chunks (run, until, body)
+        SELECT * FROM unnest(chunk_run, chunk_until, chunk_body) n(run) WHERE n.run <> ALL (lost);
     END IF;
 
     IF cardinality(dropped_run) > 0 THEN

@@ -13,6 +13,7 @@ from retoma.v1.history_pb2 import Payload
 
 if TYPE_CHECKING:
     from retoma._replay.instance import Instance
+    from retoma._worker.outlet import Outlet
 
 
 class ActivityInfo:
@@ -20,6 +21,7 @@ class ActivityInfo:
 
     __slots__ = (
         "_on_heartbeat",
+        "_outlet",
         "_progress",
         "attempt",
         "cancelled",
@@ -36,6 +38,7 @@ class ActivityInfo:
         run_id: str = "",
         progress: Payload | None = None,
         on_heartbeat: Callable[[bytes | None], None] | None = None,
+        outlet: "Callable[[], Outlet] | None" = None,
     ) -> None:
         self.name = name
         # The same on every attempt.
@@ -46,6 +49,7 @@ class ActivityInfo:
         self.cancelled = False
         self._progress = progress
         self._on_heartbeat = on_heartbeat
+        self._outlet = outlet
 
     @property
     def progress(self) -> Any:

@@ -13,8 +13,8 @@ from retoma.v1.history_pb2 import (
     Failure,
     Payload,
 )
-from retoma.v1.worker_service_pb2 import Held, Outcome
-from retoma_server.core import blocking, cancel, lanes, placement, retry, steps
+from retoma.v1.worker_service_pb2 import Emission, Held, Outcome
+from retoma_server.core import blocking, cancel, lanes, placement, retry, steps, streams
 from retoma_server.core.decision import Command, Decision
 from retoma_server.core.run import Wanted
 
@@ -89,6 +89,7 @@ def fail_attempt(
     fatal: bool = False,
     pause: float | None = None,
 ) -> None:
+    streams.reset(decision, item)
     policy = retry.policy_of(item.options)
     ended = Event(step=item.step, failure=failure, attempt=item.attempt, started_at=item.since)
     if fatal or item.stopping or not retry.may_retry(policy, item.attempt):
@@ -116,6 +117,7 @@ def hand_back(decision: Decision, item: stored.Item, *, started: bool, pause: fl
         message = f"worker {item.worker} shut down during attempt {item.attempt}"
         fail_attempt(decision, item, Failure(type="WorkerLost", message=message), fatal=True)
     else:
+        streams.reset(decision, item)
         item.attempt -= 1
         _wait_for_next_attempt(decision, item, pause)
 
@@ -196,6 +198,33 @@ class ReportOutcome(Command[bool]):
                     blocking.block(decision, worker, outcome.blocked)
             case _:
                 hand_back(decision, item, started=outcome.interrupted)
+        return True
+
+
+@dataclass(slots=True)
+class ReportChunks(Command[bool]):
+    """An attempt emitted chunks. False if it no longer counts. A repeat adds nothing."""
+
+    batch: Emission
+
+    def wants(self) -> Wanted:
+        return Wanted(steps={self.batch.step})
+
+    def apply(self, decision: Decision) -> bool:
+        batch = self.batch
+        item = running(decision, batch.step, batch.claim)
+        if item is None or batch.after != item.emitted:
+            return item is not None and batch.after < item.emitted
+        names = sorted({chunk.stream for chunk in batch.chunks}.union(item.streams))
+        if (error := streams.over_limit(decision, batch.chunks, len(names))) is not None:
+            steps.stop_attempt(decision, item, force=True)
+            failure = Failure(type=type(error).__name__, message=str(error))
+            fail_attempt(decision, item, failure, fatal=True)
+            return False
+        item.emitted += len(batch.chunks)
+        item.streams[:] = names
+        decision.run.put(item)
+        streams.append(decision, streams.source_of(item), batch.chunks)
         return True
 
 

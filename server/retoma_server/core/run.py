@@ -8,6 +8,7 @@ from math import inf
 from retoma.v1.history_pb2 import (
     REASON_DEADLINE,
     STATUS_COMPLETED,
+    Chunk,
     Event,
     Record,
     Start,
@@ -55,6 +56,7 @@ class Changes:
 
     __slots__ = (
         "added",
+        "chunks",
         "consumed_after",
         "dropped",
         "fresh_inputs",
@@ -85,6 +87,7 @@ class Changes:
         # By token: the step, and how the hook ended unless it is open.
         self.hooks: dict[str, tuple[int, str | None]] = {}
         self.generations: list[int] = []
+        self.chunks: list[Chunk] = []
 
 
 class Run:

@@ -20,6 +20,7 @@ from retoma_server.core import (
     retry,
     starting,
     steps,
+    streams,
 )
 from retoma_server.core.decision import Command, Decision
 from retoma_server.core.run import TURN, WAITS, Wanted
@@ -95,6 +96,8 @@ class ReportTurn(Command[bool]):
 
     def _over_limit(self, decision: Decision) -> LimitExceeded | None:
         state, limits, events = decision.state, decision.world.limits, self.turn.record.events
+        if self.turn.chunks and (error := streams.over_limit(decision, self.turn.chunks)):
+            return error
         remedy = "call continue_as_new to begin a fresh history"
         if state.records - state.first_record >= limits.history_records:
             size = state.records - state.first_record + 1
@@ -130,6 +133,8 @@ class ReportTurn(Command[bool]):
         state.turns += 1
         state.report = self.report
         state.now = at = record.at
+        if turn.chunks:
+            streams.append(decision, streams.WORKFLOW, turn.chunks)
         arguments = iter(turn.arguments)
         last = None
         for event in record.events:

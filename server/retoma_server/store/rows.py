@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from retoma.v1.storage_pb2 import Chunks
 from retoma_server.core.run import Run
 
 Row = tuple[Any, ...]
@@ -25,6 +26,7 @@ class Rows(NamedTuple):
     receipts: list[Row]
     hooks: list[Row]
     generations: list[Row]
+    chunks: list[Row]
 
 
 def rows_of(runs: Sequence[Run], version: int) -> Rows:
@@ -40,6 +42,7 @@ def rows_of(runs: Sequence[Run], version: int) -> Rows:
     receipts: list[Row] = []
     hooks: list[Row] = []
     generations: list[Row] = []
+    chunks: list[Row] = []
 
     # In key order, so that two servers lock the same runs in the same order.
     for run in sorted(runs, key=attrgetter("key")):
@@ -87,6 +90,8 @@ def rows_of(runs: Sequence[Run], version: int) -> Rows:
             hooks.append((key, step, state.namespace, token, ending))
         for until in changes.generations:
             generations.append((key, until))
+        if changes.chunks:
+            chunks.append((key, state.chunks, Chunks(chunks=changes.chunks).SerializeToString()))
     return Rows(
         new,
         old,
@@ -100,4 +105,5 @@ def rows_of(runs: Sequence[Run], version: int) -> Rows:
         receipts,
         hooks,
         generations,
+        chunks,
     )

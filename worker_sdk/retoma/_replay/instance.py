@@ -23,7 +23,7 @@ from retoma._replay.scopes import Scope, current_scope, tightest_scope
 from retoma._replay.script import Mismatch, Script, command_text, is_input
 from retoma._wire import body_of, pack
 from retoma.v1 import history_pb2 as history
-from retoma.v1.history_pb2 import Event, Failure, Kind, Options, Record, Start
+from retoma.v1.history_pb2 import Chunk, Event, Failure, Kind, Options, Record, Start
 from retoma.v1.worker_service_pb2 import Turn
 
 if TYPE_CHECKING:
@@ -302,7 +302,7 @@ class Instance:
 
     def issue(
         self,
-        kind: Kind,
+        kind: "Kind.ValueType",
         name: str,
         arguments: list[bytes] | None = None,
         options: Options | None = None,
@@ -366,7 +366,7 @@ class Instance:
     def elapsed(self) -> float:
         return self.now - self._began
 
-    def end(self, kind: Kind, arguments: list[bytes] | None = None, **fields: Any) -> None:
+    def end(self, kind: "Kind.ValueType", arguments: list[bytes] | None = None, **fields: Any) -> None:
         self.ended = True
         result = fields["payload"].json.encode() if "payload" in fields else None
         if (script := self._script) is not None:
@@ -400,6 +400,14 @@ class Instance:
             self.transcript[-1].events.add(kind=history.KIND_PATCH, name=name)
         return self._patches[name]
 
+    def emit(self, chunk: Chunk) -> None:
+        """A chunk commits with its turn, so replay has nothing to add."""
+        self.check_may_act()
+        if self._turn is not None and not self._catching_up:
+            self._turn_bytes += chunk.ByteSize()
+            if self._turn_bytes <= LARGEST_TURN:
+                self._turn.chunks.append(chunk)
+
     def reject(self, name: str, error: InvalidPayload) -> None:
         failure = Failure(type="InvalidPayload", message=clip(str(error), 2000))
         self._mark(kind=history.KIND_REJECTED, name=name, failure=failure)
@@ -427,7 +435,7 @@ class Instance:
     def _match(
         self,
         step: int,
-        kind: Kind,
+        kind: "Kind.ValueType",
         name: str,
         digest: bytes,
         seconds: float | None,
@@ -445,7 +453,7 @@ class Instance:
         return self._recorded
 
     def _transcribe(
-        self, kind: Kind, name: str, data: bytes | None, fields: dict[str, Any]
+        self, kind: "Kind.ValueType", name: str, data: bytes | None, fields: dict[str, Any]
     ) -> None:
         assert self.transcript is not None
         self.transcript[-1].events.add(

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
 from contextvars import Context
@@ -21,6 +22,7 @@ from retoma._failures import failure_of
 from retoma._payloads import Codec
 from retoma._replay.loop import WorkflowFault
 from retoma._wire import unpack
+from retoma._worker.outlet import Outlet
 from retoma._worker.reporter import Reporter
 from retoma._worker.runs import Runs, fault_failure
 from retoma._worker.threads import in_thread
@@ -51,6 +53,7 @@ class Attempt:
         "ended",
         "info",
         "key",
+        "outlet",
         "progress",
         "runner",
         "task",
@@ -63,6 +66,8 @@ class Attempt:
         self.info: ActivityInfo | None = None
         self.runner: asyncio.Task[None] | None = None
         self.alarm: asyncio.TimerHandle | None = None
+        # Made when it first emits.
+        self.outlet: Outlet | None = None
         self.ended = False
         # On the monotonic clock. `deadline` is set if it comes before the timeout.
         self.began = self.beat_at = 0.0
@@ -96,6 +101,7 @@ class Attempts:
         self._past: OrderedDict[Key, None] = OrderedDict()
         self._queued: deque[Attempt] = deque()
         self.runners: set[asyncio.Task[None]] = set()
+        self._outlet_lock = threading.Lock()
         self.running = 0
         self.draining = False
 
@@ -164,6 +170,7 @@ class Attempts:
             task.run_id,
             task.progress if task.HasField("progress") else None,
             partial(self._heartbeat, attempt),
+            partial(self._outlet_of, attempt),
         )
         self.running += 1
         runner = attempt.runner = self._loop.create_task(
@@ -186,7 +193,11 @@ class Attempts:
         if self._end(attempt):
             event = Event(kind=KIND_RESULT, step=task.step, claim=task.claim)
             event.payload.json = result  # type: ignore[assignment]
-            self._runs.finished(task.run, (event, partial(self._release, attempt.key)))
+            finished = event, partial(self._release, attempt.key)
+            if attempt.outlet is None:
+                self._runs.finished(task.run, finished)
+            else:
+                attempt.outlet.finish(partial(self._runs.finished, task.run, finished))
 
     async def _activity(self, task: Task) -> bytes:
         activity = self._activities[task.name]
@@ -237,6 +248,16 @@ class Attempts:
             attempt.progress = attempt.unsent = progress
             self._progressed()
 
+    def _outlet_of(self, attempt: Attempt) -> Outlet:
+        """Safe to call from another thread."""
+        with self._outlet_lock:
+            if attempt.outlet is None:
+                refused = partial(self._drop, attempt)
+                attempt.outlet = Outlet(attempt.task, self._reporter, self._loop, refused)
+                if attempt.ended:
+                    attempt.outlet.discard()
+            return attempt.outlet
+
     def _watch(self, attempt: Attempt, end: float) -> None:
         task, now = attempt.task, monotonic()
         limit = task.options.heartbeat_timeout
@@ -274,6 +295,8 @@ class Attempts:
         if attempt.info is not None and attempt.runner is not None:
             attempt.info.cancelled = True
             attempt.runner.cancel()
+        if attempt.outlet is not None:
+            attempt.outlet.discard()
         return True
 
     def _drop(self, attempt: Attempt) -> None:
@@ -287,7 +310,11 @@ class Attempts:
         if attempt.progress is not None:
             outcome.progress.json = attempt.progress.decode()
         report = Report(run=attempt.task.run, outcome=outcome)
-        self._reporter.send(report, partial(self._release, attempt.key))
+        send = partial(self._reporter.send, report, partial(self._release, attempt.key))
+        if attempt.outlet is None:
+            send()
+        else:
+            attempt.outlet.finish(send)
 
     def _release(self, key: Key, _accepted: bool = True) -> None:
         self._held.pop(key, None)

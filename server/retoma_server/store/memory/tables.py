@@ -38,6 +38,8 @@ class RunRow:
     history: dict[int, bytes] = field(default_factory=dict)
     items: dict[int, ItemRow] = field(default_factory=dict)
     inbox: dict[int, bytes] = field(default_factory=dict)
+    # (last offset, body), in order.
+    chunks: list[tuple[int, bytes]] = field(default_factory=list)
     # When each was written.
     receipts: dict[str, float] = field(default_factory=dict)
     generations: dict[int, float] = field(default_factory=dict)
@@ -94,6 +96,9 @@ class Tables:
         for key, number, body in rows.records:
             if key in runs:
                 runs[key].history[number] = body
+        for key, until, body in rows.chunks:
+            if key in runs:
+                runs[key].chunks.append((until, body))
         for key, step in rows.dropped:
             if key in runs:
                 runs[key].items.pop(step, None)

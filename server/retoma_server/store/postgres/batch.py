@@ -7,7 +7,7 @@ from retoma_server.core.run import Run
 from retoma_server.store.rows import rows_of
 
 # How many columns each table of `Rows` has.
-_WIDTHS = (12, 8, 2, 3, 2, 9, 3, 3, 3, 2, 5, 2)
+_WIDTHS = (12, 8, 2, 3, 2, 9, 3, 3, 3, 2, 5, 2, 3)
 
 
 def columns_of(runs: Sequence[Run], version: int) -> list[Sequence[Any]]:

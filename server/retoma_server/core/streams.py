@@ -1,0 +1,53 @@
+"""A run's streams: chunks that are committed with its decisions, and kept out of its history."""
+
+from collections.abc import Iterable, Sequence
+
+from retoma._errors import LimitExceeded
+from retoma.v1.history_pb2 import Chunk
+from retoma.v1.storage_pb2 import Item
+from retoma_server.core.decision import Decision
+
+WORKFLOW = "workflow"
+# An attempt's item lists the streams that it has emitted to, and must stay small.
+MOST_STREAMS_PER_ATTEMPT = 100
+
+
+def over_limit(
+    decision: Decision, chunks: Sequence[Chunk], streams: int = 0
+) -> LimitExceeded | None:
+    state, limit = decision.state, decision.world.limits.stream_bytes
+    if (size := state.stream_bytes + sum(chunk.ByteSize() for chunk in chunks)) > limit:
+        return LimitExceeded(
+            f"the streams of run {state.id!r} would hold {size:,} bytes, and the limit is "
+            f"{limit:,}: emit less, or spread the work over several runs"
+        )
+    if streams > MOST_STREAMS_PER_ATTEMPT:
+        return LimitExceeded(
+            f"one attempt emitted to {streams:,} streams, and the limit is "
+            f"{MOST_STREAMS_PER_ATTEMPT}: use fewer, and put what tells them apart in the value"
+        )
+    return None
+
+
+def source_of(item: Item) -> str:
+    """Claims never repeat within a run, whereas steps and attempts may."""
+    return f"{item.name}#{item.claim}"
+
+
+def append(decision: Decision, source: str, chunks: Iterable[Chunk]) -> None:
+    for chunk in chunks:
+        decision.state.stream_bytes += chunk.ByteSize()
+        _add(decision, Chunk(stream=chunk.stream, value=chunk.value, source=source))
+
+
+def reset(decision: Decision, item: Item) -> None:
+    """Withdraw what the item's attempt has emitted. The caller stores or drops the item."""
+    for stream in item.streams:
+        _add(decision, Chunk(stream=stream, source=source_of(item), reset=True))
+    item.ClearField("streams")
+    item.emitted = 0
+
+
+def _add(decision: Decision, chunk: Chunk) -> None:
+    decision.run.change().chunks.append(chunk)
+    chunk.offset = decision.state.chunks = decision.state.chunks + 1

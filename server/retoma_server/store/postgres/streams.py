@@ -1,0 +1,17 @@
+"""Finding a run's chunks."""
+
+from collections.abc import Collection
+
+from retoma_server.store.postgres.database import Database
+from retoma_server.store.streams import PAGE_BATCHES, PAGE_BYTES
+
+
+class PostgresStreams:
+    def __init__(self, database: Database) -> None:
+        self._fetch = database.fetch
+
+    async def read(self, key: bytes, after: int) -> list[bytes]:
+        return [row[0] for row in await self._fetch("chunks", key, after, PAGE_BATCHES, PAGE_BYTES)]
+
+    async def ends(self, keys: Collection[bytes]) -> dict[bytes, int]:
+        return {row[0]: row[1] for row in await self._fetch("chunk_ends", list(keys))}

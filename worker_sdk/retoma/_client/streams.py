@@ -1,0 +1,57 @@
+"""Reading a run's stream, through any number of broken connections."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from retoma._client.connection import Backoff, Connection
+from retoma._errors import Unavailable
+from retoma._payloads import Codec
+from retoma._wire import body_of
+from retoma.v1 import history_pb2 as history
+from retoma.v1.run_service_pb2 import StreamPage, StreamRequest
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk(Generic[T]):
+    # Pass it as `after=` to go on from here.
+    offset: int
+    # None in a reset.
+    value: T
+    # `"workflow"`, or a name for the one attempt that emitted it.
+    source: str
+    # Withdraws every earlier chunk of this `source`.
+    reset: bool = False
+
+
+def chunk_of(chunk: history.Chunk, codec: Codec, run_id: str) -> Chunk[Any]:
+    what = f"chunk {chunk.offset} of run {run_id!r}"
+    value = None if chunk.reset else codec.decode(body_of(chunk.value), what)
+    return Chunk(chunk.offset, value, chunk.source, chunk.reset)
+
+
+async def pages_of(
+    connection: Connection, request: StreamRequest
+) -> AsyncGenerator[StreamPage, None]:
+    """Up to the page with the outcome. After an outage, it goes on from its last chunk."""
+
+    async def connect() -> AsyncGenerator[StreamPage, None]:
+        pages = connection.transport.stream("Stream", request)
+        if await anext(pages, None) is None:
+            raise Unavailable("the server closed the stream")
+        return pages
+
+    while True:
+        async with aclosing(await connection.repeat(connect, forever=True)) as pages:
+            try:
+                async for page in pages:
+                    yield page
+                    if page.HasField("outcome"):
+                        return
+                    request.after = page.chunks[-1].offset if page.chunks else request.after
+            except Unavailable:
+                pass
+        await Backoff().wait()
