@@ -3,8 +3,8 @@
 from retoma._activities import Activity, activity, step
 from retoma._client.client import Client
 from retoma._client.run import Run
-from retoma._client.sync import SyncClient, SyncRun
 from retoma._client.streams import Chunk
+from retoma._client.sync import SyncClient, SyncRun
 from retoma._client.views import Approval, RunDescription, RunStatus, RunSummary
 from retoma._context import activity_info, heartbeat
 from retoma._emit import emit, emit_sync
@@ -31,6 +31,7 @@ from retoma._errors import (
     Unauthenticated,
     Unavailable,
 )
+from retoma._events import wait_for_event
 from retoma._inside import (
     condition,
     continue_as_new,
@@ -44,6 +45,7 @@ from retoma._inside import (
     sleep,
     uuid4,
 )
+from retoma._limits import Concurrency, Rate
 from retoma._resources import resource
 from retoma._retry import Retry
 from retoma._signals import Hook, Query, Signal
@@ -53,11 +55,12 @@ from retoma._workflows import Child, Workflow, other_run, workflow
 __all__ = [
     "Activity",
     "ActivityError",
-    "Child",
     "Approval",
+    "Child",
     "ChildError",
     "Chunk",
     "Client",
+    "Concurrency",
     "DeadlineExceeded",
     "FatalError",
     "Hook",
@@ -70,6 +73,7 @@ __all__ = [
     "PermissionDenied",
     "Query",
     "QueryFailed",
+    "Rate",
     "RetomaError",
     "Retry",
     "RetryableError",
@@ -108,5 +112,6 @@ __all__ = [
     "sleep",
     "step",
     "uuid4",
+    "wait_for_event",
     "workflow",
 ]

@@ -3,13 +3,14 @@
 import asyncio
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 from uuid import uuid4
 
 from retoma._context import ActivityInfo, current_activity, running_instance
 from retoma._durations import Duration, seconds
 from retoma._errors import ActivityError, InvalidArgument
+from retoma._limits import Concurrency, Limits, Rate, checked_limits, with_limits
 from retoma._names import check_name
 from retoma._payloads import Codec, Signature, codec_for
 from retoma._replay.steps import run_step
@@ -25,6 +26,7 @@ class AttemptSettings(TypedDict, total=False):
     heartbeat_timeout: Duration | None
     retry: Retry
     cancellable: bool
+    limits: Iterable[Concurrency | Rate]
 
 
 class ActivitySettings(AttemptSettings, total=False):
@@ -50,7 +52,7 @@ def _with(base: Options | None, settings: dict[str, Any]) -> Options | None:
             options.retry.CopyFrom(policy_of(value))
         elif name == "retry":
             raise InvalidArgument(f"retry is {value!r}: write retry=Retry(attempts=3)")
-        else:
+        elif name != "limits":
             raise TypeError(f"an activity has no option {name!r}")
     return options if options.ByteSize() else None
 
@@ -59,13 +61,19 @@ class Activity(Generic[P, R]):
     """A function whose calls from a workflow are retried and recorded. Always awaited."""
 
     def __init__(
-        self, fn: Callable[P, Any], name: str, options: Options | None, signature: Signature
+        self,
+        fn: Callable[P, Any],
+        name: str,
+        options: Options | None,
+        signature: Signature,
+        limits: Limits = (),
     ) -> None:
         functools.update_wrapper(self, fn)
         self.fn = fn
         self.name = name
         self._options = options
         self._signature = signature
+        self._limits = limits
         self._result = f"the result of {name}"
         self._is_async = is_async(fn)
 
@@ -81,9 +89,9 @@ class Activity(Generic[P, R]):
     ) -> "Activity[P, R]":
         """The same activity, with these settings instead."""
         key = {} if idempotency_key is None else {"idempotency_key": idempotency_key}
-        return Activity(
-            self.fn, self.name, _with(self._options, {**settings, **key}), self._signature
-        )
+        options = _with(self._options, {**settings, **key})
+        limits = checked_limits(settings.get("limits", self._limits))
+        return Activity(self.fn, self.name, options, self._signature, limits)
 
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         instance = running_instance()
@@ -91,18 +99,28 @@ class Activity(Generic[P, R]):
             call = functools.partial(self.fn, *args, **kwargs)
             return cast(R, await _run_once(self.name, self._options, call))
         arguments = self._signature.encode_args(args, kwargs)
-        step = instance.issue(KIND_ACTIVITY, self.name, arguments, self._options)
-        shielded = self._options is not None and self._options.shielded
+        options = self._options
+        if self._limits:
+            options = with_limits(options, self._limits, *self._in_full(args, kwargs))
+        step = instance.issue(KIND_ACTIVITY, self.name, arguments, options)
+        shielded = options is not None and options.shielded
         result = self._signature.result
         return cast(
             R, await run_step(instance, step, result, self._result, ActivityError, shielded)
         )
 
+    def _in_full(self, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """By position and with defaults, so that a limit's functions may name them as they like."""
+        bound = inspect.signature(self.fn).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+
 
 class _Decorator:
-    def __init__(self, name: str | None, options: Options | None) -> None:
+    def __init__(self, name: str | None, settings: dict[str, Any]) -> None:
         self._name = name
-        self._options = options
+        self._options = _with(None, settings)
+        self._limits = checked_limits(settings.get("limits", ()))
 
     @overload
     def __call__(self, fn: Callable[P, Coroutine[Any, Any, R]]) -> Activity[P, R]: ...
@@ -114,7 +132,7 @@ class _Decorator:
         name = check_name(self._name or getattr(fn, "__name__", ""), "the activity's name")
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise InvalidArgument(f"activity {name} is a generator: return a value, or use emit()")
-        return Activity(fn, name, self._options, Signature(fn, name))
+        return Activity(fn, name, self._options, Signature(fn, name), self._limits)
 
 
 @overload
@@ -125,7 +143,7 @@ def activity(fn: Callable[P, R], /) -> Activity[P, R]: ...
 def activity(*, name: str | None = None, **settings: Unpack[ActivitySettings]) -> _Decorator: ...
 def activity(fn: Any = None, /, *, name: str | None = None, **settings: Any) -> Any:
     """Mark a function as an activity: `async def`, or plain `def` to run on a thread."""
-    decorator = _Decorator(name, _with(None, settings))
+    decorator = _Decorator(name, settings)
     return decorator if fn is None else decorator(fn)
 
 
@@ -158,6 +176,8 @@ async def step(name: str, fn: Callable[[], Any], *, result: Any = ..., **setting
             fn.close()
         raise InvalidArgument(f"step {name!r} needs a function to call: write `lambda: work(...)`")
     options = _with(None, settings) if settings else None
+    if limits := checked_limits(settings.get("limits", ())):
+        options = with_limits(options, limits, (), {})
     codec = _result_codec(fn, name) if result is ... else codec_for(result)
     if (instance := running_instance()) is None:
         return await _run_once(name, options, fn)

@@ -29,7 +29,11 @@ def explain(
         return f"Blocked: {state.blocked.message}"
     stopping = f"Stopping, because {state.cancel.message}. " if state.cancel_stage else ""
     for item in items:
-        if (item.step == TURN or item.home) and item.lane and (why := _unserved(engine, item.lane)):
+        if (
+            (item.step == TURN or item.home)
+            and item.lane
+            and (why := _unserved(engine, item.home or item.lane))
+        ):
             return stopping + why
     asked = [item for item in items if item.kind == stored.ITEM_KIND_WAITS]
     timeouts = {wait.until for item in asked for wait in item.waits}
@@ -72,12 +76,13 @@ def _phrases(item: stored.Item, now: float) -> list[str]:
         case stored.ITEM_KIND_ACTIVITY | stored.ITEM_KIND_INLINE:
             if item.worker:
                 return [f"attempt {item.attempt} of {item.name} to finish"]
+            if item.lane and item.lane == item.gate:
+                names = " and ".join(repr(limit.name) for limit in item.options.limits)
+                return [f"room for {item.name} under the limit {names}"]
             if item.lane:
                 return [f"a free worker for {item.name}"]
-            last = item.last_failure.type
-            return [
-                f"attempt {item.attempt + 1} of {item.name}{last and f' after {last}'}{left(item.due)}"
-            ]
+            after = item.last_failure.type and f" after {item.last_failure.type}"
+            return [f"attempt {item.attempt + 1} of {item.name}{after}{left(item.due)}"]
     return []
 
 

@@ -8,10 +8,12 @@ from retoma._methods import METHODS
 from retoma._names import check_namespace
 from retoma_server.api.approvals import Approvals
 from retoma_server.api.authentication import Authenticator
+from retoma_server.api.builds import Builds
 from retoma_server.api.caller import DEFAULT_NAMESPACE, Caller
 from retoma_server.api.channels import CallChannel, Channel, ReportChannel
 from retoma_server.api.checks import Checks
 from retoma_server.api.deleting import Deleting
+from retoma_server.api.publishing import Publishing
 from retoma_server.api.queries import Queries
 from retoma_server.api.queues import Queues
 from retoma_server.api.reading import Reading
@@ -34,10 +36,12 @@ class Api:
         parts = (
             Starting(engine, checks),
             Steering(engine, checks),
+            Publishing(engine, checks),
             Reading(engine, checks),
             Deleting(engine, checks),
             Approvals(engine, checks),
             Queues(engine),
+            Builds(engine),
             Streaming(engine, checks),
             Workers(engine, checks),
             self._queries,

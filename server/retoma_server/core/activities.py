@@ -14,7 +14,7 @@ from retoma.v1.history_pb2 import (
     Payload,
 )
 from retoma.v1.worker_service_pb2 import Emission, Held, Outcome
-from retoma_server.core import blocking, cancel, lanes, placement, retry, steps, streams
+from retoma_server.core import blocking, cancel, gates, lanes, oversize, placement, retry, steps, streams
 from retoma_server.core.decision import Command, Decision
 from retoma_server.core.run import Wanted
 
@@ -36,6 +36,8 @@ def schedule(decision: Decision, command: Event, arguments: bytes | None) -> Non
         item.kind, item.home = stored.ITEM_KIND_INLINE, lanes.of_code(lanes.INLINE, state)
     else:
         item.kind, item.home = stored.ITEM_KIND_ACTIVITY, _lane(decision, queue, command.name)
+    if command.HasField("options") and command.options.limits:
+        item.gate = gates.gate_of(item)
     deadline, expiry = steps.budget_of(decision, command)
     if expiry is not None:
         if deadline <= decision.now:
@@ -68,6 +70,8 @@ def running(decision: Decision, step: int, claim: int) -> stored.Item | None:
 
 
 def succeed(decision: Decision, item: stored.Item, result: Payload) -> None:
+    if _refuses(decision, item, result, "result"):
+        return
     decision.run.drop(item.step)
     decision.enqueue(
         Event(
@@ -79,6 +83,15 @@ def succeed(decision: Decision, item: stored.Item, result: Payload) -> None:
         )
     )
     cancel.attempt_ended(decision, item)
+
+
+def _refuses(decision: Decision, item: stored.Item, payload: Payload, what: str) -> bool:
+    """A payload over the limit fails the step for good: another attempt would repeat its effect."""
+    limit = decision.world.limits.payload_bytes
+    if (error := oversize.check(payload, f"the {what} of {item.name}", limit)) is not None:
+        failure = Failure(type=type(error).__name__, message=str(error))
+        fail_attempt(decision, item, failure, fatal=True)
+    return error is not None
 
 
 def fail_attempt(
@@ -182,6 +195,8 @@ class ReportOutcome(Command[bool]):
         if item is None:
             return False
         if outcome.HasField("progress"):
+            if _refuses(decision, item, outcome.progress, "progress"):
+                return True
             item.progress.CopyFrom(outcome.progress)
         match outcome.WhichOneof("end"):
             case "result":
@@ -242,6 +257,9 @@ class Heartbeat(Command[None]):
         if item is None:
             return
         if self.held.HasField("progress"):
+            if _refuses(decision, item, self.held.progress, "progress"):
+                steps.stop_attempt(decision, item, force=True)
+                return
             item.progress.CopyFrom(self.held.progress)
             decision.run.put(item)
         if self.held.silent:

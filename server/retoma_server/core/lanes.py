@@ -12,6 +12,9 @@ SEPARATOR = "\x1f"
 TURN = "w"
 INLINE = "s"
 ACTIVITY = "a"
+# Attempts that wait for their limits, and waits for events.
+GATE = "g"
+EVENT = "e"
 
 
 def lane(kind: str, namespace: str, queue: str, name: str, build: str = "") -> str:

@@ -19,11 +19,17 @@ UNBLOCK_PAUSES = (0.05, 1.0, 5.0, 15.0, 60.0)
 def hand_out(decision: Decision) -> None:
     """End a decision by placing the attempts that it made ready, and a turn if one is needed."""
     run, state = decision.run, decision.state
-    for step in decision.offers:
+    for position, step in enumerate(decision.offers):
         item = run.items.get(step)
-        if item is not None and not item.worker and not _start_attempt(decision, item):
-            item.lane, item.since, item.due = item.home, decision.now, item.deadline
-            run.put(item)
+        if item is None or item.worker:
+            continue
+        if item.gate:
+            item.claim = decision.new_claim()  # its permits are tied to this
+        elif _start_attempt(decision, item):
+            continue
+        item.lane, item.due = item.gate or item.home, item.deadline
+        item.since = decision.now + position * 1e-6  # lanes are served in this order
+        run.put(item)
     if (
         (state.accepted > state.consumed or not state.turns)
         and TURN not in run.items
@@ -113,7 +119,8 @@ def _start_attempt(decision: Decision, item: Item, *, queued: bool = False) -> b
     if worker is None:
         return False
     item.worker, item.lane, item.since = worker, "", decision.now
-    item.claim = decision.new_claim()
+    if not item.gate:
+        item.claim = decision.new_claim()
     item.attempt += 1
     item.due = attempt_due(item, decision.now + timeout_of(item.options) + TIMEOUT_GRACE)
     run.put(item)
@@ -174,6 +181,28 @@ class Claim(Command[bool]):
         if item.kind != ITEM_KIND_INLINE:
             decision.run.input_of(self.step)
         return item.lane == item.home and _start_attempt(decision, item, queued=True)
+
+
+@dataclass(slots=True)
+class Admit(Command[bool]):
+    """An attempt that waits at its gate has its permits."""
+
+    step: int
+    claim: int
+
+    def wants(self) -> Wanted:
+        return Wanted(steps={self.step})
+
+    def apply(self, decision: Decision) -> bool:
+        item = decision.run.item(self.step)
+        if item is None or item.claim != self.claim or item.lane != item.gate:
+            return False
+        if item.kind != ITEM_KIND_INLINE:
+            decision.run.input_of(self.step)
+        if not _start_attempt(decision, item, queued=True):
+            item.lane, item.since = item.home, decision.now
+            decision.run.put(item)
+        return True
 
 
 @dataclass(slots=True)

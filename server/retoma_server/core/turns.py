@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from retoma._errors import LimitExceeded
+from retoma._errors import LimitExceeded, RetomaError
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import Event, Record
@@ -14,8 +14,10 @@ from retoma_server.core import (
     cancel,
     children,
     ending,
+    events,
     hooks,
     lanes,
+    oversize,
     placement,
     retry,
     starting,
@@ -23,9 +25,9 @@ from retoma_server.core import (
     streams,
 )
 from retoma_server.core.decision import Command, Decision
+from retoma_server.core.oversize import WITH_ARGUMENTS
 from retoma_server.core.run import TURN, WAITS, Wanted
 
-_WITH_ARGUMENTS = frozenset({history.KIND_ACTIVITY, history.KIND_CHILD, history.KIND_SEND_SIGNAL})
 _UNSEEN = (stored.CANCEL_STAGE_HELD, stored.CANCEL_STAGE_IN_INBOX)
 
 
@@ -36,6 +38,8 @@ class ReportTurn(Command[bool]):
     worker: str
     report: int
     turn: Turn
+    # It came in a message so large that a payload may be over the limit.
+    large: bool = False
     # Hook tokens of this turn that a commit found other runs to own.
     taken: dict[str, str] | None = None
 
@@ -44,11 +48,11 @@ class ReportTurn(Command[bool]):
         self.taken = {token: owner for token, owner in taken.items() if token in asked} or None
 
     def wants(self) -> Wanted:
-        events = self.turn.record.events
+        listed = self.turn.record.events
         return Wanted(
-            steps={event.scope or event.step for event in events if event.scope or event.claim}
-            | {event.step for event in events if event.kind == history.KIND_WITHDRAW},
-            whole=any(history.KIND_COMPLETE <= e.kind <= history.KIND_CONTINUE for e in events),
+            steps={event.scope or event.step for event in listed if event.scope or event.claim}
+            | {event.step for event in listed if event.kind == history.KIND_WITHDRAW},
+            whole=any(history.KIND_COMPLETE <= e.kind <= history.KIND_CONTINUE for e in listed),
         )
 
     def apply(self, decision: Decision) -> bool:
@@ -80,6 +84,8 @@ class ReportTurn(Command[bool]):
         state, record = decision.state, self.turn.record
         if record.turn != state.turns + 1 or self.taken:
             return False
+        if self.large and oversize.in_results(self.turn, decision.world.limits.payload_bytes):
+            return False
         consumed = state.consumed
         for event in record.events:
             if event.number:
@@ -95,7 +101,7 @@ class ReportTurn(Command[bool]):
         return True
 
     def _over_limit(self, decision: Decision) -> LimitExceeded | None:
-        state, limits, events = decision.state, decision.world.limits, self.turn.record.events
+        state, limits, listed = decision.state, decision.world.limits, self.turn.record.events
         if self.turn.chunks and (error := streams.over_limit(decision, self.turn.chunks)):
             return error
         remedy = "call continue_as_new to begin a fresh history"
@@ -104,10 +110,10 @@ class ReportTurn(Command[bool]):
             limit, what = limits.history_records, "records of history"
         elif state.history_bytes > limits.history_bytes:
             size, limit, what = state.history_bytes, limits.history_bytes, "bytes of history"
-        elif state.item_count + len(events) > limits.pending_steps:
+        elif state.item_count + len(listed) > limits.pending_steps:
             size = sum(item.step > 0 for item in decision.run.all_items())
-            size += sum(history.KIND_ACTIVITY <= e.kind < history.KIND_COMPLETE for e in events)
-            size -= sum(bool(e.claim) or e.kind == history.KIND_WITHDRAW for e in events)
+            size += sum(history.KIND_ACTIVITY <= e.kind < history.KIND_COMPLETE for e in listed)
+            size -= sum(bool(e.claim) or e.kind == history.KIND_WITHDRAW for e in listed)
             limit, what = limits.pending_steps, "pending steps"
             remedy = "start them in batches, or spread them over children"
             if size <= limit:
@@ -142,7 +148,7 @@ class ReportTurn(Command[bool]):
             if kind < history.KIND_ACTIVITY:
                 _consume(decision, event, at)
             elif kind < history.KIND_COMPLETE:
-                _issue(decision, event, next(arguments) if kind in _WITH_ARGUMENTS else None, at)
+                _issue(decision, event, next(arguments) if kind in WITH_ARGUMENTS else None, at)
             elif kind <= history.KIND_CONTINUE:
                 last = event
             elif kind == history.KIND_WITHDRAW:
@@ -194,6 +200,8 @@ def _issue(decision: Decision, command: Event, arguments: bytes | None, at: floa
         children.start_child(decision, command, arguments or b"", at)
     elif kind == history.KIND_HOOK:
         hooks.open_hook(decision, command, at)
+    elif kind == history.KIND_WAIT_EVENT:
+        events.wait(decision, command, at)
     elif kind in (history.KIND_SEND_SIGNAL, history.KIND_SEND_CANCEL):
         children.send(decision, command, arguments)
 
@@ -232,7 +240,7 @@ def _finish(decision: Decision, turn: Turn, last: Event, arguments: Iterator[byt
         last.ClearField("failure")
 
 
-def _fail(decision: Decision, error: LimitExceeded) -> None:
+def _fail(decision: Decision, error: RetomaError) -> None:
     if decision.state.cancel_stage:
         ending.end_cancelled(decision, str(error))
     else:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 
 from retoma._errors import RetomaError, RunExists, RunNotFound, Unavailable
 from retoma.v1.storage_pb2 import Message
@@ -11,6 +12,7 @@ from retoma_server.core.cancel import Cancel
 from retoma_server.core.decision import Command
 from retoma_server.core.starting import Create
 from retoma_server.engine.committer import Committer, Job
+from retoma_server.engine.events import Events
 from retoma_server.engine.tasks import RETRY_PAUSE, Tasks
 from retoma_server.store.base import RunStore
 
@@ -20,16 +22,17 @@ _DELETE_PAUSE = 0.05
 
 
 class Courier:
-    def __init__(self, store: RunStore, committer: Committer, tasks: Tasks) -> None:
+    def __init__(self, store: RunStore, committer: Committer, tasks: Tasks, events: Events) -> None:
         self._store = store
         self._committer = committer
         self._tasks = tasks
+        self._events = events
         self._routes: dict[tuple[bytes, str], deque[tuple[int, Message]]] = {}
         self._known: set[tuple[bytes, int]] = set()
         self._delivered: list[tuple[bytes, int]] = []
 
     def start(self) -> None:
-        self._delete_soon = self._tasks.when(self._delete)
+        self._delete_soon = self._tasks.when(self._delete, chore=True)
 
     @property
     def busy(self) -> bool:
@@ -68,6 +71,10 @@ class Courier:
             self._known.difference_update((sender, number) for number, _ in queue)
 
     async def _deliver(self, sender: bytes, number: int, message: Message) -> None:
+        if message.HasField("look_back"):
+            with suppress(RunNotFound):
+                await self._events.look_back(sender, message)
+            return
         refusal = None
         try:
             await self._apply(sender, number, message)

@@ -23,7 +23,9 @@ _SCAN_LIMIT = 500
 _RESERVATION = 0.5
 # As for timers, scans resume near the lane's head, and now and then from the beginning.
 _OVERLAP = 2.0
-_FULL_SCAN_EVERY = 30
+_FULL_SCAN_EVERY = 30.0
+# Sooner with peers: a head may have passed rows that another server reserved and never claimed.
+_SHARED_FULL_SCAN_EVERY = 5.0
 # Room that has been taken for this long is checked against the database.
 _AUDIT_AFTER = 3.0
 
@@ -39,7 +41,11 @@ class Dispatcher:
         self._backlog: set[str] = set()
         self._unscanned: set[str] = set()
         self._heads: dict[str, float] = {}
-        self._probes = 0
+        # Lanes with rows that this server reserved and left, and when those can be seen again.
+        self._left_until: dict[str, float] = {}
+        self._heads_since = monotonic()
+        # Whether mail reaches a worker that polls another server at once.
+        self.hinted = False
 
     def start(self, tasks: Tasks, committer: Committer) -> None:
         self._committer = committer
@@ -64,6 +70,7 @@ class Dispatcher:
                 self._backlog.discard(lane)
                 self._unscanned.discard(lane)
                 self._heads.pop(lane, None)
+                self._left_until.pop(lane, None)
 
     def serving(self, lane: str) -> list[Session]:
         return [session for session in self._by_lane.get(lane, ()) if session.usable]
@@ -92,7 +99,7 @@ class Dispatcher:
             ):
                 session.take(run, step)
                 return prefer
-        elif turn and prefer and session is None and self._polls_elsewhere(prefer, lane):
+        elif turn and prefer and session is None and self.hinted and self._live(prefer, lane):
             return prefer
         if not may_pass:
             return None
@@ -104,11 +111,18 @@ class Dispatcher:
             if room > 0 and (best is None or score > most) and session.id not in avoid:
                 best, most = (session, score) if session.usable else (best, most)
         if best is None:
-            return None
+            return self._untried_elsewhere(lane, avoid) if avoid else None
         best.take(run, step)
         return best.id
 
-    def _polls_elsewhere(self, worker: str, lane: str) -> bool:
+    def _untried_elsewhere(self, lane: str, avoid: Container[str]) -> str | None:
+        """For a blocked run: the code that fits it may be polling another server."""
+        for worker in self._directory.workers:
+            if worker not in avoid and worker not in self.sessions and self._live(worker, lane):
+                return worker
+        return None
+
+    def _live(self, worker: str, lane: str) -> bool:
         known = self._directory.workers.get(worker)
         return (
             bool(self._directory.peers)
@@ -133,13 +147,14 @@ class Dispatcher:
 
     def probe(self) -> None:
         """Look in every lane, in case a hint was lost."""
-        self._probes += 1
-        if not self._probes % _FULL_SCAN_EVERY:
-            self._heads.clear()
+        every = _SHARED_FULL_SCAN_EVERY if self._directory.peers else _FULL_SCAN_EVERY
+        if monotonic() - self._heads_since > every:
+            self._heads_since = monotonic()
+            self._heads = {}
         self.queued_in(self._by_lane, certain=False)
 
     async def audit(self) -> None:
-        """Forget sessions whose lease is over, and free room taken by work that ended unreported."""
+        """Forget sessions whose lease is over, and free room that ended work still takes."""
         for worker in self.sessions.keys() - self._directory.workers.keys():
             self.close(worker)
         old = monotonic() - _AUDIT_AFTER
@@ -153,19 +168,19 @@ class Dispatcher:
                 if current.get(item) == at:
                     (session.take if item in held else session.release)(*item)
 
-    def _room_in(self, lane: str) -> int:
+    def room_in(self, lane: str) -> int:
         turns = lane.startswith(lanes.TURN)
         return min(_SCAN_LIMIT, sum(max(0, s.room(turns=turns)) for s in self.serving(lane)))
 
     async def _scan(self) -> None:
         rooms = {
-            lane: room for lane in self._backlog | self._unscanned if (room := self._room_in(lane))
+            lane: room for lane in self._backlog | self._unscanned if (room := self.room_in(lane))
         }
         if not rooms:
             return
         self._unscanned -= rooms.keys()
-        began = self._clock.now()
-        asked = [(lane, self._heads.get(lane, 0.0), room) for lane, room in rooms.items()]
+        began, asked_at, heads = self._clock.now(), monotonic(), self._heads
+        asked = [(lane, heads.get(lane, 0.0), room) for lane, room in rooms.items()]
         try:
             rows = await self._store.queued(asked, _RESERVATION if self._directory.peers else 0)
         except BaseException:
@@ -177,8 +192,14 @@ class Dispatcher:
         for row in rows:
             found.get(row.lane, []).append(row)
         for lane, items in found.items():
-            self._heads[lane] = (items[0].since if items else began) - _OVERLAP
-            if len(items) == rooms[lane] or not claimed.issuperset(items):
+            # While rows are hidden by this server's own reservation, the head must not pass them.
+            hidden = asked_at < self._left_until.get(lane, 0.0)
+            if not hidden:
+                heads[lane] = min(items[0].since if items else began, began) - _OVERLAP
+            left = not claimed.issuperset(items)
+            if left and self._directory.peers:
+                self._left_until[lane] = monotonic() + _RESERVATION
+            if len(items) == rooms[lane] or left:
                 self._backlog.add(lane)
             elif lane not in self._unscanned:
                 self._backlog.discard(lane)

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from secrets import token_hex
-from typing import TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 from retoma._clock import Clock
 from retoma._errors import Overloaded, RetomaError, RunNotFound, Unavailable
@@ -15,6 +15,7 @@ from retoma.v1.history_pb2 import Status
 from retoma.v1.storage_pb2 import Hints, Mail, Message
 from retoma.v1.worker_service_pb2 import Activation, Stop, Task
 from retoma_server import keys
+from retoma_server.core import lanes
 from retoma_server.core.attachments import Attach
 from retoma_server.core.decision import Command, Decision
 from retoma_server.core.leases import TakeBack
@@ -27,7 +28,9 @@ from retoma_server.engine.config import Config
 from retoma_server.engine.courier import Courier
 from retoma_server.engine.directory import Directory
 from retoma_server.engine.dispatch import Dispatcher
+from retoma_server.engine.events import Events
 from retoma_server.engine.followers import Followers
+from retoma_server.engine.gates import Gatekeeper
 from retoma_server.engine.hints import HintSender
 from retoma_server.engine.metrics import Metrics
 from retoma_server.engine.outcomes import Outcomes
@@ -40,16 +43,33 @@ T = TypeVar("T")
 
 # How often to look for other servers' work when their hints cannot be heard.
 _DEAF_POLL = 0.1
+# How long a stopping server waits for what it has accepted to be committed.
+_DRAIN_LIMIT = 10.0
+_STOPPING = "the server is shutting down: call another, or try again shortly"
+_CUT_OFF = "the server has lost its database: call another, or try again shortly"
 # An ended member is swept for this many leases: a server that has not heard may still give it work.
 _SWEPT_LEASES = 5
+_SURVEY_PULSES = 10
+
+
+class Timed(Protocol):
+    """A part that acts when a time comes. Those in `Engine.timed` work when time is skipped."""
+
+    async def next_due(self) -> float:
+        """The earliest time at which it has something to do, or infinity."""
+
+    async def catch_up(self) -> None:
+        """The clock has jumped."""
 
 
 class Engine:
-    def __init__(self, store: Store, config: Config | None = None) -> None:
+    def __init__(
+        self, store: Store, config: Config | None = None, clock: Clock | None = None
+    ) -> None:
         self.store = store
         self.config = config = config or Config()
         self.id = f"{socket.gethostname()}-{os.getpid()}-{token_hex(4)}"
-        self.clock = Clock()
+        self.clock = clock or Clock()
         self.tasks = Tasks()
         self.metrics = Metrics()
         self.cache = RunCache(config.cache_size)
@@ -58,13 +78,20 @@ class Engine:
         self.dispatcher = Dispatcher(store.runs, self.clock, self.directory)
         self.committer = Committer(store.runs, self.clock, self.cache, self, self)
         self.timers = Timers(store.runs, self.clock, self.committer, self.directory)
-        self.courier = Courier(store.runs, self.committer, self.tasks)
+        self.events = Events(store.events, self.committer)
+        self.courier = Courier(store.runs, self.committer, self.tasks, self.events)
         self.outcomes = Outcomes(store.runs)
         self.hints = HintSender(store, self.directory)
+        self.gates = Gatekeeper(
+            store.permits, self.clock, self.committer, self.dispatcher, self.hints
+        )
         self.followers = Followers(store.streams, self.hints)
+        self.timed: list[Timed] = [self.timers]
         # Called after each commit that changes a run, and for each hint from another server.
         self.on_change: list[Callable[[Run, Changes], None]] = []
         self.on_hints: list[Callable[[Hints], None]] = []
+        # Called often while other servers are at work and their hints cannot be heard.
+        self.on_deaf: list[Callable[[], None]] = []
         # The callers who wait here for runs that care, by call number.
         self.attached: dict[int, tuple[bytes, Attach]] = {}
         # A stopping server's callers have not left: they are about to call another.
@@ -84,6 +111,7 @@ class Engine:
         self.outcomes.start(tasks)
         self.followers.start(tasks)
         self.hints.start(tasks)
+        self.gates.start(tasks)
         self._refresh_soon = tasks.when(self.refresh)
         self._sweep_soon = tasks.when(self._sweep)
         await self.catalog.refresh()
@@ -92,6 +120,8 @@ class Engine:
         tasks.every(pulse, self._pulse)
         tasks.every(pulse, self.timers.scan)
         tasks.every(pulse, self._mend)
+        tasks.every(pulse, self.gates.pulse)
+        tasks.every(2 * pulse, lambda: self.events.recover(self.clock.now()))
 
     async def stop(self) -> None:
         self.stopping = True
@@ -111,8 +141,22 @@ class Engine:
         job = Job(key, command, namespace=namespace, size=size)
         return cast("asyncio.Future[T]", self.committer.apply(job))
 
+    def check_staying(self) -> None:
+        if self.stopping:
+            raise Unavailable(_STOPPING)
+
+    @property
+    def cut_off(self) -> bool:
+        """This server has lost the database, and the others may not have."""
+        return self._outage and bool(self.directory.peers)
+
+    def check_connected(self) -> None:
+        if self.cut_off:
+            raise Unavailable(_CUT_OFF)
+
     def admit(self) -> None:
         """Refuse new work while too much waits. Work that finishes runs is never refused."""
+        self.check_staying()
         if self.committer.backlog >= self.config.max_backlog:
             raise Overloaded(
                 f"the server has {self.committer.backlog:,} commands waiting, and admits "
@@ -154,6 +198,23 @@ class Engine:
         if self.directory.ended:
             self._sweep_soon()
 
+    # Skipping time
+
+    @property
+    def idle(self) -> bool:
+        """Nothing more happens here until a call arrives or `next_due` comes."""
+        return self.tasks.idle and not self.committer.backlog
+
+    async def next_due(self) -> float:
+        return min([await part.next_due() for part in self.timed])
+
+    async def catch_up(self) -> None:
+        """Do now what the next pulse would, because the clock has jumped."""
+        await self.refresh()
+        for part in self.timed:
+            await part.catch_up()
+        self._look_around()
+
     # The world, for the core
 
     @property
@@ -171,9 +232,13 @@ class Engine:
 
     def changed(self, run: Run, changes: Changes) -> None:
         self.timers.changed(run, changes)
-        if lanes := {item.lane for item in changes.items.values() if item.lane}:
-            self.dispatcher.queued_in(lanes)
-            for lane in lanes if self.directory.peers else ():
+        self.gates.changed(run, changes)
+        for lane in {item.lane for item in changes.items.values() if item.lane}:
+            if lane.startswith(lanes.GATE):
+                self.gates.look_soon()
+                self.hints.send(Hints(lanes=[lanes.GATE]))
+            elif lane.startswith((lanes.TURN, lanes.INLINE, lanes.ACTIVITY)):
+                self.dispatcher.queued_in([lane])
                 self.hints.send(Hints(lanes=[lane]))
         if changes.chunks:
             self.followers.changed(run, changes)
@@ -198,9 +263,13 @@ class Engine:
                 self.dispatcher.room_freed()
             if job.reply is not None and job.reply[0] == worker:
                 put_in(job.reply[1](), mail)
-            elif session is not None:
+                continue
+            if session is not None:
                 session.post(mail)
-            elif isinstance(mail, Stop):
+                if session.usable:
+                    continue
+            # The worker polls another server, or may by now.
+            if isinstance(mail, Stop):
                 self.hints.send(Hints(mail=[Mail(worker=worker, run=mail.run, stop=mail)]))
             else:
                 self.hints.send(Hints(mail=[Mail(worker=worker, run=mail.run, step=_step(mail))]))
@@ -230,21 +299,29 @@ class Engine:
             if not self._outage:
                 log.warning("lost the database", reason=str(error))
             self._outage = True
+            if self.cut_off:
+                self.outcomes.fail_all(_CUT_OFF)
             raise
         if self._outage:
             log.info("the database is back")
         self._outage = False
-        self.listening = await self.store.listen(self._hear)
+        self.listening = self.dispatcher.hinted = await self.store.listen(self._hear)
 
     async def _mend(self) -> None:
         """Find whatever a lost hint or an unknown commit has left undone."""
         await self.dispatcher.audit()
         await self.courier.recover(self.clock.now())
-        deaf = self.directory.peers and not self.listening
-        for _ in range(int(self.config.pulse / _DEAF_POLL) if deaf else 0):
-            self._look_around()
-            await asyncio.sleep(_DEAF_POLL)
         self._look_around()
+
+    async def _look_while_deaf(self) -> None:
+        while self.directory.peers and not self.listening and not self._outage:
+            self._look_around()
+            for observer in self.on_deaf:
+                observer()
+            await asyncio.sleep(_DEAF_POLL)
+
+    async def _survey(self) -> None:
+        self.metrics.oldest_transaction.set(await self.store.survey.oldest_transaction())
 
     def _look_around(self) -> None:
         self.dispatcher.probe()
@@ -272,6 +349,8 @@ class Engine:
         if hints.members:
             self._refresh_soon()
         self.dispatcher.queued_in(hints.lanes, certain=False)
+        if lanes.GATE in hints.lanes and self.dispatcher.sessions:
+            self.gates.look_soon()
         if hints.settled:
             self.outcomes.check(set(hints.settled))
         self.followers.hear(hints)

@@ -9,10 +9,14 @@ from retoma.v1.history_pb2 import Event
 from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import Item, Message, RunState
 from retoma_server.core.run import Run, Wanted
+from retoma_server.store.events import EventStore
 from retoma_server.store.overview import OverviewStore
+from retoma_server.store.permits import PermitStore
+from retoma_server.store.questions import QuestionStore
 from retoma_server.store.retention import RetentionStore
-from retoma_server.store.tokens import TokenStore
 from retoma_server.store.streams import StreamStore
+from retoma_server.store.survey import SurveyStore
+from retoma_server.store.tokens import TokenStore
 
 # Beyond these, a run's steps are loaded only when they are due or asked for.
 FEW_ITEMS = 200
@@ -191,6 +195,18 @@ class Store(Protocol):
 
     @property
     def retention(self) -> RetentionStore: ...
+
+    @property
+    def events(self) -> EventStore: ...
+
+    @property
+    def permits(self) -> PermitStore: ...
+
+    @property
+    def questions(self) -> QuestionStore: ...
+
+    @property
+    def survey(self) -> SurveyStore: ...
 
     async def notify(self, hint: bytes) -> None:
         """Tell other servers, if they are listening. At most 5,000 bytes."""

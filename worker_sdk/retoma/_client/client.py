@@ -226,6 +226,25 @@ class Client:
                 return
             request.page_token = page.next_page_token
 
+    @overload
+    async def publish(self, signal: Signal[bool], /, *, key: str | None = None) -> int: ...
+    @overload
+    async def publish(self, signal: Signal[R], payload: R, *, key: str | None = None) -> int: ...
+    @overload
+    async def publish(self, signal: str, payload: Any = True, *, key: str | None = None) -> int: ...
+    async def publish(
+        self, signal: Signal[Any] | str, payload: Any = True, *, key: str | None = None
+    ) -> int:
+        """Store an event, and say how many waits it ended. A repeated `key` is dropped."""
+        name, data = encode_signal(signal, payload)
+        request = service.PublishRequest(
+            name=name,
+            payload=payload_of(data),
+            key="" if key is None else check_name(key, "the event's key"),
+            request_id=token_hex(12),
+        )
+        return int((await self._connection.call("Publish", request)).woken)
+
     async def resume(
         self, token: str, payload: Any = True, *, on_behalf_of: str | None = None
     ) -> Run[Any]:

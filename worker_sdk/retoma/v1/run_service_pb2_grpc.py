@@ -120,6 +120,11 @@ class RunServiceStub(object):
                 request_serializer=retoma_dot_v1_dot_history__pb2.Empty.SerializeToString,
                 response_deserializer=retoma_dot_v1_dot_run__service__pb2.QueueReport.FromString,
                 _registered_method=True)
+        self.Builds = channel.unary_unary(
+                '/retoma.v1.RunService/Builds',
+                request_serializer=retoma_dot_v1_dot_history__pb2.Empty.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.BuildList.FromString,
+                _registered_method=True)
         self.Session = channel.stream_stream(
                 '/retoma.v1.RunService/Session',
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.Calls.SerializeToString,
@@ -249,6 +254,13 @@ class RunServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Builds(self, request, context):
+        """Lists the builds that have open pinned runs or live workers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Session(self, request_iterator, context):
         """Carries many of the unary calls above over one stream, at a third of their cost. When the
         stream ends, every call on it has hung up.
@@ -344,6 +356,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.Queues,
                     request_deserializer=retoma_dot_v1_dot_history__pb2.Empty.FromString,
                     response_serializer=retoma_dot_v1_dot_run__service__pb2.QueueReport.SerializeToString,
+            ),
+            'Builds': grpc.unary_unary_rpc_method_handler(
+                    servicer.Builds,
+                    request_deserializer=retoma_dot_v1_dot_history__pb2.Empty.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.BuildList.SerializeToString,
             ),
             'Session': grpc.stream_stream_rpc_method_handler(
                     servicer.Session,
@@ -810,6 +827,33 @@ class RunService(object):
             '/retoma.v1.RunService/Queues',
             retoma_dot_v1_dot_history__pb2.Empty.SerializeToString,
             retoma_dot_v1_dot_run__service__pb2.QueueReport.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Builds(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/Builds',
+            retoma_dot_v1_dot_history__pb2.Empty.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.BuildList.FromString,
             options,
             channel_credentials,
             insecure,

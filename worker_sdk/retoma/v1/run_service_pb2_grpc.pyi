@@ -70,6 +70,8 @@ class RunServiceStub:
     """Lists the open hooks and signal waits that the caller may answer, oldest first."""
     Queues: _grpc.UnaryUnaryMultiCallable[_history_pb2.Empty, _run_service_pb2.QueueReport]
     """Lists the live workers, and the work that waits for one."""
+    Builds: _grpc.UnaryUnaryMultiCallable[_history_pb2.Empty, _run_service_pb2.BuildList]
+    """Lists the builds that have open pinned runs or live workers."""
     Session: _grpc.StreamStreamMultiCallable[_run_service_pb2.Calls, _run_service_pb2.Replies]
     """Carries many of the unary calls above over one stream, at a third of their cost. When the
     stream ends, every call on it has hung up.
@@ -114,6 +116,8 @@ class RunServiceAsyncStub(RunServiceStub):
     """Lists the open hooks and signal waits that the caller may answer, oldest first."""
     Queues: _aio.UnaryUnaryMultiCallable[_history_pb2.Empty, _run_service_pb2.QueueReport]  # type: ignore[assignment]
     """Lists the live workers, and the work that waits for one."""
+    Builds: _aio.UnaryUnaryMultiCallable[_history_pb2.Empty, _run_service_pb2.BuildList]  # type: ignore[assignment]
+    """Lists the builds that have open pinned runs or live workers."""
     Session: _aio.StreamStreamMultiCallable[_run_service_pb2.Calls, _run_service_pb2.Replies]  # type: ignore[assignment]
     """Carries many of the unary calls above over one stream, at a third of their cost. When the
     stream ends, every call on it has hung up.
@@ -257,6 +261,14 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_run_service_pb2.QueueReport, _abc.Awaitable[_run_service_pb2.QueueReport]]:
         """Lists the live workers, and the work that waits for one."""
+
+    @_abc_1.abstractmethod
+    def Builds(
+        self,
+        request: _history_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.BuildList, _abc.Awaitable[_run_service_pb2.BuildList]]:
+        """Lists the builds that have open pinned runs or live workers."""
 
     @_abc_1.abstractmethod
     def Session(

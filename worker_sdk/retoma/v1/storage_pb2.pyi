@@ -516,10 +516,15 @@ class Hints(_message.Message):
     SETTLED_FIELD_NUMBER: _builtins.int
     MAIL_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
+    ASKED_FIELD_NUMBER: _builtins.int
+    ANSWERED_FIELD_NUMBER: _builtins.int
     STREAMED_FIELD_NUMBER: _builtins.int
     server: _builtins.str
     members: _builtins.bool
     """A server or a worker came or went."""
+    asked: _builtins.bool
+    """A query waits in the store for a worker; an answer waits there for its asker."""
+    answered: _builtins.bool
     @_builtins.property
     def lanes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Lanes in which work is waiting."""
@@ -542,11 +547,13 @@ class Hints(_message.Message):
         settled: _abc.Iterable[_builtins.bytes] | None = ...,
         mail: _abc.Iterable[Global___Mail] | None = ...,
         members: _builtins.bool = ...,
+        asked: _builtins.bool = ...,
+        answered: _builtins.bool = ...,
         streamed: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lanes", b"lanes", "mail", b"mail", "members", b"members", "server", b"server", "settled", b"settled", "streamed", b"streamed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "asked", b"asked", "lanes", b"lanes", "mail", b"mail", "members", b"members", "server", b"server", "settled", b"settled", "streamed", b"streamed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,12 +8,16 @@ import asyncio
 from collections.abc import Callable
 
 from retoma_server.store.memory.clock import SkippableClock
+from retoma_server.store.memory.events import MemoryEvents
 from retoma_server.store.memory.members import MemoryMembers
 from retoma_server.store.memory.overview import MemoryOverview
+from retoma_server.store.memory.permits import MemoryPermits
+from retoma_server.store.memory.questions import MemoryQuestions
 from retoma_server.store.memory.retention import MemoryRetention
 from retoma_server.store.memory.runs import MemoryRuns
-from retoma_server.store.memory.tokens import MemoryTokens
 from retoma_server.store.memory.streams import MemoryStreams
+from retoma_server.store.memory.survey import MemorySurvey
+from retoma_server.store.memory.tokens import MemoryTokens
 
 
 class MemoryStore:
@@ -21,7 +25,11 @@ class MemoryStore:
         self.clock = clock = clock or SkippableClock()
         self.runs = MemoryRuns(clock)
         self.streams = MemoryStreams(self.runs.tables)
+        self.events = MemoryEvents(self.runs.tables, clock)
+        self.permits = MemoryPermits(self.runs.tables, clock)
         self.members = MemoryMembers(clock)
+        self.questions = MemoryQuestions(clock)
+        self.survey = MemorySurvey(self.runs)
         self.tokens = MemoryTokens(clock)
         self.retention = MemoryRetention(self.runs.tables)
         self.overview = MemoryOverview(self.runs)

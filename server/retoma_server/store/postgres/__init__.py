@@ -4,12 +4,16 @@ from base64 import b64decode, b64encode
 from collections.abc import Callable
 
 from retoma_server.store.postgres.database import Database
+from retoma_server.store.postgres.events import PostgresEvents
 from retoma_server.store.postgres.members import PostgresMembers
 from retoma_server.store.postgres.overview import PostgresOverview
+from retoma_server.store.postgres.permits import PostgresPermits
+from retoma_server.store.postgres.questions import PostgresQuestions
 from retoma_server.store.postgres.retention import PostgresRetention
 from retoma_server.store.postgres.runs import PostgresRuns
-from retoma_server.store.postgres.tokens import PostgresTokens
 from retoma_server.store.postgres.streams import PostgresStreams
+from retoma_server.store.postgres.survey import PostgresSurvey
+from retoma_server.store.postgres.tokens import PostgresTokens
 
 _CHANNEL = "retoma"
 
@@ -19,7 +23,11 @@ class PostgresStore:
         self.database = database
         self.runs = PostgresRuns(database)
         self.streams = PostgresStreams(database)
+        self.events = PostgresEvents(database)
+        self.permits = PostgresPermits(database)
         self.members = PostgresMembers(database)
+        self.questions = PostgresQuestions(database)
+        self.survey = PostgresSurvey(database)
         self.tokens = PostgresTokens(database)
         self.retention = PostgresRetention(database)
         self.overview = PostgresOverview(database)

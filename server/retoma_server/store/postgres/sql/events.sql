@@ -33,7 +33,7 @@ WITH RECURSIVE shape(lane) AS (
 SELECT lane FROM shape WHERE lane IS NOT NULL
 
 -- name: event_waits
-SELECT lane, run, step, since FROM retoma.items
+SELECT since, run, step FROM retoma.items
 WHERE lane = $1 AND since >= $2 AND (since, run, step) > ($2, $3, $4)
 ORDER BY since, run, step LIMIT $5
 

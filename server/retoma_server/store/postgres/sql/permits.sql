@@ -7,7 +7,7 @@ WITH RECURSIVE gate(lane) AS (
     FROM gate WHERE gate.lane IS NOT NULL
 )
 SELECT i.run, i.body FROM (SELECT lane FROM gate WHERE lane IS NOT NULL LIMIT $2) g, LATERAL (
-    SELECT run, body FROM retoma.items WHERE lane = g.lane ORDER BY since, run, step LIMIT $3
+    SELECT run, body FROM retoma.items WHERE lane = g.lane ORDER BY since LIMIT $3
 ) i
 
 -- name: lock_permits

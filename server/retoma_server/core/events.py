@@ -1,0 +1,193 @@
+"""Waiting for a published event.
+
+A wait is committed and then looks for earlier events; an event is committed and then looks for
+waits. So of two that commit at the same moment, at least one finds the other.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+from retoma._errors import InvalidPayload
+from retoma.v1.history_pb2 import KIND_RESULT, Event
+from retoma.v1.storage_pb2 import ITEM_KIND_WAIT_EVENT, Item, LookBack, Message
+from retoma_server.core import lanes, retry
+from retoma_server.core.decision import Command, Decision
+from retoma_server.core.run import Wanted
+
+MOST_FIELDS = 1000
+
+
+class Published(NamedTuple):
+    id: bytes
+    at: float
+    event: Event
+
+
+def fields_of(document: Any) -> dict[str, str]:
+    """What a `match` can name: each scalar outside lists, by dotted path, as canonical JSON."""
+    fields: dict[str, str] = {}
+    for path, value in _scalars(document, ""):
+        if len(fields) == MOST_FIELDS:
+            raise InvalidPayload(
+                f"the event has more than {MOST_FIELDS:,} fields outside lists, which is the "
+                "limit: put its bulk in a list or a string"
+            )
+        fields[path] = _canonical(value)
+    return fields
+
+
+def terms_of(namespace: str, name: str, fields: Mapping[str, str]) -> list[int]:
+    """An event fits a wait if it has all of the wait's terms."""
+    return [
+        int.from_bytes(_hash(namespace, name, path, value), signed=True)
+        for path, value in fields.items()
+    ]
+
+
+def topic_of(namespace: str, name: str) -> str:
+    """How the lanes of all waits for one event name begin."""
+    return f"{lanes.EVENT}{lanes.SEPARATOR}{_hash(namespace, name).hex()}{lanes.SEPARATOR}"
+
+
+def lane_of(topic: str, paths: Sequence[str], fields: Mapping[str, str]) -> str | None:
+    """The lane of the waits that match on `paths` and want these fields' values.
+
+    The paths come before the values, so a publisher can list the few sets of paths in use, and
+    then go straight to one lane for each.
+    """
+    if not all(path in fields for path in paths):
+        return None
+    values = _hash(*(fields[path] for path in paths)).hex()
+    return f"{topic}{json.dumps(paths)}{lanes.SEPARATOR}{values}"
+
+
+def paths_of(lane: str) -> list[str]:
+    return list(json.loads(lane.split(lanes.SEPARATOR)[2]))
+
+
+def wait(decision: Decision, command: Event, reached_at: float) -> None:
+    fields = _match_of(command.options.match)
+    topic = topic_of(decision.state.namespace, command.name)
+    item = Item(
+        step=command.step,
+        kind=ITEM_KIND_WAIT_EVENT,
+        name=command.name,
+        options=command.options,
+        lane=lane_of(topic, sorted(fields), fields) or "",
+        since=decision.now,
+        claim=decision.new_claim(),
+    )
+    if command.HasField("seconds"):
+        item.due = item.deadline = reached_at + retry.bounded(command.seconds)
+    decision.run.put(item)
+    _look_back(decision, item)
+
+
+def time_out(decision: Decision, item: Item) -> None:
+    """An event that was accepted in time wins, even if its publisher's server died then."""
+    item.due, item.stopping = 0, True
+    decision.run.put(item)
+    _look_back(decision, item)
+
+
+def _look_back(decision: Decision, item: Item) -> None:
+    state = decision.state
+    look = LookBack(
+        name=item.name,
+        terms=terms_of(state.namespace, item.name, _match_of(item.options.match)),
+        since=state.created_at,
+        until=item.deadline,
+        last=item.stopping,
+        receipt=_receipt(item.lane),
+    )
+    decision.send(Message(step=item.step, claim=item.claim, look_back=look))
+
+
+@dataclass(slots=True)
+class LookedBack(Command[None]):
+    step: int
+    claim: int
+    look: LookBack
+    found: Published | None
+
+    def wants(self) -> Wanted:
+        receipts = {self.look.receipt + self.found.id.hex()} if self.found else set()
+        return Wanted(steps={self.step}, receipts=receipts)
+
+    def apply(self, decision: Decision) -> None:
+        item = decision.run.item(self.step)
+        if item is None or item.claim != self.claim:
+            return
+        if self.found is not None:
+            if not _take(decision, item, self.found):
+                _look_back(decision, item)
+        elif self.look.last:
+            decision.run.drop(item.step)
+            decision.enqueue(Event(kind=KIND_RESULT, step=item.step), barrier=True)
+        elif not item.attempt:
+            item.attempt = 1  # no earlier event fits, so the next one published may be taken
+            decision.run.put(item)
+
+
+@dataclass(slots=True)
+class Wake(Command[bool]):
+    """An event was published that fits the wait's lane."""
+
+    step: int
+    lane: str
+    published: Published
+
+    def wants(self) -> Wanted:
+        return Wanted(steps={self.step}, receipts={_receipt(self.lane) + self.published.id.hex()})
+
+    def apply(self, decision: Decision) -> bool:
+        item, at = decision.run.item(self.step), self.published.at
+        if item is None or item.lane != self.lane:
+            return False
+        if at < decision.state.created_at or 0 < item.deadline < at:
+            return False
+        if not item.attempt:
+            _look_back(decision, item)  # an earlier event may fit, and goes first
+            return True
+        return _take(decision, item, self.published)
+
+
+def _take(decision: Decision, item: Item, published: Published) -> bool:
+    """Each event ends one of a run's waits for the same match, so that a loop sees each once."""
+    receipt = _receipt(item.lane) + published.id.hex()
+    if decision.run.has_seen(receipt):
+        return False
+    decision.run.remember(receipt)
+    decision.run.drop(item.step)
+    event = published.event
+    decision.enqueue(
+        Event(kind=KIND_RESULT, step=item.step, payload=event.payload, actor=event.actor)
+    )
+    return True
+
+
+def _receipt(lane: str) -> str:
+    return f"e:{_hash(lane).hex()}:"
+
+
+def _match_of(match: Mapping[str, str]) -> dict[str, str]:
+    return {path: _canonical(json.loads(match[path])) for path in sorted(match)}
+
+
+def _scalars(value: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, inner in value.items() if isinstance(value, dict) else ():
+        if isinstance(inner, dict):
+            yield from _scalars(inner, f"{prefix}{name}.")
+        elif not isinstance(inner, list):
+            yield prefix + name, inner
+
+
+def _canonical(value: Any) -> str:
+    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _hash(*parts: str) -> bytes:
+    return blake2b(json.dumps(parts).encode(), digest_size=8).digest()

@@ -1,0 +1,46 @@
+"""Published events, and the waits that they may end."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from retoma.v1.storage_pb2 import LookBack
+from retoma_server.core.events import Published
+
+
+class NewEvent(NamedTuple):
+    id: bytes
+    namespace: str
+    name: str
+    # Of two events with the same name and key, only the first is stored.
+    key: str | None
+    terms: Sequence[int]
+    body: bytes
+
+
+class Waiting(NamedTuple):
+    since: float
+    run: bytes
+    step: int
+
+
+class EventStore(Protocol):
+    async def add(self, event: NewEvent) -> float | None:
+        """When it was accepted, or None if it is a repeat."""
+
+    async def first(self, namespace: str, run: bytes, look: LookBack) -> Published | None:
+        """The earliest event in the span that has all the terms, and no receipt from the run."""
+
+    async def shapes(self, topic: str) -> list[str]:
+        """Of the lanes that begin with `topic`, one for each set of paths."""
+
+    async def waits(self, lane: str, after: Waiting | None, limit: int) -> list[Waiting]:
+        """The lane's items in order."""
+
+    async def spread(self, event: bytes) -> None:
+        """All the waits that the event fits have been woken."""
+
+    async def unspread(self, before: float) -> list[tuple[str, Published]]:
+        """Some events that old whose server never finished waking, each with its namespace."""
+
+    async def forget(self, before: float, limit: int) -> int:
+        """Delete some events that old, and say how many."""

@@ -1,0 +1,77 @@
+"""Published events, in memory."""
+
+from dataclasses import dataclass
+from math import inf
+
+from retoma.v1.history_pb2 import Event
+from retoma.v1.storage_pb2 import LookBack
+from retoma_server.core.events import Published
+from retoma_server.core.lanes import SEPARATOR
+from retoma_server.store.events import NewEvent, Waiting
+from retoma_server.store.memory.clock import SkippableClock
+from retoma_server.store.memory.tables import Tables
+
+
+@dataclass(slots=True)
+class _Row:
+    new: NewEvent
+    at: float
+    spread: bool = False
+
+    def published(self) -> Published:
+        return Published(self.new.id, self.at, Event.FromString(self.new.body))
+
+
+class MemoryEvents:
+    def __init__(self, tables: Tables, clock: SkippableClock) -> None:
+        self._tables = tables
+        self._clock = clock
+        self._rows: dict[bytes, _Row] = {}
+
+    async def add(self, event: NewEvent) -> float | None:
+        if event.key and any(row.new[1:4] == event[1:4] for row in self._rows.values()):
+            return None
+        row = self._rows[event.id] = _Row(event, self._clock.now())
+        return row.at
+
+    async def first(self, namespace: str, run: bytes, look: LookBack) -> Published | None:
+        receipts = self._tables.runs[run].receipts if run in self._tables.runs else {}
+        for row in self._rows.values():
+            if (
+                (row.new.namespace, row.new.name) == (namespace, look.name)
+                and look.since <= row.at <= (look.until or inf)
+                and set(look.terms) <= set(row.new.terms)
+                and look.receipt + row.new.id.hex() not in receipts
+            ):
+                return row.published()
+        return None
+
+    async def shapes(self, topic: str) -> list[str]:
+        lanes = (lane for lane, _ in self._waits() if lane.startswith(topic))
+        return list({lane.rpartition(SEPARATOR)[0]: lane for lane in lanes}.values())
+
+    async def waits(self, lane: str, after: Waiting | None, limit: int) -> list[Waiting]:
+        found = (wait for name, wait in self._waits() if name == lane)
+        return sorted(wait for wait in found if after is None or wait > after)[:limit]
+
+    async def spread(self, event: bytes) -> None:
+        if event in self._rows:
+            self._rows[event].spread = True
+
+    async def unspread(self, before: float) -> list[tuple[str, Published]]:
+        rows = (row for row in self._rows.values() if not row.spread and row.at < before)
+        return [(row.new.namespace, row.published()) for row in rows]
+
+    async def forget(self, before: float, limit: int) -> int:
+        old = [key for key, row in self._rows.items() if row.spread and row.at < before][:limit]
+        for key in old:
+            del self._rows[key]
+        return len(old)
+
+    def _waits(self) -> list[tuple[str, Waiting]]:
+        return [
+            (item.lane, Waiting(item.since, key, step))
+            for key, run in self._tables.waiting.items()
+            for step, item in run.items.items()
+            if item.lane
+        ]

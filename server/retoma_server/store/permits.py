@@ -1,0 +1,26 @@
+"""Permits under concurrency and rate limits, and the attempts that wait for them."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Protocol
+
+from retoma_server.core.gates import Grants, Usage, Waiter
+
+# Takes the usage by key, the (key, run, claim) that the waiters hold already, and the time.
+Choose = Callable[[Mapping[str, Usage], set[tuple[str, bytes, int]], float], Grants]
+
+
+class PermitStore(Protocol):
+    async def waiting(self, after: str, gates: int, each: int) -> list[Waiter]:
+        """The oldest `each` items of the first `gates` gates whose name is above `after`."""
+
+    async def grant(
+        self, keys: Collection[str], waiters: Sequence[Waiter], choose: Choose
+    ) -> Grants:
+        """Store the permits chosen, while no other server can choose any.
+
+        A permit counts until it expires or, if it has no expiry, while its item has its claim and
+        is in a lane or with a worker.
+        """
+
+    async def sweep(self) -> None:
+        """Delete permits that no longer count."""

@@ -1,0 +1,49 @@
+"""Published events."""
+
+from math import inf
+
+import asyncpg
+
+from retoma.v1.history_pb2 import Event
+from retoma.v1.storage_pb2 import LookBack
+from retoma_server.core.events import Published
+from retoma_server.keys import first_key_at
+from retoma_server.store.events import NewEvent, Waiting
+from retoma_server.store.postgres.database import Database
+
+
+class PostgresEvents:
+    def __init__(self, database: Database) -> None:
+        self._fetch = database.fetch
+
+    async def add(self, event: NewEvent) -> float | None:
+        rows = await self._fetch("add_event", *event)
+        return rows[0][0] if rows else None
+
+    async def first(self, namespace: str, run: bytes, look: LookBack) -> Published | None:
+        common = namespace, look.name, look.since, look.until or inf, run, look.receipt
+        if look.terms:
+            rows = await self._fetch("first_event_with_terms", *common, list(look.terms))
+        else:
+            rows = await self._fetch("first_event", *common)
+        return _published(rows[0]) if rows else None
+
+    async def shapes(self, topic: str) -> list[str]:
+        return [row[0] for row in await self._fetch("event_shapes", topic)]
+
+    async def waits(self, lane: str, after: Waiting | None, limit: int) -> list[Waiting]:
+        start = after or (0.0, b"", 0)
+        return [Waiting(*row) for row in await self._fetch("event_waits", lane, *start, limit)]
+
+    async def spread(self, event: bytes) -> None:
+        await self._fetch("event_spread", event)
+
+    async def unspread(self, before: float) -> list[tuple[str, Published]]:
+        return [(row[0], _published(row)) for row in await self._fetch("unspread_events", before)]
+
+    async def forget(self, before: float, limit: int) -> int:
+        return len(await self._fetch("forget_events", first_key_at(before), limit))
+
+
+def _published(row: asyncpg.Record) -> Published:
+    return Published(row[-3], row[-2], Event.FromString(row[-1]))
