@@ -24,7 +24,12 @@ async def sweep(engine: Engine, period: float) -> None:
         before = max(0.0, now - period)
         more = await store.expire_runs(before, _RUNS) == _RUNS
         more |= await store.trim_history(before, _ROWS) == _ROWS
-        more |= await store.expire_receipts(min(before, now - _RECEIPTS_LAST), _ROWS) == _ROWS
+        # Events go first, or a run that lost its receipt for one would see it again.
+        before = min(before, now - _RECEIPTS_LAST)
+        if await engine.store.events.forget(before, _ROWS) == _ROWS:
+            more = True
+        else:
+            more |= await store.expire_receipts(before, _ROWS) == _ROWS
 
 
 async def finish_deletions(engine: Engine) -> None:
