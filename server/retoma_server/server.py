@@ -20,7 +20,7 @@ from retoma_server.store.postgres import PostgresStore
 from retoma_server.store.postgres.database import Database
 from retoma_server.web.app import application
 
-# How long calls in progress get at shutdown. Those that wait for a run then call another server.
+# How long the last answers get to leave, once all that was accepted is committed.
 _DRAIN = 0.5
 
 
@@ -75,8 +75,12 @@ class Server:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self.engine.stopping = True
-        await self._stack.aclose()
+        try:
+            self.engine.stopping = True
+            await self._rpc.set_serving(False)
+            await self.engine.drain()
+        finally:
+            await self._stack.aclose()
 
     async def _start(self) -> None:
         settings, stack = self.settings, self._stack
@@ -102,10 +106,13 @@ class Server:
         await engine.start()
         retention.enforce(engine, settings.retention)
 
-        rpc = RpcServer(api)
+        rpc = self._rpc = RpcServer(api)
         self.port = await rpc.start(_join(settings.host, settings.port), tls and tls.rpc)
         stack.push_async_callback(rpc.stop, _DRAIN)
-        engine.tasks.every(settings.engine.pulse, lambda: rpc.set_serving(engine.directory.healthy))
+        engine.tasks.every(
+            settings.engine.pulse,
+            lambda: rpc.set_serving(engine.directory.healthy and not engine.stopping),
+        )
 
         runner = web.AppRunner(
             application(api), access_log=None, handler_cancellation=True, shutdown_timeout=_DRAIN

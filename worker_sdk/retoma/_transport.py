@@ -4,8 +4,10 @@ import asyncio
 import os
 import ssl
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import grpc
 
@@ -33,6 +35,9 @@ _OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),
 ]
+# A server tracks a worker's room by its polls and reports, so the two must go to the same one.
+_FOLLOWING = ("Poll", "Report")
+_RECALLED = -1
 _LOOPBACK = ("127.", "localhost:", "[::1]")
 _BY_CODE: dict[grpc.StatusCode, type[errors.RetomaError]] = {
     grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineExceeded,
@@ -90,18 +95,27 @@ class GrpcTransport:
         if namespace:
             self._metadata += ((NAMESPACE_HEADER, check_namespace(namespace)),)
         self._current = 0
+        # The open calls that follow when the transport moves on, each with its address's index.
+        self._following: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._channels: dict[tuple[int, bool], Any] = {}
         self._callables: dict[tuple[int, bool, str], Any] = {}
 
     async def call(self, method: str, request: Any, timeout: float | None) -> Any:
         index = self._current
+        call = self._callable(index, method)(request, timeout=timeout, metadata=self._metadata)
+        return await self.answer(index, self._follow(index, method, call), call)
+
+    async def answer(self, index: int, call: Any, pending: Any) -> Any:
         try:
-            return await self._callable(index, method)(
-                request, timeout=timeout, metadata=self._metadata
-            )
+            return await pending
         except grpc.RpcError as error:
             raise self.failure(index, error) from None
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if self._following.get(call) != _RECALLED or (task and task.cancelling()):
+                raise
+            raise errors.Unavailable(f"{self._addresses[index]} has stopped answering") from None
 
     def call_blocking(self, method: str, request: Any, timeout: float) -> Any:
         index = self._current
@@ -128,7 +142,8 @@ class GrpcTransport:
 
     def duplex(self, method: str) -> Duplex:
         index = self._current
-        return _GrpcDuplex(self, index, self._callable(index, method)(metadata=self._metadata))
+        call = self._callable(index, method)(metadata=self._metadata)
+        return _GrpcDuplex(self, index, self._follow(index, method, call))
 
     async def close(self) -> None:
         self._forget_other_loops()
@@ -163,6 +178,20 @@ class GrpcTransport:
     def _move_on(self, index: int) -> None:
         if self._current == index:
             self._current = (index + 1) % len(self._addresses)
+            if self._loop is not None and self._current != index:
+                with suppress(RuntimeError):  # the loop has closed
+                    self._loop.call_soon_threadsafe(self._recall)
+
+    def _follow(self, index: int, method: str, call: Any) -> Any:
+        if len(self._addresses) > 1 and method in _FOLLOWING:
+            self._following[call] = index
+        return call
+
+    def _recall(self) -> None:
+        for call, index in list(self._following.items()):
+            if index != self._current and not call.done():
+                self._following[call] = _RECALLED
+                call.cancel()
 
     def _forget_other_loops(self) -> None:
         """An aio channel belongs to one event loop, and `asyncio.run` makes a new one each time."""
@@ -211,10 +240,7 @@ class _GrpcDuplex:
             return  # `read` fails too, and has the reason
 
     async def read(self) -> Any:
-        try:
-            message = await self._call.read()
-        except grpc.RpcError as error:
-            raise self._transport.failure(self._index, error) from None
+        message = await self._transport.answer(self._index, self._call, self._call.read())
         if message is grpc.aio.EOF:
             raise self._transport.failure(self._index, None)
         return message

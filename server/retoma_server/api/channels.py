@@ -68,13 +68,15 @@ class ReportChannel(Channel[Receipts]):
         if session is not None and session.namespace != caller.namespace:
             session = None
         reply = worker, self._delivery
-        size = message.ByteSize() // max(1, len(message.reports))
+        size = message.ByteSize()
+        large = size > engine.limits.payload_bytes
+        size //= max(1, len(message.reports))
         for report in message.reports:
             command: Command[bool]
             key = report.run
             match report.WhichOneof("body"):
                 case "turn":
-                    command = ReportTurn(worker, report.id, turn := report.turn)
+                    command = ReportTurn(worker, report.id, turn := report.turn, large)
                     ended = [TURN, *[event.step for event in turn.record.events if event.claim]]
                 case "outcome":
                     command, ended = ReportOutcome(report.outcome), [report.outcome.step]
@@ -109,12 +111,16 @@ class ReportChannel(Channel[Receipts]):
 
 
 class CallChannel(Channel[Replies]):
-    def __init__(self, call: Callable[[str, Caller, bytes], Awaitable[bytes]]) -> None:
+    def __init__(
+        self, engine: Engine, call: Callable[[str, Caller, bytes], Awaitable[bytes]]
+    ) -> None:
         super().__init__(Replies)
+        self._engine = engine
         self._call = call
         self._running: dict[int, asyncio.Task[None]] = {}
 
     def take(self, caller: Caller, message: Calls) -> None:
+        self._engine.check_connected()  # only the stream's end sends a client to another server
         create_task = asyncio.get_running_loop().create_task
         for call in message.calls:
             if (earlier := self._running.pop(call.id, None)) is not None:

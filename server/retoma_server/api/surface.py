@@ -76,7 +76,7 @@ class Api:
         authorise(caller, method)
         if method == "Report":
             return ReportChannel(self.engine, self._queries.answered)
-        return CallChannel(self._call_serialized)
+        return CallChannel(self.engine, self._call_serialized)
 
     async def _call_serialized(self, name: str, caller: Caller, request: bytes) -> bytes:
         method = METHODS.get(name)

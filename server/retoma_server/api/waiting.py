@@ -49,6 +49,7 @@ def present(
     finally:
         del engine.attached[attach.call]
         if presence.kept and not engine.stopping:
+            lost |= engine.cut_off  # this server ended the stream, and the caller did not
             slack = _TRAVEL + _ROUNDING * rounded_timeout
             engine.tasks.spawn(_detach(engine, key, Detach(attach.step, attach.call, slack, lost)))
 
@@ -65,6 +66,7 @@ async def _detach(engine: Engine, key: bytes, detach: Detach) -> None:
 
 async def outcome(engine: Engine, key: bytes, *, fresh: bool = False) -> RunOutcome:
     """`fresh` says that this server has just committed the run, so its cache can be trusted."""
+    engine.check_staying()
     with engine.outcomes.watch(key) as waiter:
         run = engine.cache.get(key)
         if run is None or run.settled or (engine.directory.peers and not fresh):

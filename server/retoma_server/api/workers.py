@@ -102,6 +102,7 @@ class Workers:
             session = await self._open(request.worker, caller.namespace)
         if session is None or session.namespace != caller.namespace:
             return Delivery(expired=True, now=engine.clock.now())
+        engine.check_staying()
         session.draining = request.draining
         was_away = not session.usable
         session.arrive()

@@ -26,6 +26,9 @@ _COMMANDS = (
     (_SERVE, "worker", "work:worker", "Run the workflows and activities of an app."),
     (_OPERATE, "delete", "deleting:delete", "Delete an ended run and its history."),
     (_OPERATE, "token", "tokens:app", "Create, list and revoke API tokens."),
+    (_OPERATE, "builds", "deploying:builds", "Show which builds have open runs or workers."),
+    (_OPERATE, "replay", "deploying:replay", "Check new code against runs' histories."),
+    (_OPERATE, "export", "deploying:export", "Write a run's history as JSON, for `replay`."),
     (_OPERATE, "migrate", "serve:migrate", "Bring the database's schema up to date."),
 )
 

@@ -154,9 +154,11 @@ class Dispatcher:
         self.queued_in(self._by_lane, certain=False)
 
     async def audit(self) -> None:
-        """Forget sessions whose lease is over, and free room that ended work still takes."""
-        for worker in self.sessions.keys() - self._directory.workers.keys():
-            self.close(worker)
+        """Forget workers that have gone, and free room that ended work still takes."""
+        for worker, session in list(self.sessions.items()):
+            # Its mail would be stale by the time that a worker which has failed over came back.
+            if worker not in self._directory.workers or session.deserted:
+                self.close(worker)
         old = monotonic() - _AUDIT_AFTER
         for session in list(self.sessions.values()):
             taken = {item: at for item, at in (session.turns | session.tasks).items() if at < old}

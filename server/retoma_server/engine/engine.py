@@ -7,6 +7,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from secrets import token_hex
+from time import monotonic
 from typing import Protocol, TypeVar, cast
 
 from retoma._clock import Clock
@@ -122,6 +123,21 @@ class Engine:
         tasks.every(pulse, self._mend)
         tasks.every(pulse, self.gates.pulse)
         tasks.every(2 * pulse, lambda: self.events.recover(self.clock.now()))
+        tasks.every(pulse, self._look_while_deaf)
+        tasks.every(_SURVEY_PULSES * pulse, self._survey)
+
+    async def drain(self) -> None:
+        """Take no new work, commit what was accepted, and send those who wait elsewhere."""
+        self.stopping = True
+        for session in self.dispatcher.sessions.values():
+            session.draining = True
+            session.wake()
+        end = monotonic() + _DRAIN_LIMIT
+        while monotonic() < end:
+            if not (self.committer.backlog or (self.courier.busy and not self._outage)):
+                break
+            await asyncio.sleep(0.005)
+        self.outcomes.fail_all(_STOPPING)
 
     async def stop(self) -> None:
         self.stopping = True

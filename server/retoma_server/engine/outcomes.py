@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from retoma._errors import RunNotFound
+from retoma._errors import RunNotFound, Unavailable
 from retoma.v1.history_pb2 import STATUS_COMPLETED, STATUS_TIMED_OUT, Record
 from retoma.v1.run_service_pb2 import RunOutcome
 from retoma.v1.storage_pb2 import RunState
@@ -53,6 +53,13 @@ class Outcomes:
     def settled(self, run: Run, changes: Changes) -> None:
         if run.key in self._waiters:
             self._tell(run.key, outcome_of(run.state, changes.records[-1] if run.closed else None))
+
+    def fail_all(self, reason: str) -> None:
+        """Send every waiting caller to another server."""
+        for waiters in self._waiters.values():
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_exception(Unavailable(reason))
 
     def check(self, keys: Collection[bytes] | None = None) -> None:
         """Ask the database about these runs, or about all that are waited for."""

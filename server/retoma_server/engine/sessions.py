@@ -40,10 +40,16 @@ class Session:
         self._mailbox: deque[Mail] = deque()
         self._poll: asyncio.Future[None] | None = None
         self._there_until = 0.0
+        self._seen_at = monotonic()
 
     @property
     def usable(self) -> bool:
         return not self.draining and (self._poll is not None or monotonic() < self._there_until)
+
+    @property
+    def deserted(self) -> bool:
+        """The worker has not polled here for a while: it has failed over, or is stuck."""
+        return self._poll is None and monotonic() > self._seen_at + 2 * _BETWEEN_POLLS
 
     def room(self, *, turns: bool) -> int:
         return _MOST_TURNS - len(self.turns) if turns else self.concurrency - len(self.tasks)
@@ -63,7 +69,8 @@ class Session:
             self._poll.set_result(None)
 
     def arrive(self) -> None:
-        self._there_until = monotonic() + _BETWEEN_POLLS
+        self._seen_at = monotonic()
+        self._there_until = self._seen_at + _BETWEEN_POLLS
 
     async def collect(self, timeout: float) -> Delivery:
         if not self._mailbox:

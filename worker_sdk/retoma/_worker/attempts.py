@@ -104,6 +104,13 @@ class Attempts:
         self._outlet_lock = threading.Lock()
         self.running = 0
         self.draining = False
+        # On the monotonic clock. Past it, the work may have gone to another worker.
+        self._leased_until = 0.0
+        self._renewal = asyncio.Event()
+
+    def leased(self, until: float) -> None:
+        self._leased_until = until
+        self._renewal.set()
 
     def held(self) -> list[Held]:
         """Safe to call from another thread, and so is told even while the event loop is blocked."""
@@ -185,6 +192,10 @@ class Attempts:
         current_activity.set(attempt.info)
         current_deadline.set(end)
         try:
+            # A worker that was frozen must not begin what another has finished meanwhile.
+            while monotonic() > self._leased_until:
+                self._renewal.clear()
+                await self._renewal.wait()
             result = await (self._inline(task) if task.HasField("inline") else self._activity(task))
         except BaseException as error:  # users' code: even SystemExit must not stop the worker
             if self._end(attempt):

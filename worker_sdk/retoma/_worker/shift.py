@@ -43,6 +43,7 @@ class Terms:
     verify: bool
     # Holds the worker's resources.
     context: Context
+    clock: Clock
 
 
 class Shift:
@@ -54,10 +55,10 @@ class Shift:
         self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._transport = transport = connection.transport
         self._tasks: set[asyncio.Task[None]] = set()
-        self._clock = clock = Clock()
+        self._clock = clock = terms.clock
         self._replayer = Replayer(connection, terms.registry.workflows, terms.verify)
         self.reporter = reporter = Reporter(transport, info.id, self._deliver)
-        self._keeper = LeaseKeeper(transport, info.id, lease, self._held, self._deliver)
+        self._keeper = LeaseKeeper(transport, info.id, lease, self._held, self._renewed)
         self.runs = Runs(self._replayer, reporter, clock, self._spawn, terms.cache_size, info.build)
         self.attempts = Attempts(
             terms.registry.activities,
@@ -68,9 +69,16 @@ class Shift:
             terms.context,
             self._keeper.renew_soon,
         )
+        self._lease = lease
+        self.attempts.leased(monotonic() + lease)
         self._keeper.start()
         self._spawn(self._poll())
         self._spawn(reporter.run())
+
+    @property
+    def idle(self) -> bool:
+        """No code runs, and the server has answered for all that did."""
+        return self.runs.idle and self.reporter.idle and not self.attempts.runners
 
     async def drain(self, grace: float) -> None:
         """Take no more work, finish what fits in `grace`, hand back the rest and say goodbye."""
@@ -99,7 +107,7 @@ class Shift:
     async def _until(self, done: Callable[[], bool], limit: float) -> bool:
         end = monotonic() + limit
         while not done() and monotonic() < end and not self.over.done():
-            await asyncio.sleep(0.005)
+            await asyncio.wait([self.over], timeout=0.005)
         return done()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -130,6 +138,11 @@ class Shift:
 
     def _held(self) -> list[Held]:
         return self.attempts.held() + [Held(run=key) for key in self.runs.answering()]
+
+    def _renewed(self, delivery: Delivery, asked_at: float) -> None:
+        if not delivery.expired:
+            self.attempts.leased(asked_at + self._lease)
+        self._deliver(delivery, asked_at)
 
     def _deliver(self, delivery: Delivery, asked_at: float) -> None:
         if self.over.done():

@@ -33,6 +33,14 @@ def location(url: str) -> str:
     return parts.netloc.rpartition("@")[2] + parts.path
 
 
+def _next_host_first(url: str) -> str:
+    """asyncpg goes on to the next host only from one that refuses, not from one that is silent."""
+    parts = urlsplit(url)
+    user, at, hosts = parts.netloc.rpartition("@")
+    first, comma, others = hosts.partition(",")
+    return url.replace(parts.netloc, f"{user}{at}{others},{first}", 1) if comma else url
+
+
 class Database:
     def __init__(
         self, url: str, *, listen_url: str | None = None, listen: bool = True, pool_size: int = 10
@@ -40,6 +48,8 @@ class Database:
         self._url = url
         self._listen_url = listen_url
         self._may_listen = listen
+        # For each URL, the same with its hosts in the order in which to try them.
+        self._ordered: dict[str, str] = {}
         self.pooled = False
         self._idle: list[asyncpg.Connection] = []
         self._room = asyncio.Semaphore(pool_size)
@@ -123,7 +133,16 @@ class Database:
                 await self._idle.pop().close(timeout=1)
 
     async def _connect(self, url: str, *, cache: bool) -> asyncpg.Connection:
-        return await asyncpg.connect(
+        ordered = self._ordered.get(url, url)
+        for _ in range(urlsplit(url).netloc.rpartition("@")[2].count(",")):
+            try:
+                return await self._connect_once(ordered, cache)
+            except (TimeoutError, asyncpg.PostgresError, asyncpg.InterfaceError):
+                ordered = self._ordered[url] = _next_host_first(ordered)
+        return await self._connect_once(ordered, cache)
+
+    async def _connect_once(self, url: str, cache: bool) -> asyncpg.Connection:
+        connection: asyncpg.Connection = await asyncpg.connect(  # type: ignore[call-overload]
             url,
             timeout=_CONNECT_TIMEOUT,
             statement_cache_size=200 if cache else 0,
@@ -131,6 +150,7 @@ class Database:
             target_session_attrs="read-write",
             server_settings={"application_name": "retoma"},
         )
+        return connection
 
     async def _take(self) -> asyncpg.Connection:
         while self._idle:

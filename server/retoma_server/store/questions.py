@@ -1,0 +1,20 @@
+"""Queries on their way to a worker that polls another server. Losing one only costs a retry."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+
+class QuestionStore(Protocol):
+    async def post(self, name: str, lane: str, question: bytes) -> None:
+        """Offer a question, or offer it again if it was taken and has no answer."""
+
+    async def take(self, lanes: Collection[str]) -> list[tuple[str, bytes]]:
+        """(lane, question) of those on offer in these lanes. Each offer is taken once."""
+
+    async def answer(self, name: str, answer: bytes) -> None:
+        """Does nothing if no such question is posted."""
+
+    async def answers(self, names: Collection[str]) -> dict[str, bytes]: ...
+
+    async def forget(self, name: str, stale_after: float) -> None:
+        """Delete a question, and any that a dead server posted more than `stale_after` ago."""
