@@ -105,11 +105,17 @@ def fail_attempt(
     streams.reset(decision, item)
     policy = retry.policy_of(item.options)
     ended = Event(step=item.step, failure=failure, attempt=item.attempt, started_at=item.since)
+    if item.stopping and decision.state.cancel_stage == stored.CANCEL_STAGE_HELD:
+        # The code gets the cancel instead. An undo that it began for this error would never start.
+        ended.kind, ended.name = KIND_ATTEMPT_FAILED, item.name
+        decision.run.drop(item.step)
+        decision.note(ended)
+        cancel.attempt_ended(decision, item)
+        return
     if fatal or item.stopping or not retry.may_retry(policy, item.attempt):
         ended.kind = KIND_RESULT
         decision.run.drop(item.step)
         decision.enqueue(ended)
-        cancel.attempt_ended(decision, item)
         return
     if pause is None:
         pause = retry.pause_after(policy, item.attempt, decision.world.random())
@@ -177,7 +183,8 @@ def due(decision: Decision, item: stored.Item) -> None:
 
 def _time_out(decision: Decision, item: stored.Item, message: str) -> None:
     steps.stop_attempt(decision, item, force=True)
-    fail_attempt(decision, item, Failure(type="TimeoutError", message=message))
+    fatal = any(kind.__name__ in item.options.retry.fatal for kind in TimeoutError.__mro__)
+    fail_attempt(decision, item, Failure(type="TimeoutError", message=message), fatal=fatal)
 
 
 @dataclass(slots=True)

@@ -58,9 +58,7 @@ def tightest_scope() -> Scope | None:
     """The scope that bounds the current code. Cleanup after a scope's expiry is free of it."""
     tightest, scope = None, current_scope.get()
     while scope is not None:
-        task = asyncio.current_task() if scope.expired else None
-        cleaning_up = task is not None and task.cancelling() > 0
-        if scope.open and not cleaning_up and (tightest is None or scope.until <= tightest.until):
+        if scope.open and not scope.expired and (tightest is None or scope.until <= tightest.until):
             tightest = scope
         scope = scope.outer
     return tightest
