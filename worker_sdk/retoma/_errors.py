@@ -21,6 +21,9 @@ class FatalError(RetomaError):
 class RetryableError(RetomaError):
     """Raise from an activity to say when the next attempt should start."""
 
+    # For a subclass whose `__init__` does not call this one.
+    retry_after: float | None = None
+
     def __init__(
         self, message: str, *, retry_after: Duration | None = None, details: Any = None
     ) -> None:

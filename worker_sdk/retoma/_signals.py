@@ -81,7 +81,7 @@ class Signal(Generic[T]):
         match: Mapping[str, Any] | Callable[[T], bool] | None = None,
         prompt: str = "",
     ) -> T | None:
-        """The next signal, or None on timeout. `match` is a predicate, or field paths and values."""
+        """The next signal, or None on timeout. `match` is a predicate, or paths and values."""
         instance = require_instance("Signal.receive")
         limit = optional_seconds(timeout, "timeout")
         until = 0.0 if limit is None else instance.turn_at + limit
@@ -90,7 +90,7 @@ class Signal(Generic[T]):
         instance.mailbox.add(receiver)
         try:
             received = await wait_for(instance, future, limit)
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, Exception):
             instance.mailbox.give_up(receiver)
             raise
         instance.mailbox.remove(receiver)

@@ -14,7 +14,17 @@ from retoma.v1.history_pb2 import (
     Payload,
 )
 from retoma.v1.worker_service_pb2 import Emission, Held, Outcome
-from retoma_server.core import blocking, cancel, gates, lanes, oversize, placement, retry, steps, streams
+from retoma_server.core import (
+    blocking,
+    cancel,
+    gates,
+    lanes,
+    oversize,
+    placement,
+    retry,
+    steps,
+    streams,
+)
 from retoma_server.core.decision import Command, Decision
 from retoma_server.core.run import Wanted
 

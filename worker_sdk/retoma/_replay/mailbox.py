@@ -67,7 +67,7 @@ class Mailbox:
         self.receivers.remove(receiver)
 
     def give_up(self, receiver: Receiver) -> None:
-        """The wait was cancelled. A signal that it was just given goes back."""
+        """The wait was cancelled, or failed. A signal that it was just given goes back."""
         self.remove(receiver)
         future = receiver.future
         if future.done() and not future.cancelled() and not future.exception() and future.result():

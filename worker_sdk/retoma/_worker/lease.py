@@ -38,6 +38,8 @@ class LeaseKeeper:
         self._stopped = threading.Event()
         self._pinged_at: float | None = None
         self._warned = False
+        # Attempts whose progress was in a renewal that failed, by run and claim.
+        self._unheard: dict[tuple[bytes, int], Held] = {}
 
     def start(self) -> None:
         threading.Thread(target=self._keep, name="retoma-lease", daemon=True).start()
@@ -59,9 +61,14 @@ class LeaseKeeper:
     def _renew(self) -> bool:
         asked_at = monotonic()
         request = RenewRequest(worker=self._worker, held=self._held(), stalled=self._stalled())
+        unheard, self._unheard = self._unheard, {}
+        for held in request.held if unheard else ():
+            if (held.run, held.claim) in unheard and not held.HasField("progress"):
+                held.progress.CopyFrom(unheard[held.run, held.claim].progress)
         try:
             delivery = self._transport.call_blocking("Renew", request, self._lease / 3)
         except RetomaError:
+            self._unheard = {(h.run, h.claim): h for h in request.held if h.HasField("progress")}
             return False
         self._loop.call_soon_threadsafe(self._deliver, delivery, asked_at)
         return True

@@ -12,6 +12,7 @@ import structlog
 
 from retoma._client.client import Client
 from retoma._client.connection import Backoff
+from retoma._clock import Clock
 from retoma._durations import Duration, seconds
 from retoma._errors import DeadlineExceeded, InvalidArgument, Unavailable
 from retoma._names import check_name
@@ -68,6 +69,7 @@ class Worker:
         self._cache_size = cache_size
         self._grace = seconds(grace, "grace")
         self._verify = verify
+        self._clock = Clock()
         self._shift: Shift | None = None
 
     async def run(self) -> None:
@@ -94,7 +96,8 @@ class Worker:
 
     async def _serve(self, joined: "asyncio.Future[None] | None") -> None:
         async with AsyncExitStack() as stack:
-            terms = Terms(self._registry, self._cache_size, self._verify, await self._open(stack))
+            context = await self._open(stack)
+            terms = Terms(self._registry, self._cache_size, self._verify, context, self._clock)
             while True:
                 impatient = joined is not None and not joined.done()
                 lease = await self._join(impatient)
@@ -114,7 +117,10 @@ class Worker:
         values: dict[Resource[Any], Any] = {}
         stack.callback(open_resources.reset, open_resources.set(values))
         for resource in self._registry.resources:
-            values[resource] = await stack.enter_async_context(resource._open())
+            opened = resource._open()
+            values[resource] = await opened.__aenter__()
+            # A worker stops by being cancelled, which must not skip the code after the `yield`.
+            stack.push_async_callback(opened.__aexit__, None, None, None)
         return copy_context()
 
     async def _join(self, impatient: bool) -> float:
