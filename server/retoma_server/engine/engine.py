@@ -87,7 +87,7 @@ class Engine:
             store.permits, self.clock, self.committer, self.dispatcher, self.hints
         )
         self.followers = Followers(store.streams, self.hints)
-        self.timed: list[Timed] = [self.timers]
+        self.timed: list[Timed] = [self.timers, self.gates]
         # Called after each commit that changes a run, and for each hint from another server.
         self.on_change: list[Callable[[Run, Changes], None]] = []
         self.on_hints: list[Callable[[Hints], None]] = []

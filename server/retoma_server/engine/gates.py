@@ -42,7 +42,7 @@ class Gatekeeper:
         self._alarm: asyncio.TimerHandle | None = None
         self._pulses = 0
         # When a rate that holds somebody up next has room.
-        self.next_due = inf
+        self._next_due = inf
 
     def start(self, tasks: Tasks) -> None:
         self.look_soon = tasks.when(self._look)
@@ -68,6 +68,12 @@ class Gatekeeper:
             if len(self._admitted) > _MOST_WATCHED:
                 self._admitted.clear()
 
+    async def next_due(self) -> float:
+        return self._next_due
+
+    async def catch_up(self) -> None:
+        self.look_soon()
+
     async def _look(self) -> None:
         after, due = "", inf
         while waiters := await self._store.waiting(after, _GATES, _EACH):
@@ -76,7 +82,7 @@ class Gatekeeper:
             if len(names) < _GATES:
                 break
             after = max(names)
-        self.next_due = due
+        self._next_due = due
         if self._alarm is not None:
             self._alarm.cancel()
         if due < inf:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 import structlog
 
@@ -10,12 +10,22 @@ from retoma._errors import Unavailable
 
 log = structlog.get_logger("retoma.server")
 
+T = TypeVar("T")
+
 RETRY_PAUSE = 0.2
 
 
 class Tasks:
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
+        # How many of those only wait for their time or their trigger.
+        self._resting = 0
+        self._triggers: list[asyncio.Event] = []
+
+    @property
+    def idle(self) -> bool:
+        """No task is at work, and none has been asked to be."""
+        return len(self._running) == self._resting and not any(t.is_set() for t in self._triggers)
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
         task = asyncio.create_task(work)
@@ -28,19 +38,26 @@ class Tasks:
         async def repeat() -> None:
             while True:
                 await _attempt(work)
-                await asyncio.sleep(pause)
+                await self._rest(asyncio.sleep(pause))
 
         self.spawn(repeat())
 
-    def when(self, work: Callable[[], Awaitable[object]]) -> Callable[[], None]:
-        """Returns a trigger. Triggers during `work` make it run once more, not once each."""
+    def when(
+        self, work: Callable[[], Awaitable[object]], *, chore: bool = False
+    ) -> Callable[[], None]:
+        """Returns a trigger. Triggers during `work` make it run once more, not once each.
+
+        No run waits for a `chore`, so it has no bearing on `idle`.
+        """
         wanted = asyncio.Event()
+        if not chore:
+            self._triggers.append(wanted)
 
         async def serve() -> None:
             while True:
-                await wanted.wait()
+                await self._rest(wanted.wait())
                 wanted.clear()
-                if not await _attempt(work):
+                if not await (self._rest(_attempt(work)) if chore else _attempt(work)):
                     await asyncio.sleep(RETRY_PAUSE)
                     wanted.set()
 
@@ -52,6 +69,13 @@ class Tasks:
             for task in self._running:
                 task.cancel()
             await asyncio.wait(self._running)
+
+    async def _rest(self, wait: Awaitable[T]) -> T:
+        self._resting += 1
+        try:
+            return await wait
+        finally:
+            self._resting -= 1
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)

@@ -1,6 +1,7 @@
 """Feeding the wheel from commits and from Postgres, and firing what it names."""
 
 import asyncio
+from math import inf
 
 from retoma._clock import Clock
 from retoma_server.core.decide import Tick
@@ -61,6 +62,13 @@ class Timers:
             failed = any(await asyncio.gather(*ticks, return_exceptions=True))
             if len(rows) < _SCAN_LIMIT or not overdue or failed:
                 return
+
+    async def next_due(self) -> float:
+        rows = await self._store.due(0.0, inf, 1)
+        return rows[0][0] if rows else inf
+
+    async def catch_up(self) -> None:
+        await self.scan()
 
     def _fire(self, runs: set[bytes]) -> None:
         for key in runs:
