@@ -92,7 +92,14 @@ class Row:
         if self.kind == "closed":
             return self.state.replace("_", " ")
         if self.kind == "timer":
-            return f"{self.name or 'timer'} {describe(self.seconds or 0)}"
+            return f"{self.subject} {describe(self.seconds or 0)}"
+        return self.subject
+
+    @property
+    def subject(self) -> str:
+        """The title, without a timer's delay."""
+        if self.kind == "timer":
+            return self.name or "timer"
         return f"{_TITLES.get(self.kind, self.kind)} {self.token or self.name}".rstrip()
 
     @property

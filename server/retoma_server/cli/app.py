@@ -1,17 +1,17 @@
 """The table of commands, and the one place where an error becomes a message and an exit status."""
 
-import asyncio
 import inspect
+import io
 import os
 import sys
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-import uvloop
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from retoma._errors import RetomaError
+from retoma._errors import InvalidArgument, RetomaError
 from retoma_server.cli.environment import read_environment
+from retoma_server.cli.lifetime import run
 from retoma_server.cli.terminal import complain
 
 _SERVE, _STEER, _READ, _OPERATE = (
@@ -22,8 +22,20 @@ _SERVE, _STEER, _READ, _OPERATE = (
 # A command is a function, plain or async, or an `App` of subcommands, in a module of this package.
 # The module is imported only when its command is used. A function may return an exit status.
 _COMMANDS = (
+    (_SERVE, "dev", "dev:dev", "Run Postgres, a server and a worker, for development."),
     (_SERVE, "server", "serve:server", "Serve gRPC and HTTP on a Postgres database."),
     (_SERVE, "worker", "work:worker", "Run the workflows and activities of an app."),
+    (_STEER, "start", "starting:start", "Start a run."),
+    (_STEER, "signal", "steering:signal", "Send a signal to a run."),
+    (_STEER, "resume", "steering:resume", "Answer a hook."),
+    (_STEER, "publish", "steering:publish", "Publish an event."),
+    (_STEER, "cancel", "steering:cancel", "Stop a run, and let it clean up."),
+    (_STEER, "terminate", "steering:terminate", "End a run at once."),
+    (_STEER, "fork", "starting:fork", "Start a new run from a step of an old one."),
+    (_READ, "runs", "listing:runs", "List runs, newest first."),
+    (_READ, "show", "show:show", "Say what a run is doing, with its timeline and tree."),
+    (_READ, "approvals", "listing:approvals", "List what waits for an answer."),
+    (_READ, "query", "steering:query", "Read a run's state through a query handler."),
     (_OPERATE, "delete", "deleting:delete", "Delete an ended run and its history."),
     (_OPERATE, "token", "tokens:app", "Create, list and revoke API tokens."),
     (_OPERATE, "builds", "deploying:builds", "Show which builds have open runs or workers."),
@@ -48,11 +60,15 @@ def build_app() -> App:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that are not UTF-8
     try:
         status = _run(sys.argv[1:])
         sys.stdout.flush()
     except CycloptsError as error:
-        complain(f"{error} See --help.")
+        # One of our own, from a converter, needs no wrapping.
+        cause = error.__cause__ or error.__context__
+        complain(str(cause) if isinstance(cause, RetomaError) else f"{error} See --help.")
         status = 2
     except RetomaError as error:
         complain(str(error))
@@ -67,11 +83,13 @@ def main() -> NoReturn:
 
 
 def _run(words: list[str]) -> int:
+    for word in words:
+        if not word.isascii() and any("\udc80" <= letter <= "\udcff" for letter in word):
+            raise InvalidArgument(f"the argument {word!r:.100} is not UTF-8: check the locale")
     command, bound, _ = build_app().parse_args(
         words, print_error=False, exit_on_error=False, verbose=False
     )
     result: Any = command(*bound.args, **bound.kwargs)
     if inspect.iscoroutine(result):
-        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-            result = runner.run(result)
+        result = run(result)
     return result if isinstance(result, int) else 0

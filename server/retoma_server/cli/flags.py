@@ -16,12 +16,12 @@ from cyclopts import Group, Parameter, Token
 
 from retoma._durations import describe, seconds
 from retoma._errors import InvalidArgument
+from retoma._sizes import byte_count
 
 T = TypeVar("T")
 
 _PREFIXES = {"limits": "max_"}
 _COMMENTED = re.compile(r"((?:^    # .*\n)+)    (\w+):", re.MULTILINE)
-_SIZE = re.compile(r"([0-9][0-9_]*(?:\.[0-9]+)?)\s*(?:([KMG])(I?)B?|B)?")
 
 
 def flags_of(settings: type, *, without: Sequence[str] = ()) -> type:
@@ -92,8 +92,4 @@ def _count(_: Any, tokens: Sequence[Token]) -> int:
 
 
 def _size(_: Any, tokens: Sequence[Token]) -> int:
-    text = tokens[-1].value.strip()
-    if len(text) > 24 or not (size := _SIZE.fullmatch(text.upper())):
-        raise InvalidArgument(f"{tokens[-1].keyword} is {text!r}: give bytes, or a size like 4MiB")
-    power = " KMG".index(size[2] or " ")
-    return math.floor(float(size[1].replace("_", "")) * (1024 if size[3] else 1000) ** power)
+    return byte_count(tokens[-1].value, tokens[-1].keyword or "the size")

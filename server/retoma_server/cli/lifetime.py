@@ -4,12 +4,21 @@ import asyncio
 import gc
 import os
 import signal
-import sys
+import threading
 from collections.abc import Coroutine
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
+
+import uvloop
+
+T = TypeVar("T")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        return runner.run(work)
 
 
 async def until_signalled(work: Coroutine[Any, Any, None]) -> None:
@@ -44,8 +53,8 @@ async def forever() -> None:
     await asyncio.Event().wait()
 
 
-def exit_now(status: int) -> None:
-    """Exit without waiting for threads, which may be stuck in the app's code."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+def exit_after(seconds: float) -> None:
+    """Do not wait longer than this for threads, which may be stuck in the app's code."""
+    timer = threading.Timer(seconds, os._exit, [0])
+    timer.daemon = True
+    timer.start()

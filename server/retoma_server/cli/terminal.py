@@ -4,17 +4,19 @@ import re
 import sys
 
 # Control characters but the line feed, the marks that reorder text, and lone surrogates.
-_UNSAFE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+UNSAFE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def safe(text: str) -> str:
     """`text` with everything that a terminal would act on spelled out. Lines are kept."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def one_line(text: str, limit: int | None = None) -> str:
-    if limit is not None and len(text) > limit:
-        text = text[: limit - 1] + "…"
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def one_line(text: str) -> str:
     return safe(text).replace("\n", "\\n")
 
 

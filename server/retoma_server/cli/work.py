@@ -1,25 +1,26 @@
 """`retoma worker`."""
 
 import asyncio
-import threading
-from collections.abc import Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import structlog
 from cyclopts import Group, Parameter
 
+from retoma._client.client import Client
 from retoma._errors import InvalidArgument
 from retoma._worker.worker import Worker
 from retoma_server.cli.apps import load_apps
 from retoma_server.cli.connecting import LOCAL, Connect
-from retoma_server.cli.lifetime import exit_now, settle, until_signalled
+from retoma_server.cli.lifetime import exit_after, run, settle, until_signalled
 from retoma_server.cli.logs import USUAL_LOGS, Logs
 
 _log = structlog.get_logger("retoma.worker")
 
 # Workers and servers are often started together. Once it has joined, a worker waits for ever.
 _PATIENCE = "10s"
+_THREAD_PATIENCE = 3
 
 
 @Parameter(name="*", group=Group("Worker", sort_key=0))
@@ -59,7 +60,7 @@ def worker(
     work: Work = _USUAL_WORK,
     connect: Connect = LOCAL,
     logs: Logs = USUAL_LOGS,
-) -> Coroutine[Any, Any, None]:
+) -> None:
     """Run the workflows and activities of an app, until SIGTERM or Ctrl-C.
 
     Parameters
@@ -73,26 +74,23 @@ def worker(
     # Before there is an event loop, since an app may call `asyncio.run` as it is imported.
     modules = load_apps(apps)
 
-    async def serve() -> None:
-        async with connect.client(_PATIENCE) as client:
-            running = Worker(client, *modules, **vars(work))
-            async with running:
-                settle()
-                registry = running._registry
-                _log.info(
-                    "working",
-                    address=connect.address,
-                    workflows=", ".join(registry.workflows),
-                    activities=len(registry.activities),
-                )
-                try:
-                    await asyncio.wait([running._serving])
-                finally:
-                    _log.info("stopping")
+    client = connect.client(_PATIENCE)
+    running = Worker(client, *modules, **vars(work))
 
-    async def serve_and_exit() -> None:
-        await until_signalled(serve())
-        if any(not thread.daemon for thread in threading.enumerate()[1:]):
-            exit_now(0)
+    def on_joined() -> None:
+        workflows = ", ".join(workflow.name for workflow in running._info.workflows)
+        _log.info("working", address=connect.address, workflows=workflows)
 
-    return serve_and_exit()
+    run(until_signalled(keep_working(client, running, on_joined)))
+
+
+async def keep_working(client: Client, worker: Worker, on_joined: Callable[[], None]) -> None:
+    """Until this is cancelled, after which the worker drains and the process is to end."""
+    async with client, worker:
+        settle()
+        on_joined()
+        try:
+            await asyncio.wait([worker._serving])
+        finally:
+            _log.info("stopping")
+    exit_after(_THREAD_PATIENCE)
