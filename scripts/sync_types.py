@@ -15,7 +15,6 @@ TARGET = Path(__file__).resolve().parents[1] / "worker_sdk/retoma/_client/sync.p
 
 TEMPLATE = '''\
 # Generated from Client and Run by scripts/sync_types.py: run `make proto`.
-# ruff: noqa: E501
 
 from collections.abc import Generator, Iterable, Iterator
 from typing import Generic, Self
@@ -84,7 +83,7 @@ def main() -> None:
     run = methods([*public_methods(Run).values()], imports)
     client = methods([Client.__init__, *public_methods(Client).values()], imports)
     text = TEMPLATE.format(imports="\n".join(imports.values()), run=run, client=client)
-    text = ruff(ruff(text, "check", "--select", "I,F401,UP037", "--fix-only"), "format")
+    text = ruff(ruff(text, "check", "--select", "I,F401,UP", "--fix-only"), "format")
     if "--check" not in sys.argv:
         TARGET.write_text(text)
     elif TARGET.read_text() != text:

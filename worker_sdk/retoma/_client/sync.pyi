@@ -1,5 +1,4 @@
 # Generated from Client and Run by scripts/sync_types.py: run `make proto`.
-# ruff: noqa: E501
 
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping
 from typing import Any, Generic, Self, overload
@@ -51,12 +50,12 @@ class SyncRun(Generic[R]):
     @overload
     def stream(
         self, name: str = "default", after: int | None = None, *, type: type[T]
-    ) -> Generator[Chunk[T], None]:
+    ) -> Generator[Chunk[T]]:
         """The chunks past the offset `after`, live. It ends, or raises, as `result()` would."""
     @overload
     def stream(
         self, name: str = "default", after: int | None = None, *, type: Any = Any
-    ) -> Generator[Chunk[Any], None]:
+    ) -> Generator[Chunk[Any]]:
         """The chunks past the offset `after`, live. It ends, or raises, as `result()` would."""
     def terminate(self, reason: str = "") -> None:
         """End the run at once, without cleanup."""
@@ -105,6 +104,15 @@ class SyncClient:
 
         In an activity or behind `DeadlineMiddleware`, the run gets no more than the time left.
         """
+    @overload
+    def publish(self, signal: Signal[bool], /, *, key: str | None = None) -> int:
+        """Store an event, and say how many waits it ended. A repeated `key` is dropped."""
+    @overload
+    def publish(self, signal: Signal[R], payload: R, *, key: str | None = None) -> int:
+        """Store an event, and say how many waits it ended. A repeated `key` is dropped."""
+    @overload
+    def publish(self, signal: str, payload: Any = True, *, key: str | None = None) -> int:
+        """Store an event, and say how many waits it ended. A repeated `key` is dropped."""
     def resume(
         self, token: str, payload: Any = True, *, on_behalf_of: str | None = None
     ) -> SyncRun[Any]:
