@@ -1,6 +1,7 @@
 -- The hot statements are functions so that their plans are cached behind a connection pooler too,
 -- and can be pinned: these tables start empty and grow fast, and a plan made for an empty table
--- would scan the full one.
+-- would scan the full one. For the same reason joins say `= ANY (ARRAY[x])` or use LATERAL: given a
+-- plain `=`, the planner walks the whole index of a table that was empty when last analysed.
 
 -- Commits a batch of decisions. Each group of arrays is a table of rows. A run whose version has
 -- moved, or whose id is in use, is `lost`: none of its rows is written, and the others go ahead.
@@ -104,7 +105,7 @@ BEGIN
 
     IF cardinality(dropped_run) > 0 THEN
         DELETE FROM retoma.items i USING unnest(dropped_run, dropped_step) d(run, step)
-        WHERE i.run = d.run AND i.step = d.step AND d.run <> ALL (lost);
+        WHERE i.run = ANY (ARRAY[d.run]) AND i.step = ANY (ARRAY[d.step]) AND d.run <> ALL (lost);
     END IF;
 
     IF cardinality(item_run) > 0 THEN
@@ -121,7 +122,8 @@ BEGIN
     IF cardinality(consumed_run) > 0 THEN
         DELETE FROM retoma.inbox i
         USING unnest(consumed_run, consumed_after, consumed_until) c(run, after, until)
-        WHERE i.run = c.run AND i.number > c.after AND i.number <= c.until AND c.run <> ALL (lost);
+        WHERE i.run = ANY (ARRAY[c.run]) AND i.number > c.after AND i.number <= c.until
+          AND c.run <> ALL (lost);
     END IF;
 
     IF cardinality(input_run) > 0 THEN
@@ -185,7 +187,7 @@ BEGIN
     FROM unnest(wanted_run) w(run) JOIN retoma.runs r USING (run);
 
     -- The first items in key order are the server's own, and for most runs all there are. The
-    -- `+ 0` keeps the search for due items within the run, off the index of every run's timers.
+    -- `coalesce` keeps the search for due items within the run, off the index of all timers.
     RETURN QUERY
     SELECT w.run, 'i'::"char", i.step, i.body,
            CASE WHEN octet_length(i.input) <= small_input THEN i.input END
@@ -195,12 +197,14 @@ BEGIN
         (SELECT * FROM retoma.items WHERE run = w.run AND step > 0
          ORDER BY step LIMIT CASE WHEN NOT w.whole THEN few_items END)
         UNION ALL
-        (SELECT * FROM retoma.items WHERE run = w.run AND due + 0 <= due_before AND NOT w.whole)
+        (SELECT * FROM retoma.items
+         WHERE run = w.run AND coalesce(due <= due_before, false) AND NOT w.whole)
     ) i;
 
     RETURN QUERY
     SELECT i.run, 'i'::"char", i.step, i.body, i.input
-    FROM unnest(step_run, step_step) s(run, step) JOIN retoma.items i USING (run, step);
+    FROM unnest(step_run, step_step) s(run, step),
+         LATERAL (SELECT * FROM retoma.items WHERE run = s.run AND step = s.step LIMIT 1) i;
 
     RETURN QUERY
     SELECT w.run, 'n'::"char", n.number, n.body, NULL::bytea
@@ -214,11 +218,14 @@ BEGIN
 
     RETURN QUERY
     SELECT o.run, 'o'::"char", o.number, o.body, NULL::bytea
-    FROM unnest(wanted_run) w(run) JOIN retoma.outbox o USING (run) ORDER BY o.number;
+    FROM unnest(wanted_run) w(run),
+         LATERAL (SELECT * FROM retoma.outbox WHERE run = w.run ORDER BY number) o
+    ORDER BY o.number;
 
     RETURN QUERY
     SELECT r.run, 'r'::"char", 0::bigint, convert_to(r.key, 'UTF8'), NULL::bytea
-    FROM unnest(receipt_run, receipt_key) k(run, key) JOIN retoma.receipts r USING (run, key);
+    FROM unnest(receipt_run, receipt_key) k(run, key),
+         LATERAL (SELECT * FROM retoma.receipts WHERE run = k.run AND key = k.key LIMIT 1) r;
 END
 $$;
 
@@ -256,7 +263,7 @@ BEGIN
         ) i
     )
     UPDATE retoma.items i SET reserved = moment + reserve_for
-    FROM found WHERE (i.run, i.step) = (found.run, found.step)
+    FROM found WHERE i.run = ANY (ARRAY[found.run]) AND i.step = ANY (ARRAY[found.step])
     RETURNING i.lane COLLATE "default", i.run, i.step, i.since;
 END
 $$;

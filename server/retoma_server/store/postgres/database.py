@@ -19,6 +19,8 @@ _STATEMENT_TIMEOUT = 30.0
 # SQLSTATE classes that say nothing about the statement: connection, read-only after a failover,
 # login, missing database, resources, operator, system.
 _OUTAGE_CLASSES = frozenset({"08", "25", "28", "3D", "53", "57", "58"})
+# A plan that was made while a table was small is still in use when that table is large.
+_CACHED_PLANS = {"enable_seqscan": "off", "jit": "off"}
 _LOST = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
 
@@ -148,7 +150,7 @@ class Database:
             statement_cache_size=200 if cache else 0,
             max_cached_statement_lifetime=0,
             target_session_attrs="read-write",
-            server_settings={"application_name": "retoma"},
+            server_settings={"application_name": "retoma"} | (_CACHED_PLANS if cache else {}),
         )
         return connection
 

@@ -13,26 +13,32 @@ SELECT * FROM retoma.load($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
 SELECT * FROM retoma.queued($1, $2, $3, $4)
 
 -- name: find_run
-SELECT run, workflow FROM retoma.runs WHERE namespace = $1 AND id = $2
+-- Only the unique index has this order. To a new table's planner, any on the namespace looks as good.
+SELECT run, workflow FROM (
+    SELECT namespace, id, run, workflow FROM retoma.runs
+    WHERE (namespace, id) >= ($1, $2) ORDER BY namespace, id LIMIT 1
+) first
+WHERE namespace = $1 AND id = $2
 
 -- name: get_run
 SELECT run, body, labels FROM retoma.runs WHERE run = $1
 
 -- name: runs_by_status
--- One short walk down the index for each status, however rare it is.
+-- One short walk down the index for each status, however rare it is. Ordering by the namespace,
+-- which the `ANY` keeps from being a constant, rules out a walk down the primary key instead.
 SELECT r.* FROM unnest($2::smallint[]) s(status), LATERAL (
     SELECT run, body, labels FROM retoma.runs
-    WHERE namespace = $1 AND status = s.status AND run >= $3 AND run < $4
+    WHERE namespace = ANY (ARRAY[$1::text]) AND status = s.status AND run >= $3 AND run < $4
       AND created_at BETWEEN $5 AND $6 AND ($8 = '' OR workflow = $8)
-    ORDER BY run DESC LIMIT $7
+    ORDER BY namespace DESC, run DESC LIMIT $7
 ) r
 ORDER BY run DESC LIMIT $7
 
 -- name: runs_by_workflow
 SELECT run, body, labels FROM retoma.runs
-WHERE namespace = $1 AND status = ANY ($2::smallint[]) AND run >= $3 AND run < $4
+WHERE namespace = ANY (ARRAY[$1::text]) AND status = ANY ($2::smallint[]) AND run >= $3 AND run < $4
   AND created_at BETWEEN $5 AND $6 AND workflow = $8
-ORDER BY run DESC LIMIT $7
+ORDER BY namespace DESC, run DESC LIMIT $7
 
 -- name: runs_by_label
 SELECT run, body, labels FROM retoma.runs
@@ -82,4 +88,4 @@ ORDER BY run, number
 
 -- name: delivered
 DELETE FROM retoma.outbox o USING unnest($1::bytea[], $2::bigint[]) d(run, number)
-WHERE o.run = d.run AND o.number = d.number
+WHERE o.run = ANY (ARRAY[d.run]) AND o.number = ANY (ARRAY[d.number])
