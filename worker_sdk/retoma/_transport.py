@@ -114,6 +114,8 @@ class GrpcTransport:
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if self._following.get(call) != _RECALLED or (task and task.cancelling()):
+                if (channel := self._channels.get((index, False))) is not None:
+                    await _flush(channel)
                 raise
             raise errors.Unavailable(f"{self._addresses[index]} has stopped answering") from None
 
@@ -152,6 +154,7 @@ class GrpcTransport:
             if blocking:
                 channel.close()
             else:
+                await _flush(channel)
                 await channel.close()
 
     def failure(self, index: int, error: Any) -> errors.RetomaError:
@@ -220,6 +223,8 @@ class GrpcTransport:
     def _connect(self, address: str, blocking: bool) -> Any:
         if not _grpc_pids:
             _grpc_pids.append(os.getpid())
+            # gRPC's fork handlers cannot save an aio channel, and abort some forks by trying.
+            os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         module: Any = grpc if blocking else grpc.aio
         options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.startswith(_LOOPBACK)))]
         if self._credentials is None:
@@ -247,6 +252,13 @@ class _GrpcDuplex:
 
     def close(self) -> None:
         self._call.cancel()
+
+
+async def _flush(channel: Any) -> None:
+    """Let cancelled calls finish. Once their loop has closed, gRPC would log each as an error."""
+    with suppress(grpc.aio.UsageError):
+        # True at once, but told through the same queue as their endings.
+        await channel.wait_for_state_change(grpc.ChannelConnectivity.SHUTDOWN)
 
 
 def _parse_addresses(text: str) -> list[str]:
