@@ -30,15 +30,16 @@ from retoma._fidelity import (
     type_name,
     with_sorted_sets,
 )
+from retoma._sizes import byte_count
 
 
 def _configured_limit() -> int:
     text = os.environ.get("RETOMA_MAX_PAYLOAD_BYTES", "").strip() or str(16 * 1024 * 1024)
-    if not text.isdecimal() or int(text) == 0:
+    if not (limit := byte_count(text, "RETOMA_MAX_PAYLOAD_BYTES")):
         raise InvalidArgument(
             f"RETOMA_MAX_PAYLOAD_BYTES is {text!r:.40}: give a number of bytes, such as 16777216"
         )
-    return int(text)
+    return limit
 
 
 MAX_PAYLOAD_BYTES = _configured_limit()

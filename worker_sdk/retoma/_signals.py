@@ -138,6 +138,8 @@ class Hook(Generic[T]):
         self._until = None if expires is None else instance.turn_at + expires
         self._answer: T | None = None
         self._done = False
+        # Why the server would not open it.
+        self._refusal: Failure | None = None
         self._waiters: list[asyncio.Future[Any]] = []
         if (taken := self._open(expires)) is not None:
             raise taken
@@ -152,6 +154,8 @@ class Hook(Generic[T]):
                 await wait_for(self._instance, waiter, limit)
             finally:
                 self._waiters.remove(waiter)
+        if self._refusal is not None:
+            raise InvalidArgument(self._refusal.message)
         return self._answer
 
     def close(self) -> None:
@@ -182,7 +186,10 @@ class Hook(Generic[T]):
             return
         instance = self._instance
         instance.tokens.discard(self.token)
-        if not future.cancelled() and (event := future.result()).HasField("payload"):
+        event = Event() if future.cancelled() else future.result()
+        if event.failure.type == InvalidArgument.__name__:
+            self._refusal = event.failure
+        elif event.HasField("payload"):
             try:
                 self._answer = self._signal._decode(event)
                 self.sender = Sender(event.actor, event.on_behalf_of or None)

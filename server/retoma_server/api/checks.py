@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 import jsonschema_rs
 from pydantic_core import from_json
 
-from retoma._errors import InvalidArgument, InvalidPayload, PayloadTooLarge
+from retoma._errors import InvalidArgument, InvalidPayload
 from retoma._names import check_name
 from retoma.v1.history_pb2 import Payload
 from retoma.v1.worker_service_pb2 import Definition
 from retoma_server.core.limits import Limits
+from retoma_server.core.oversize import too_large
 from retoma_server.core.retry import LONGEST_PAUSE
 
 _OPAQUE = object()
@@ -56,10 +57,7 @@ class Checks:
         opaque = payload.HasField("data")
         body = payload.data if opaque else payload.json.encode()
         if len(body) > self._limits.payload_bytes:
-            raise PayloadTooLarge(
-                f"{what} is {len(body):,} bytes, over the limit of "
-                f"{self._limits.payload_bytes:,}: store it elsewhere and pass a reference"
-            )
+            raise too_large(what, len(body), self._limits.payload_bytes)
         if opaque:
             self.optional_name(payload.encoding, f"the encoding of {what}")
             return _OPAQUE

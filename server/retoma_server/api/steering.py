@@ -18,7 +18,7 @@ from retoma.v1.run_service_pb2 import (
 from retoma_server.api import waiting
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks, fits
-from retoma_server.api.roles import APPROVER, VIEWER
+from retoma_server.api.roles import APPROVER
 from retoma_server.api.starting import TRUE
 from retoma_server.core import hooks, signals, steps
 from retoma_server.core.cancel import Cancel
@@ -41,10 +41,7 @@ class Steering:
         engine = self._engine
 
         def wait(found: Found) -> Awaitable[RunOutcome]:
-            if caller.role == VIEWER:  # whose leaving must not cancel the run
-                return waiting.outcome(engine, found.key)
-            attach = waiting.attachment(engine, caller, request.request_id)
-            return waiting.attached_outcome(engine, found.key, attach)
+            return waiting.outcome_for(engine, found.key, caller, request.request_id)
 
         return await self._on_run(caller, request.id, wait)
 
@@ -79,6 +76,7 @@ class Steering:
         if hook is None:
             raise HookClosed(f"no hook has the token {token!r}: `retoma approvals` lists open ones")
         answer = hooks.Answer(hook.step, token, payload, caller.name, user, receipt, check)
+        answer.since = request.since
         try:
             if await engine.apply(hook.run, answer, size=request.ByteSize()):
                 state, _ = await engine.apply(hook.run, Inspect())

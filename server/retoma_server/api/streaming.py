@@ -24,9 +24,10 @@ class Streaming:
         if request.after < 0:
             raise InvalidArgument(f"after is {request.after}: give a chunk's offset, or zero")
         key = (await engine.find(caller.namespace, checks.name(request.id, "the run's id"))).key
-        attach = waiting.attachment(engine, caller, request.request_id)
         with engine.followers.follow(key, request.after) as follower:
-            ending = asyncio.create_task(waiting.attached_outcome(engine, key, attach))
+            ending = asyncio.create_task(
+                waiting.outcome_for(engine, key, caller, request.request_id)
+            )
             try:
                 yield StreamPage()
                 ending.add_done_callback(lambda _: follower.fall_behind())

@@ -1,14 +1,16 @@
 """A caller who waits for a run, and what happens when that caller goes."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from hashlib import blake2b
 from random import getrandbits
+from typing import Any
 
 from retoma._errors import RetomaError, Unavailable
 from retoma.v1.run_service_pb2 import RunOutcome
 from retoma_server.api.caller import Caller
+from retoma_server.api.roles import VIEWER
 from retoma_server.core.attachments import Attach, Detach
 from retoma_server.core.run import FIRST_ATTACHMENT
 from retoma_server.engine.engine import Engine
@@ -72,6 +74,15 @@ async def outcome(engine: Engine, key: bytes, *, fresh: bool = False) -> RunOutc
         if run is None or run.settled or (engine.directory.peers and not fresh):
             engine.outcomes.check((key,))
         return await waiter
+
+
+def outcome_for(
+    engine: Engine, key: bytes, caller: Caller, request_id: str
+) -> Coroutine[Any, Any, RunOutcome]:
+    """A viewer is not attached, since its leaving must not cancel the run."""
+    if caller.role == VIEWER:
+        return outcome(engine, key)
+    return attached_outcome(engine, key, attachment(engine, caller, request_id))
 
 
 async def attached_outcome(

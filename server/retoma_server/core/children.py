@@ -31,6 +31,8 @@ def start_child(decision: Decision, command: Event, arguments: bytes, reached_at
         )
         steps.fail(decision, command.step, steps.refusal(error))
         return
+    if command.run_id and steps.refuses_name(decision, command.step, command.run_id, "the id"):
+        return
     key = decision.world.new_key()
     run_id = command.run_id or f"{command.name[:_LONGEST_ID_PREFIX]}-{key.hex()[-20:]}"
     deadline, expiry = (0.0, None) if options.detached else steps.budget_of(decision, command)
@@ -93,7 +95,7 @@ def send(decision: Decision, command: Event, arguments: bytes | None) -> None:
 
 
 def _await_delivery(
-    decision: Decision, command: Event, kind: stored.ItemKind, run_id: str
+    decision: Decision, command: Event, kind: "stored.ItemKind.ValueType", run_id: str
 ) -> stored.Item:
     item = stored.Item(
         step=command.step,

@@ -12,6 +12,8 @@ from retoma_server.core.run import Wanted
 
 
 def open_hook(decision: Decision, command: Event, reached_at: float) -> None:
+    if steps.refuses_name(decision, command.step, command.options.token, "the hook's token"):
+        return
     item = Item(
         step=command.step,
         kind=ITEM_KIND_HOOK,
@@ -44,6 +46,8 @@ class Answer(Command[bool]):
     receipt: str
     # Raises if the payload does not fit the given JSON Schema.
     check: Callable[[str], None]
+    # When the hook that the sender saw was opened; zero for whichever has the token.
+    since: float = 0.0
 
     def wants(self) -> Wanted:
         return Wanted(steps={self.step}, receipts={self.receipt})
@@ -54,6 +58,8 @@ class Answer(Command[bool]):
             return True
         item = run.item(self.step)
         if item is None or item.kind != ITEM_KIND_HOOK or item.options.token != self.token:
+            return False
+        if self.since and self.since != item.since:
             return False
         if item.options.allow and self.actor not in item.options.allow:
             raise PermissionDenied(

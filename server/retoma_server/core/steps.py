@@ -3,6 +3,8 @@
 from hashlib import blake2b
 
 from retoma._durations import describe
+from retoma._errors import InvalidArgument
+from retoma._names import check_name
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import (
     KIND_RESULT,
@@ -66,6 +68,16 @@ def budget_of(decision: Decision, command: Event) -> tuple[float, Failure | None
 def fail(decision: Decision, step: int, failure: Failure | None, attempt: int = 0) -> None:
     decision.run.drop(step)
     decision.enqueue(Event(kind=KIND_RESULT, step=step, failure=failure, attempt=attempt))
+
+
+def refuses_name(decision: Decision, step: int, name: str, what: str) -> bool:
+    """Fails a step that would store a name by which no caller could ask for it."""
+    try:
+        check_name(name, what, decision.world.limits.name_bytes)
+    except InvalidArgument as error:
+        fail(decision, step, refusal(error))
+        return True
+    return False
 
 
 def is_shielded(item: stored.Item) -> bool:

@@ -104,6 +104,8 @@ class ReportTurn(Command[bool]):
         state, limits, listed = decision.state, decision.world.limits, self.turn.record.events
         if self.turn.chunks and (error := streams.over_limit(decision, self.turn.chunks)):
             return error
+        if self.large and (big := oversize.in_commands(self.turn, state.id, limits.payload_bytes)):
+            return big
         remedy = "call continue_as_new to begin a fresh history"
         if state.records - state.first_record >= limits.history_records:
             size = state.records - state.first_record + 1

@@ -7,13 +7,16 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from retoma._errors import DeadlineExceeded, RetomaError, Unavailable
+from retoma._errors import DeadlineExceeded, PayloadTooLarge, RetomaError, Unavailable
 from retoma._failures import refusal
 from retoma._methods import METHODS
+from retoma._payloads import MAX_PAYLOAD_BYTES
 from retoma._transport import Transport, check_not_forked
 from retoma.v1.run_service_pb2 import Calls
 
 _MESSAGE_BYTES = 16 * 1024 * 1024
+# A server ends the stream, and every call on it, at a message that is much larger.
+_LARGEST_CALL = max(128 * 1024 * 1024, 2 * MAX_PAYLOAD_BYTES)
 
 
 class Backoff:
@@ -41,6 +44,11 @@ class _Session:
         self._tasks = [self.loop.create_task(self._read()), self.loop.create_task(self._write())]
 
     async def call(self, method: str, request: bytes) -> bytes:
+        if len(request) > _LARGEST_CALL:
+            raise PayloadTooLarge(
+                f"the call's payloads are {len(request):,} bytes together, over the limit of "
+                f"{_LARGEST_CALL:,}: store them elsewhere and pass references"
+            )
         number = next(self._numbers)
         reply: asyncio.Future[bytes] = self.loop.create_future()
         self._waiting[number] = reply

@@ -41,7 +41,7 @@ def is_input(event: Event) -> bool:
     return event.kind < history.KIND_ACTIVITY
 
 
-def command_text(kind: Kind, name: str) -> str:
+def command_text(kind: "Kind.ValueType", name: str) -> str:
     if kind == history.KIND_TIMER and name:
         return f"a timer ({name})"
     return f"{_NOUNS.get(kind, 'an unknown command')} {name}".rstrip()
@@ -60,7 +60,7 @@ class Script:
         self.withdrawn: list[int] = []
 
     def match(
-        self, step: int, kind: Kind, name: str, digest: bytes, seconds: float | None
+        self, step: int, kind: "Kind.ValueType", name: str, digest: bytes, seconds: float | None
     ) -> Event:
         if not self.expected:
             raise self.mismatch(step, "no command", command_text(kind, name))
@@ -90,9 +90,9 @@ class Script:
             if other.digest == digest and other.name == recorded.name:
                 raise self.mismatch(
                     step,
-                    f"{what}({recorded.preview})",
-                    f"{what}({other.preview}), which is step {other.step}, so their results "
-                    "would be swapped",
+                    what,
+                    # Not the inputs themselves: workers log this message.
+                    f"it with the input of step {other.step}, so their results would be swapped",
                 )
         if recorded.name not in self.warned:
             self.warned.add(recorded.name)
