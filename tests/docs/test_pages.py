@@ -24,10 +24,13 @@ from urllib.parse import unquote
 
 import pytest
 
+import retoma
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(
-    r"(?P<marker><!-- fragment -->\s*)?^(?P<indent> *)```(?P<language>\w*)[^\n]*\n(?P<code>.*?)^ *```$",
+    r"(?P<marker><!-- fragment -->\s*)?"
+    r"^(?P<indent> *)```(?P<language>\w*)[^\n]*\n(?P<code>.*?)^ *```$",
     re.MULTILINE | re.DOTALL,
 )
 
@@ -123,3 +126,8 @@ async def test_a_broken_page_is_caught(tmp_path):
     status, output = await run_page(page, "", tmp_path)
     assert status == 1
     assert 'page.md", line 12, in main' in output and "ZeroDivisionError" in output
+
+
+def test_the_reference_names_all_that_is_exported():
+    reference = (ROOT / "docs" / "sdk.md").read_text()
+    assert [name for name in retoma.__all__ if not re.search(rf"\b{name}\b", reference)] == []

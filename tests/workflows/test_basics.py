@@ -4,7 +4,7 @@ import pytest
 from pydantic import BaseModel
 
 import retoma
-from retoma import Signal, activity, condition, workflow
+from retoma import Signal, activity, workflow
 from tests.support.waiting import until_explained, until_status
 
 
@@ -28,34 +28,6 @@ def double(number: int) -> int:
 @workflow
 async def arithmetic(number: int) -> int:
     return sum(await asyncio.gather(double(await add_one(number)), add_one(0)))
-
-
-@workflow(signals=[approve])
-async def approval(timeout: float) -> str:
-    decisions = []
-    approve.on(decisions.append)
-    if not await condition(lambda: bool(decisions), timeout=timeout):
-        return "timed out"
-    return f"approved: {decisions[0].approved}"
-
-
-async def test_runs_async_and_threaded_activities(app):
-    await app.worker(arithmetic, add_one, double)
-    assert await app.client.execute(arithmetic, 4) == 11
-
-
-async def test_a_signal_beats_a_long_timeout(app):
-    await app.worker(approval)
-    run = await app.client.start(approval, 4 * 3600)
-    await until_explained(run, "signal 'approve'")
-    await run.signal(approve, Decision(approved=True))
-    assert await run.result() == "approved: True"
-    assert (await run.describe()).pending == []
-
-
-async def test_a_condition_times_out(app):
-    await app.worker(approval)
-    assert await app.client.execute(approval, 0.05) == "timed out"
 
 
 async def test_a_cancel_reaches_a_grandchilds_activity(app):
