@@ -1,19 +1,15 @@
 import asyncio
-import os
-import shutil
-import socket
 import subprocess
 import sys
-import time
 from contextlib import asynccontextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import urlsplit
 
 import asyncpg
 import pytest
 
 from retoma_server.store.migrate import MigrationError, load_migrations, migrate
+from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres import new_database, temporary_postgres
 
 FIRST = "CREATE TABLE retoma.marks (mark text); INSERT INTO retoma.marks VALUES ('first');"
@@ -156,30 +152,8 @@ async def test_ten_processes_migrate_and_one_is_killed_midway(url, connection, d
 @pytest.fixture
 def pooled_url(url, tmp_path):
     """The database through PgBouncer in transaction mode, on two shared sessions."""
-    pgbouncer = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
-    assert pgbouncer, "This test needs PgBouncer: install your system's `pgbouncer` package."
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    direct = urlsplit(url)
-    (tmp_path / "pgbouncer.ini").write_text(
-        f"[databases]\n* = host=127.0.0.1 port={direct.port} user={direct.username} "
-        f"password={direct.password}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n"
-        "unix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 2\n"
-    )
-    user = ["--user", "nobody"] if os.geteuid() == 0 else []
-    with subprocess.Popen([pgbouncer, *user, tmp_path / "pgbouncer.ini"]) as process:
-        try:
-            while not is_listening(port):
-                assert process.poll() is None
-                time.sleep(0.02)
-            yield f"postgresql://retoma@127.0.0.1:{port}{direct.path}"
-        finally:
-            process.kill()
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+    with pgbouncer(url, tmp_path) as pooled:
+        yield pooled
 
 
 async def test_leaves_nothing_on_a_poolers_sessions(pooled_url, connection, directory):

@@ -1,0 +1,1 @@
+"""Real servers, workers and Postgres under seeded faults, checked against an outside ledger."""
