@@ -1,6 +1,8 @@
 """Lost messages and broken connections between live processes."""
 
 import asyncio
+import threading
+import time
 
 import pytest
 
@@ -144,3 +146,28 @@ async def test_a_client_gives_up_after_its_patience_and_says_what_to_do(served):
         async with Client(proxy.address, patience=0.1) as client:
             with pytest.raises(retoma.Unavailable, match=f"{proxy.address}.*retoma dev"):
                 await client.start(waits)
+
+
+async def test_a_timer_is_not_early_on_a_worker_that_is_slow_to_read_its_first_delivery(served):
+    renewed, marks = threading.Event(), []
+
+    def stall(delivery):
+        if delivery.activations and not marks:
+            renewed.wait(30)
+            time.sleep(0.5)
+            marks.append(time.time())
+
+    @workflow
+    async def naps() -> None:
+        await retoma.sleep(0.4)
+
+    client = await served.connect(served.main)
+    lossy = LossyTransport.around(client)
+    lossy.drop_reply("Renew", when=lambda _: renewed.set())
+    lossy.drop_reply("Poll", when=stall)
+    run = await served.client.start(naps)
+    await served.worker(naps, client=client)
+    await run.result()
+    (fired,) = [event for event in await run.history() if event.kind == "timer_fired"]
+    # What is left of the worker's lag is the time that a reply takes to travel.
+    assert fired.at.timestamp() - marks[0] > 0.2

@@ -4,7 +4,7 @@ from time import monotonic
 
 
 class Clock:
-    """Never ahead of the time that it follows, so nothing that it schedules is early.
+    """Never ahead of the time that it follows, and behind by the quickest reply's travel time.
 
     This host's wall clock plays no part.
     """

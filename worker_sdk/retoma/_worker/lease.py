@@ -8,6 +8,7 @@ from time import monotonic
 
 import structlog
 
+from retoma._clock import Clock
 from retoma._errors import RetomaError
 from retoma._transport import Transport
 from retoma.v1.worker_service_pb2 import Delivery, Held, RenewRequest
@@ -27,12 +28,14 @@ class LeaseKeeper:
         lease: float,
         held: Callable[[], list[Held]],
         deliver: Callable[[Delivery, float], None],
+        clock: Clock,
     ) -> None:
         self._transport = transport
         self._worker = worker
         self._lease = lease
         self._held = held
         self._deliver = deliver
+        self._clock = clock
         self._loop = asyncio.get_running_loop()
         self._wanted = threading.Event()
         self._stopped = threading.Event()
@@ -70,6 +73,8 @@ class LeaseKeeper:
         except RetomaError:
             self._unheard = {(h.run, h.claim): h for h in request.held if h.HasField("progress")}
             return False
+        # Read here, where a busy event loop cannot make it stale: a late clock sets early timers.
+        self._clock.observe(delivery.now, asked_at)
         self._loop.call_soon_threadsafe(self._deliver, delivery, asked_at)
         return True
 

@@ -58,7 +58,7 @@ class Shift:
         self._clock = clock = terms.clock
         self._replayer = Replayer(connection, terms.registry.workflows, terms.verify)
         self.reporter = reporter = Reporter(transport, info.id, self._deliver)
-        self._keeper = LeaseKeeper(transport, info.id, lease, self._held, self._renewed)
+        self._keeper = LeaseKeeper(transport, info.id, lease, self._held, self._renewed, clock)
         self.runs = Runs(self._replayer, reporter, clock, self._spawn, terms.cache_size, info.build)
         self.attempts = Attempts(
             terms.registry.activities,
