@@ -40,6 +40,9 @@ class Settings:
     allow_unauthenticated: bool = False
     # Tokens to create at start, as `[NAMESPACE/]NAME:ROLE:SECRET` with commas between.
     bootstrap_tokens: str | None = field(default=None, repr=False)
+    # Names by which the HTTP port is reached, with commas between; `*.example.com` and `*` work.
+    # Addresses and `localhost` need no entry.
+    allowed_hosts: str | None = None
     # A PEM certificate chain. With its key, both ports speak only TLS.
     tls_cert: Path | None = None
     # The certificate's private key, as PEM.
@@ -114,8 +117,9 @@ class Server:
             lambda: rpc.set_serving(engine.directory.healthy and not engine.stopping),
         )
 
+        app = application(api, (settings.host, settings.allowed_hosts or ""))
         runner = web.AppRunner(
-            application(api), access_log=None, handler_cancellation=True, shutdown_timeout=_DRAIN
+            app, access_log=None, handler_cancellation=True, shutdown_timeout=_DRAIN
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

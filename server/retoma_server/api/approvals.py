@@ -96,7 +96,7 @@ class Approvals:
             yield index, asked
 
     async def _unread_signals(self, rows: list[tuple[Listed, Item]]) -> dict[bytes, Counter[str]]:
-        """A wait is stored until the run's next turn, but is not asked again once it is answered."""
+        """A wait is stored until the next turn, but is not asked again once it is answered."""
         behind = {
             run.key: Wanted()
             for run, item in rows

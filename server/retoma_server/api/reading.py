@@ -55,6 +55,7 @@ class Reading:
             execution=key.hex(),
             generation=state.generation,
             first_record=state.first_record,
+            chunks=state.chunks,
         )
         for body in await self._runs.history(key, state.first_record, state.first_record + 1):
             description.args.extend(Record.FromString(body).events[0].start.args)
@@ -109,7 +110,7 @@ class Reading:
 
 
 def summary(state: stored.RunState, labels: Mapping[str, str]) -> RunSummary:
-    reason = next((name for name in ("cancel", "blocked") if state.HasField(name)), None)  # type: ignore[arg-type]
+    reason = state.cancel if state.HasField("cancel") else state.blocked
     return RunSummary(
         id=state.id,
         workflow=state.workflow,
@@ -121,7 +122,7 @@ def summary(state: stored.RunState, labels: Mapping[str, str]) -> RunSummary:
         labels=labels,
         parent_id=state.parent_id,
         build=state.build,
-        reason=reason and getattr(state, reason),
+        reason=reason if reason.message else None,
     )
 
 

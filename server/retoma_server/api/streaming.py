@@ -26,7 +26,9 @@ class Streaming:
         key = (await engine.find(caller.namespace, checks.name(request.id, "the run's id"))).key
         with engine.followers.follow(key, request.after) as follower:
             ending = asyncio.create_task(
-                waiting.outcome_for(engine, key, caller, request.request_id)
+                waiting.outcome(engine, key)
+                if request.observe
+                else waiting.outcome_for(engine, key, caller, request.request_id)
             )
             try:
                 yield StreamPage()
@@ -36,7 +38,7 @@ class Streaming:
                     if ended := ending.done():
                         follower.fall_behind()
                     if chunks := await follower.take():
-                        if wanted := [chunk for chunk in chunks if chunk.stream == name]:
+                        if wanted := [it for it in chunks if request.all or it.stream == name]:
                             yield StreamPage(chunks=wanted)
                     elif ended:
                         break

@@ -199,6 +199,8 @@ class StreamRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    OBSERVE_FIELD_NUMBER: _builtins.int
+    ALL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     """`default` if empty."""
@@ -206,6 +208,10 @@ class StreamRequest(_message.Message):
     """The offset of the last chunk that the reader has."""
     request_id: _builtins.str
     """Lets a reader who reconnects take over its own attachment."""
+    observe: _builtins.bool
+    """Only look on: this reader neither keeps an attached run alive, nor cancels it by leaving."""
+    all: _builtins.bool
+    """Follow all of the run's streams, whatever `name` is."""
     def __init__(
         self,
         *,
@@ -213,10 +219,12 @@ class StreamRequest(_message.Message):
         name: _builtins.str = ...,
         after: _builtins.int = ...,
         request_id: _builtins.str = ...,
+        observe: _builtins.bool = ...,
+        all: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "id", b"id", "name", b"name", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "all", b"all", "id", b"id", "name", b"name", "observe", b"observe", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -294,11 +302,14 @@ class ResumeRequest(_message.Message):
     PAYLOAD_FIELD_NUMBER: _builtins.int
     ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
     token: _builtins.str
     on_behalf_of: _builtins.str
     """The user for whom a backend answers. It is recorded, and grants nothing."""
     request_id: _builtins.str
     """Makes the call safe to repeat."""
+    since: _builtins.float
+    """From `Approvals`. If set, no other hook that has had this token is answered."""
     @_builtins.property
     def payload(self) -> _history_pb2.Payload: ...
     def __init__(
@@ -308,10 +319,11 @@ class ResumeRequest(_message.Message):
         payload: _history_pb2.Payload | None = ...,
         on_behalf_of: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        since: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "payload", b"payload", "request_id", b"request_id", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["on_behalf_of", b"on_behalf_of", "payload", b"payload", "request_id", b"request_id", "since", b"since", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -666,6 +678,7 @@ class RunDescription(_message.Message):
     EXECUTION_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     FIRST_RECORD_FIELD_NUMBER: _builtins.int
+    CHUNKS_FIELD_NUMBER: _builtins.int
     explanation: _builtins.str
     """One sentence on what the run waits for, or why it is blocked or has ended."""
     records: _builtins.int
@@ -677,6 +690,8 @@ class RunDescription(_message.Message):
     generation: _builtins.int
     first_record: _builtins.int
     """The record with which the current generation begins."""
+    chunks: _builtins.int
+    """The last offset in the run's streams."""
     @_builtins.property
     def run(self) -> Global___RunSummary: ...
     @_builtins.property
@@ -706,10 +721,11 @@ class RunDescription(_message.Message):
         execution: _builtins.str = ...,
         generation: _builtins.int = ...,
         first_record: _builtins.int = ...,
+        chunks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "result", b"result", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["args", b"args", "execution", b"execution", "explanation", b"explanation", "failure", b"failure", "first_record", b"first_record", "generation", b"generation", "now", b"now", "pending", b"pending", "records", b"records", "result", b"result", "run", b"run", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["args", b"args", "chunks", b"chunks", "execution", b"execution", "explanation", b"explanation", "failure", b"failure", "first_record", b"first_record", "generation", b"generation", "now", b"now", "pending", b"pending", "records", b"records", "result", b"result", "run", b"run", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,57 @@
+"""The templates, and how values read in them."""
+
+from datetime import UTC, datetime
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from retoma._client.views import status_of
+from retoma._durations import describe
+from retoma.v1.history_pb2 import Payload
+from retoma_server.web import jsontext
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+
+class Shown(NamedTuple):
+    text: str
+    is_cut: bool
+
+
+@cache
+def templates() -> "Environment":
+    # A server whose console nobody opens never loads it.
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters.update(
+        duration=describe, rough=rough, utc=utc, shown=shown, status=status_of, sentence=sentence
+    )
+    return environment
+
+
+def rough(seconds: float) -> str:
+    """For spans that end now, whose fractions would only flicker."""
+    return describe(max(1, round(seconds)))
+
+
+def utc(seconds: float, form: str = "%Y-%m-%dT%H:%M:%SZ") -> str:
+    return datetime.fromtimestamp(min(seconds, 253402300799), UTC).strftime(form)
+
+
+def shown(payload: Payload, longest: int) -> Shown:
+    if payload.HasField("data"):
+        return Shown(f"Opaque bytes{payload.encoding and f' of {payload.encoding}'} ", True)
+    text = payload.json or "null"
+    return Shown(jsontext.indented(text[:longest]), len(text) > longest)
+
+
+def sentence(message: str) -> str:
+    return message[:1].upper() + message[1:] + "." * (not message.endswith((".", "?", "!", "…")))

@@ -1,0 +1,62 @@
+"""The list of runs."""
+
+from aiohttp import web
+
+from retoma._client.client import status_number
+from retoma._client.views import RunStatus
+from retoma._durations import seconds
+from retoma._errors import InvalidArgument, NotFound
+from retoma.v1.run_service_pb2 import ListRequest, RunPage
+from retoma_server.api.statuses import http_status
+from retoma_server.engine.catalog import WORKFLOW
+from retoma_server.web.console.visit import Page, Tab, Visit
+from retoma_server.web.rest.reading import read_labels, read_time
+
+_PAGE_SIZE = 50
+_SPANS = {"": "Any time", "1h": "Last hour", "1d": "Last 24 hours", "7d": "Last 7 days"}
+_FILTERS = ("status", "workflow", "label", "within", "after", "before", "parent")
+
+
+async def show(visit: Visit) -> web.Response:
+    if run_id := visit.query.get("id", "").strip():
+        return visit.redirect(visit.run_url(run_id))
+    page, problem, status = RunPage(), "", 200
+    workflows: list[str] = []
+    try:
+        page = await visit.call("List", _request(visit))
+        workflows = visit.api.engine.catalog.names(visit.caller.namespace, WORKFLOW)
+    except (InvalidArgument, NotFound) as error:
+        problem, status = str(error), http_status(error)
+    return visit.render(
+        "runs.html",
+        http_status=status,
+        page=page,
+        problem=problem,
+        statuses=list(RunStatus),
+        spans=_SPANS,
+        workflows=workflows,
+        filtered=any(visit.query.get(name) for name in _FILTERS),
+    )
+
+
+def _request(visit: Visit) -> ListRequest:
+    query = visit.query
+    request = ListRequest(
+        statuses=[status_number(status) for status in query.getall("status", []) if status],
+        workflow=query.get("workflow", "").strip(),
+        labels=read_labels([it.strip() for it in query.getall("label", []) if it.strip()]),
+        parent_id=query.get("parent", ""),
+        page_size=_PAGE_SIZE,
+        page_token=query.get("page", ""),
+    )
+    if after := query.get("after"):
+        request.created_after = read_time(after, "the earliest start")
+    if before := query.get("before"):
+        request.created_before = read_time(before, "the latest start")
+    if within := query.get("within"):
+        earliest = visit.api.engine.clock.now() - seconds(within, "the time span")
+        request.created_after = max(request.created_after, earliest)
+    return request
+
+
+PAGES = (Page("GET", "/runs", show, Tab("Runs", "List")),)

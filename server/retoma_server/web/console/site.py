@@ -1,0 +1,53 @@
+"""All pages, and what they have in common: signing in, and showing a refusal."""
+
+from functools import partial
+from pathlib import Path
+
+from aiohttp import web
+
+from retoma._errors import NotFound, RetomaError, Unauthenticated
+from retoma_server.api.channels import as_refusal
+from retoma_server.api.statuses import http_status
+from retoma_server.web.access import identify
+from retoma_server.web.console import inbox, queues, run, runs, signin
+from retoma_server.web.console.folding import Foldings
+from retoma_server.web.console.visit import TABS, Page, Visit
+
+# In the order of their tabs.
+_PAGES = (*runs.PAGES, *run.PAGES, *inbox.PAGES, *queues.PAGES, *signin.PAGES)
+_STATIC = Path(__file__).with_name("static")
+_ASSETS = {"console.css", "timeline.css", "console.js", "stream.js", "icon.svg"}
+
+
+def add_pages(app: web.Application) -> None:
+    app[TABS] = {page.path: page.tab for page in _PAGES if page.tab}
+    app[run.FOLDINGS] = Foldings()
+    for page in _PAGES:
+        if page.verb == "GET":
+            app.router.add_get(page.path, partial(_serve, page))
+        else:
+            app.router.add_route(page.verb, page.path, partial(_serve, page))
+    app.router.add_get("/static/{name}", _asset)
+
+
+def refusal_page(visit: Visit, error: RetomaError, status: int) -> web.Response:
+    return visit.render("refused.html", http_status=status, status=status, error=str(error))
+
+
+async def _serve(page: Page, request: web.Request) -> web.StreamResponse:
+    visit = Visit(request)
+    try:
+        if not page.public:
+            visit.identity = await identify(request)
+        return await page.serve(visit)
+    except Unauthenticated:
+        return signin.ask(visit)
+    except Exception as error:
+        refusal = as_refusal(error)
+        return refusal_page(visit, refusal, http_status(refusal))
+
+
+async def _asset(request: web.Request) -> web.FileResponse:
+    if (name := request.match_info["name"]) not in _ASSETS:
+        raise NotFound("there is no such file")
+    return web.FileResponse(_STATIC / name, headers={"Cache-Control": "no-cache"})

@@ -1,0 +1,120 @@
+"""One request for a page: its caller, its calls, and its answer."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from secrets import token_hex
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, quote, unquote, urlencode
+
+from aiohttp import web
+
+from retoma._errors import InvalidArgument
+from retoma_server.api import roles
+from retoma_server.api.caller import Caller
+from retoma_server.web.access import API
+from retoma_server.web.console.rendering import templates
+from retoma_server.web.rest.reading import read_body
+
+_NOTICE_COOKIE = "retoma_notice"
+_LONGEST_NOTICE = 280
+# Sent by the script that refreshes a page.
+_LIVE_HEADER = "Retoma-Live"
+
+
+class Tab(NamedTuple):
+    title: str
+    # The tab is shown to the roles that may call this.
+    method: str
+
+
+class Page(NamedTuple):
+    verb: str
+    path: str
+    serve: Callable[["Visit"], Awaitable[web.StreamResponse]]
+    tab: Tab | None = None
+    public: bool = False
+
+
+TABS = web.AppKey("tabs", dict[str, Tab])
+
+
+@dataclass
+class Visit:
+    request: web.Request
+    # None before signing in.
+    identity: Caller | None = None
+
+    def __post_init__(self) -> None:
+        self.api = self.request.app[API]
+        self.query = self.request.query
+        self.is_refresh = _LIVE_HEADER in self.request.headers
+
+    @property
+    def caller(self) -> Caller:
+        assert self.identity is not None
+        return self.identity
+
+    def call(self, method: str, request: Any) -> Any:
+        return self.api.call(method, self.caller, request)
+
+    def may(self, method: str) -> bool:
+        return self.identity is not None and roles.may(self.identity.role, method)
+
+    def tabs(self) -> dict[str, Tab]:
+        return {path: tab for path, tab in self.request.app[TABS].items() if self.may(tab.method)}
+
+    async def form(self) -> dict[str, str]:
+        body = await read_body(self.request)
+        try:
+            pairs = parse_qsl(body.decode(), True, errors="strict", max_num_fields=2000)
+        except ValueError:
+            raise InvalidArgument("the form cannot be read: reload the page") from None
+        # Browsers send every line break as CRLF.
+        return {name: value.replace("\r\n", "\n") for name, value in pairs}
+
+    def url(self, path: str, **query: Any) -> str:
+        """The namespace travels in each link, so that two tabs never act in each other's."""
+        query.setdefault("namespace", self.query.get("namespace"))
+        given = urlencode({name: value for name, value in query.items() if value}, doseq=True)
+        return f"{path}?{given}" if given else path
+
+    def run_url(self, run_id: str, action: str = "", *, prefix: str = "", **query: Any) -> str:
+        segment = quote(run_id, safe="")
+        if run_id in (".", ".."):  # which browsers resolve, however they are escaped
+            segment, query["id"] = "-", run_id
+        return self.url(f"{prefix}/runs/{segment}{action and '/'}{action}", **query)
+
+    def here(self, **changes: Any) -> str:
+        """This page, with some of its query changed."""
+        query: Mapping[str, Any] = {name: self.query.getall(name) for name in self.query}
+        return self.url(self.request.rel_url.raw_path, **{**query, **changes})
+
+    def render(self, template: str, *, http_status: int = 200, **context: Any) -> web.Response:
+        left = "" if self.is_refresh else unquote(self.request.cookies.get(_NOTICE_COOKIE, ""))
+        tone, _, notice = left.partition(":")
+        page = templates().get_template(template)
+        text = page.render(
+            visit=self,
+            now=self.api.engine.clock.now(),
+            notice=notice,
+            tone=tone,
+            nonce=token_hex(8),
+            **context,
+        )
+        response = web.Response(
+            body=text.encode(errors="replace"),
+            status=http_status,
+            content_type="text/html",
+            charset="utf-8",
+        )
+        if left:
+            response.del_cookie(_NOTICE_COOKIE)
+        return response
+
+    def redirect(self, url: str, notice: str = "", *, good: bool = True) -> web.Response:
+        response = web.Response(status=303, headers={"Location": url})
+        if notice:
+            short = notice if len(notice) <= _LONGEST_NOTICE else notice[:_LONGEST_NOTICE] + "…"
+            value = quote(f"{'good' if good else 'bad'}:{short}", safe="")
+            response.set_cookie(_NOTICE_COOKIE, value, max_age=60, httponly=True, samesite="Strict")
+        return response

@@ -1,0 +1,61 @@
+"""A run's stream as server-sent events."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+from aiohttp import web
+
+from retoma._errors import Unavailable
+from retoma.v1.run_service_pb2 import StreamPage
+from retoma_server.api.channels import as_refusal
+from retoma_server.web.rest.writing import error_json, to_json
+
+# Proxies cut a response that is silent for long.
+_KEEP_ALIVE = 15.0
+
+
+async def serve_events(
+    request: web.Request, pages: AsyncGenerator[StreamPage]
+) -> web.StreamResponse:
+    async with aclosing(pages):
+        # Until the first page has come, a refusal can still have its own status.
+        first = await anext(pages)
+        response = web.StreamResponse(
+            headers={"Content-Type": "text/event-stream; charset=utf-8", "X-Accel-Buffering": "no"}
+        )
+        await response.prepare(request)
+        keeping_alive = asyncio.create_task(_keep_alive(response))
+        try:
+            await response.write(b"retry: 1000\n\n" + _events(first))
+            async for page in pages:
+                await response.write(_events(page))
+        except (ConnectionError, Unavailable):
+            pass  # a reader that is still there reconnects with `Last-Event-ID`
+        except Exception as error:
+            with suppress(ConnectionError):
+                await response.write(_event("refused", error_json(as_refusal(error))))
+        finally:
+            keeping_alive.cancel()
+    return response
+
+
+async def _keep_alive(response: web.StreamResponse) -> None:
+    with suppress(ConnectionError):
+        while True:
+            await asyncio.sleep(_KEEP_ALIVE)
+            await response.write(b":\n\n")
+
+
+def _events(page: StreamPage) -> bytes:
+    events = [
+        b"id: %d\n" % chunk.offset + _event("reset" if chunk.reset else "chunk", to_json(chunk))
+        for chunk in page.chunks
+    ]
+    if page.HasField("outcome"):
+        events.append(_event("end", to_json(page.outcome)))
+    return b"".join(events)
+
+
+def _event(name: str, data: str) -> bytes:
+    return f"event: {name}\ndata: {data}\n\n".encode()

@@ -1,0 +1,73 @@
+"""Serves each route by the same call that gRPC makes."""
+
+import asyncio
+import json
+from dataclasses import replace
+from functools import partial
+from urllib.parse import quote
+
+from aiohttp import web
+
+from retoma._durations import describe
+from retoma._errors import DeadlineExceeded, RetomaError
+from retoma._methods import METHODS
+from retoma.v1.run_service_pb2 import StartResponse
+from retoma_server.web.access import API, identify
+from retoma_server.web.rest import openapi
+from retoma_server.web.rest.events import serve_events
+from retoma_server.web.rest.reading import read_budget, read_request
+from retoma_server.web.rest.routes import PREFIX, ROUTES, Route
+from retoma_server.web.rest.writing import error_json, to_json
+
+# `Execute` outlasts its budget by this much, so that it can answer with the run's own outcome.
+_GRACE = 1.0
+
+
+def add_routes(router: web.UrlDispatcher) -> None:
+    router.add_get(f"{PREFIX}/openapi.json", _document)
+    for route in ROUTES:
+        # Only a name that ends the path may hold a bare slash, and never a run's id.
+        patterns = {
+            name: f"{{{name}:.+}}" if name != "id" else "{id:[^/]+}" for name in route.in_path
+        }
+        router.add_route(route.verb, PREFIX + route.path.format(**patterns), partial(_serve, route))
+
+
+def refusal_response(error: RetomaError, status: int) -> web.Response:
+    response = _json(error_json(error), status)
+    if status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    elif status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    return response
+
+
+async def _document(_: web.Request) -> web.Response:
+    return _json(json.dumps(openapi.document(), indent=2))
+
+
+async def _serve(route: Route, request: web.Request) -> web.StreamResponse:
+    caller = replace(await identify(request), timeout=read_budget(request))
+    call = request.app[API].call(route.method, caller, await read_request(route, request))
+    if METHODS[route.method].streams_back:
+        return await serve_events(request, call)
+    budget = caller.timeout
+    limit = asyncio.timeout(
+        None if budget is None else budget + _GRACE * (route.method == "Execute")
+    )
+    try:
+        async with limit:
+            reply = await call
+    except TimeoutError:
+        if budget is None or not limit.expired():
+            raise
+        raise DeadlineExceeded(f"the call's budget of {describe(budget)} ran out") from None
+    response = _json(to_json(reply))
+    if isinstance(reply, StartResponse) and reply.created:
+        response.set_status(201)
+        response.headers["Location"] = f"{PREFIX}/runs/{quote(reply.id, safe='')}"
+    return response
+
+
+def _json(text: str, status: int = 200) -> web.Response:
+    return web.Response(text=text + "\n", status=status, content_type="application/json")

@@ -1,0 +1,177 @@
+"""A request's path, query, headers and body as the method's protobuf message."""
+
+import json
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+from hashlib import blake2b
+from typing import Any
+
+from aiohttp import web
+
+from retoma._durations import seconds
+from retoma._errors import InvalidArgument, PayloadTooLarge
+from retoma._methods import METHODS
+from retoma.v1.history_pb2 import Payload
+from retoma_server.api.checks import suggestion
+from retoma_server.web import jsontext
+from retoma_server.web.access import path_values, printable
+from retoma_server.web.rest.fields import enum_names, is_list, is_map, sort_of
+from retoma_server.web.rest.routes import Route
+
+BUDGET_HEADER = "Retoma-Budget-Ms"
+KEY_HEADER = "Idempotency-Key"
+
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+async def read_request(route: Route, request: web.Request) -> Any:
+    named = path_values(request)
+    values: dict[str, Any] = {**named, **_from_query(route, request)}
+    if route.body and (text := jsontext.decode(await read_body(request))):
+        if route.body == "payload":
+            values["payload"] = Payload(json=text)
+        else:
+            values |= _from_body(route, text)
+    if route.takes_key and (key := printable(request.headers.get(KEY_HEADER, ""))):
+        if "key" in route.fields:
+            values.setdefault("key", key)
+        else:
+            # The same key on another run or hook is another request.
+            scoped = json.dumps([named, key]).encode()
+            values["request_id"] = blake2b(scoped, digest_size=16).hexdigest()
+    trace = request.headers.get("traceparent", "")
+    if "trace" in route.fields and _TRACEPARENT.fullmatch(trace):
+        values["trace"] = trace
+    if route.method == "Stream" and (last := request.headers.get("Last-Event-ID")):
+        values["after"] = _scalar(route.fields["after"], last, "Last-Event-ID")
+    try:
+        return METHODS[route.method].request(**values)
+    except ValueError:
+        raise InvalidArgument("a field holds half of a surrogate pair: send valid text") from None
+
+
+async def read_body(request: web.Request) -> bytes:
+    limit = request.client_max_size
+    if (request.content_length or 0) <= limit:
+        try:
+            return await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            pass
+        except web.RequestPayloadError:
+            raise InvalidArgument("the body cannot be read: check its Content-Encoding") from None
+    raise PayloadTooLarge(
+        f"the body is over the limit of {limit:,} bytes: store it elsewhere and pass a reference"
+    )
+
+
+def read_budget(request: web.Request) -> float | None:
+    if (text := request.headers.get(BUDGET_HEADER)) is None:
+        return None
+    if not re.fullmatch(r"[0-9]{1,12}", text.strip()):
+        raise InvalidArgument(f"{BUDGET_HEADER} is {text!r:.40}: give whole milliseconds")
+    return int(text) / 1000
+
+
+def read_time(text: str, what: str) -> float:
+    """RFC 3339, in UTC unless it says otherwise; or seconds since the epoch."""
+    with suppress(ValueError):
+        return float(text)
+    try:
+        # In a query, a `+` that was not escaped has become a space.
+        moment = datetime.fromisoformat(re.sub(r"(?<=:\d\d) (?=\d\d:?\d\d$)", "+", text))
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    except (ValueError, OverflowError):
+        raise InvalidArgument(
+            f"{what} is {text!r:.60}: give a time such as 2030-01-31T09:00:00Z"
+        ) from None
+
+
+def read_labels(texts: list[str]) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise InvalidArgument(f"the label {text!r:.60} has no value: write NAME=VALUE")
+    return dict(text.split("=", 1) for text in texts)
+
+
+def _from_query(route: Route, request: web.Request) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    known = route.in_query
+    for name in set(request.query) - {"namespace", *route.in_path}:
+        if name not in known and route.body == "payload":
+            continue  # the senders of webhooks add parameters of their own
+        field, texts = _known(name, known, "parameter"), request.query.getall(name)
+        if is_map(field):
+            values[field.name] = read_labels(texts)
+        elif is_list(field):
+            values[field.name] = [_scalar(field, it, name) for it in ",".join(texts).split(",")]
+        else:
+            values[field.name] = _scalar(field, texts[-1], name)
+    return values
+
+
+def _from_body(route: Route, text: str) -> dict[str, Any]:
+    if not jsontext.check(text, "the body").startswith("{"):
+        raise InvalidArgument("the body must be a JSON object")
+    values: dict[str, Any] = {}
+    known, parts = route.in_body, jsontext.parts(text)
+    for name, raw in zip(map(json.loads, parts[::2]), parts[1::2], strict=True):
+        field = _known(name, known, "field")
+        if sort_of(field) != "payload":
+            if raw != "null":
+                values[name] = _typed(field, raw)
+        elif not is_list(field):
+            values[name] = Payload(json=raw)
+        elif raw.startswith("["):
+            values[name] = [Payload(json=each) for each in jsontext.parts(raw)]
+        elif raw != "null":
+            raise InvalidArgument(f"{name} must be a list with a value for each parameter")
+    return values
+
+
+def _known(name: str, known: dict[str, Any], what: str) -> Any:
+    if name not in known:
+        others = f"It takes {', '.join(known)}." if known else "It takes none."
+        hint = suggestion(name[:100], known)
+        raise InvalidArgument(f"this call has no {what} {name!r:.60}. {others}{hint}")
+    return known[name]
+
+
+def _typed(field: Any, raw: str) -> Any:
+    name, sort = field.name, sort_of(field)
+    if is_map(field):
+        if raw.startswith("{") and all(it.startswith('"') for it in jsontext.parts(raw)):
+            return json.loads(raw)
+        raise InvalidArgument(f"{name} must be an object whose values are strings")
+    if raw.startswith('"'):
+        return _scalar(field, json.loads(raw), name)
+    if sort == "text":
+        raise InvalidArgument(f"{name} must be a string, and is {raw:.60}")
+    if name == "abandon_after" and raw == "-1":
+        return -1
+    if sort == "duration" and raw[0] in "-0123456789":
+        return seconds(float(raw), name)
+    return _scalar(field, raw, name)
+
+
+def _scalar(field: Any, text: str, name: str) -> Any:
+    match sort_of(field):
+        case "duration":
+            return seconds(text, name)
+        case "time":
+            return read_time(text, name)
+        case "integer":
+            if not re.fullmatch(r"[0-9]{1,18}", text):
+                raise InvalidArgument(f"{name} is {text!r:.40}: give a whole number from zero up")
+            return min(int(text), 2**31 - 1) if field.type == field.TYPE_INT32 else int(text)
+        case "boolean":
+            return _chosen(text, {"true": True, "false": False}, name)
+        case "enum":
+            return _chosen(text, {it: number for number, it in enum_names(field).items()}, name)
+    return text
+
+
+def _chosen(text: str, choices: dict[str, Any], name: str) -> Any:
+    if text not in choices:
+        raise InvalidArgument(f"{name} is {text!r:.40}: choose from {', '.join(choices)}")
+    return choices[text]

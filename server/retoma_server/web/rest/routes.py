@@ -1,0 +1,74 @@
+"""The routes. Both the handlers and the OpenAPI document are made from this table."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from retoma._methods import METHODS
+
+PREFIX = "/api/v1"
+
+# These come from headers, or make sense only in gRPC.
+_NOT_GIVEN = ("request_id", "trace", "since")
+# A repeated parameter reads better in the singular.
+_PARAMETERS = {"statuses": "status", "labels": "label"}
+
+
+@dataclass(frozen=True)
+class Route:
+    verb: str
+    # Each `{name}` is a field of the request.
+    path: str
+    method: str
+    summary: str
+    # Whether the body has the request's other fields, or is its payload.
+    body: Literal["fields", "payload", None] = None
+
+    @property
+    def fields(self) -> Any:
+        return METHODS[self.method].request.DESCRIPTOR.fields_by_name
+
+    @property
+    def in_path(self) -> list[str]:
+        return re.findall(r"{(\w+)}", self.path)
+
+    @property
+    def in_body(self) -> dict[str, Any]:
+        return self._rest() if self.body == "fields" else {}
+
+    @property
+    def in_query(self) -> dict[str, Any]:
+        rest = {} if self.body == "fields" else self._rest()
+        return {_PARAMETERS.get(name, name): field for name, field in rest.items()}
+
+    @property
+    def takes_key(self) -> bool:
+        """Whether it reads `Idempotency-Key`."""
+        return self.verb == "POST" and ("key" in self.fields or "request_id" in self.fields)
+
+    def _rest(self) -> dict[str, Any]:
+        taken = (*self.in_path, *_NOT_GIVEN, "payload")
+        return {name: field for name, field in self.fields.items() if name not in taken}
+
+
+_RUN = "/runs/{id}"
+
+ROUTES = (
+    Route("POST", "/runs", "Start", "Start a run, and return once it is durable", "fields"),
+    Route("POST", "/execute", "Execute", "Start a run and wait; hanging up cancels it", "fields"),
+    Route("GET", "/runs", "List", "List runs, newest first"),
+    Route("GET", _RUN, "Describe", "Read a run's input, outcome, and what it waits for"),
+    Route("GET", f"{_RUN}/result", "Result", "Wait until a run ends"),
+    Route("GET", f"{_RUN}/history", "History", "Read a page of a run's history"),
+    Route("GET", f"{_RUN}/queries/{{name}}", "Query", "Read a run's state through a query"),
+    Route("GET", f"{_RUN}/streams/{{name}}", "Stream", "Follow a stream as server-sent events"),
+    Route("POST", f"{_RUN}/signals/{{name}}", "Signal", "Send a signal", "payload"),
+    Route("POST", f"{_RUN}/cancel", "Cancel", "Stop a run and let it clean up", "fields"),
+    Route("POST", f"{_RUN}/terminate", "Terminate", "End a run without cleanup", "fields"),
+    Route("POST", f"{_RUN}/fork", "Fork", "Start a new run from a step of this one", "fields"),
+    Route("DELETE", _RUN, "Delete", "Delete a run that has ended"),
+    Route("POST", "/hooks/{token}", "Resume", "Answer a hook; the first answer wins", "payload"),
+    Route("POST", "/events/{name}", "Publish", "Publish an event", "payload"),
+    Route("GET", "/approvals", "Approvals", "List what waits for a person, oldest first"),
+    Route("GET", "/queues", "Queues", "List the workers, and the work that waits for one"),
+)
