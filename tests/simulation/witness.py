@@ -1,0 +1,102 @@
+"""Watches every commit and every execution, and checks what must hold at each moment."""
+
+from collections import defaultdict
+from hashlib import blake2b
+
+from retoma.v1.history_pb2 import KIND_ACTIVITY, KIND_INLINE, KIND_RESULT, Event, Record
+from retoma.v1.storage_pb2 import CANCEL_STAGE_SEEN, ITEM_KIND_ACTIVITY, Item, RunState
+from tests.simulation.programs import SLOTS
+
+
+def tag_of(command):
+    """Of an activity or an inline step."""
+    return int((command.preview or command.name).partition(",")[0])
+
+
+class Witness:
+    def __init__(self, store):
+        self.store = store
+        self.tables = store.runs.tables
+        self.violations = []
+        self.executions = defaultdict(list)
+        # By run: each record, with the true time of its commit.
+        self.histories = defaultdict(list)
+        # By (run id, payload): when a signal was acknowledged, in the order of sending.
+        self.signals = {}
+        # Of every row written, so two runs of a seed can be compared.
+        self.digest = blake2b(digest_size=8)
+        self._scheduled = set()
+        self._states = {}
+        self._commit, self.tables.commit = self.tables.commit, self._watch
+
+    def require(self, holds, promise, problem):
+        if not holds:
+            self.violations.append(f"{promise}: {problem}")
+
+    def state_of(self, run_id):
+        return self._states.get(self.tables.ids.get(("default", run_id)))
+
+    def states(self):
+        return self._states
+
+    def began(self, execution):
+        if execution.life.crashed:
+            return
+        self.require(execution.tag in self._scheduled, "promise 2", f"{execution} began unrecorded")
+        self.executions[execution.tag].append(execution)
+
+    def _watch(self, rows, now):
+        committed = self._commit(rows, now)
+        lost = committed.lost
+        for key, *_ in (*rows.new, *rows.old):
+            if key not in lost:
+                self._changed(key, now)
+        for key, number, body in rows.records:
+            if key not in lost:
+                self._recorded(key, number, Record.FromString(body), now)
+        for key, _, body in rows.inputs:
+            if key not in lost:
+                event = Event.FromString(body)
+                self.require(event.at <= now, "promise 3", f"an input is from the future: {event}")
+        if any(row[0] not in lost and row[6] for row in rows.items):
+            self._check_slots()
+        return committed
+
+    def _changed(self, key, now):
+        row, before = self.tables.runs[key], self._states.get(key)
+        state = self._states[key] = RunState.FromString(row.body)
+        self.digest.update(row.body + repr(now).encode())
+        name = f"run {state.id}"
+        self.require(
+            not (before and before.closed_at), "promise 6", f"{name} changed after its end"
+        )
+        self.require(
+            (len(row.items), len(row.inbox)) == (state.item_count, state.accepted - state.consumed),
+            "promise 1",
+            f"{name} has other rows than its header counts",
+        )
+        if state.closed_at:
+            self.require(not row.items, "promise 5", f"{name} has ended, and still waits")
+        elif 0 < state.cancel_stage < CANCEL_STAGE_SEEN:
+            for item in (Item.FromString(item.body) for item in row.items.values()):
+                self.require(
+                    not item.home or (item.options.shielded and item.worker),
+                    "promise 5",
+                    f"step {item.step} of {name} outlives the cancel",
+                )
+
+    def _recorded(self, key, number, record, now):
+        history, name = self.histories[key], f"run {self._states[key].id}"
+        self.require(number == len(history), "promise 1", f"{name} wrote record {number} again")
+        self.require(record.at <= now, "promise 3", f"a record of {name} is from the future")
+        history.append((record, now))
+        for event in record.events:
+            if event.kind in (KIND_ACTIVITY, KIND_INLINE):
+                self._scheduled.add(tag_of(event))
+            elif event.kind == KIND_RESULT:
+                self.digest.update(event.payload.json.encode())
+
+    def _check_slots(self):
+        held = [Item.FromString(row.body) for _, _, row in self.store.runs.items() if row.worker]
+        taken = sum(item.kind == ITEM_KIND_ACTIVITY and item.name == "scarce" for item in held)
+        self.require(taken <= SLOTS, "limits", f"{taken} attempts share {SLOTS} slots")

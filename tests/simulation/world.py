@@ -1,0 +1,139 @@
+"""One seed: a storm of faults, then calm, in which everything must come to its end."""
+
+import asyncio
+import traceback
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from random import Random
+from unittest.mock import patch
+
+import structlog
+
+from retoma._worker import shift
+from retoma.v1.history_pb2 import Kind, Status
+from retoma_server.core import run as core_run
+from retoma_server.store.memory import MemoryStore
+from retoma_server.store.memory import runs as memory_runs
+from retoma_server.store.memory.clock import SkippableClock
+from tests.simulation.audit import audit
+from tests.simulation.callers import Callers
+from tests.simulation.cluster import Cluster
+from tests.simulation.determinism import VirtualLoop, deterministic
+from tests.simulation.network import ThreadlessKeeper
+from tests.simulation.programs import current_witness
+from tests.simulation.weather import Weather
+from tests.simulation.witness import Witness
+
+_STORM = 10.0
+_PATIENCE = 300.0
+
+
+@dataclass
+class Outcome:
+    violations: list[str]
+    digest: str
+    counts: dict[str, int]
+    witness: Witness
+
+
+def simulate(seed):
+    loop = VirtualLoop()
+    with (
+        deterministic(loop, seed),
+        patch.object(shift, "LeaseKeeper", ThreadlessKeeper),
+        _small_pages(Random(seed)),
+        asyncio.Runner(loop_factory=lambda: loop) as runner,
+    ):
+        return runner.run(_World(seed).run())
+
+
+@contextmanager
+def _small_pages(dice):
+    """Short programs then meet the partial loads and pages that only large runs would."""
+    sizes = {"FEW_ITEMS": 1, "PAGE_SIZE": 1, "SMALL_INPUT": 0, "HISTORY_PAGE_BYTES": 500}
+    with ExitStack() as stack:
+        for name, size in sizes.items():
+            for module in (core_run, memory_runs) if dice.random() < 0.3 else ():
+                if hasattr(module, name):
+                    stack.enter_context(patch.object(module, name, size))
+        yield
+
+
+class _World:
+    def __init__(self, seed):
+        self._dice = Random(seed)
+        self._weather = Weather(self._dice)
+        self._store = MemoryStore(SkippableClock(start=1_000_000.0))
+        self._witness = Witness(self._store)
+        self._tasks = set()
+
+    async def run(self):
+        dice, witness, loop = self._dice, self._witness, asyncio.get_running_loop()
+        current_witness.set(witness)
+        loop.set_exception_handler(lambda _, it: self._crashed(str(it), it.get("exception")))
+        structlog.configure(processors=[self._logged])
+        cluster = Cluster(self._store, self._weather, self._spawn)
+        callers = Callers(cluster, witness, dice, self._spawn)
+        cluster.start()
+        callers.start()
+        for _ in range(dice.choice([0, 2, 3, 4, 6])):
+            loop.call_later(dice.uniform(0.5, _STORM), cluster.strike)
+        await asyncio.sleep(_STORM)
+        self._weather.calm = True
+        give_up = loop.time() + _PATIENCE
+        while (left := self._unfinished(callers)) and not witness.violations:
+            await asyncio.sleep(0.5)
+            witness.require(loop.time() < give_up, "progress", left)
+        if not witness.violations:
+            callers.check()
+            audit(witness, callers.author.operations)
+        outcome = Outcome(witness.violations[:], witness.digest.hexdigest(), self._count(), witness)
+        loop.set_exception_handler(lambda *_: None)
+        await _end_all_tasks()
+        return outcome
+
+    def _unfinished(self, callers):
+        witness = self._witness
+        executions = [each for of_tag in witness.executions.values() for each in of_tag]
+        left = [
+            f"run {state.id} is open" for state in witness.states().values() if not state.closed_at
+        ]
+        left += [f"{each} goes on" for each in executions if each.running]
+        left += [f"{task.get_coro().__name__} waits" for task in callers.tasks if not task.done()]
+        left += ["a message is undelivered"] * bool(witness.tables.outbox)
+        return ", ".join(left)
+
+    def _count(self):
+        counts = self._weather.counts
+        for key, state in self._witness.states().items():
+            counts[Status.Name(state.status)] += 1
+            for record, _ in self._witness.histories[key]:
+                counts.update(Kind.Name(event.kind) for event in record.events)
+        return counts
+
+    def _spawn(self, work):
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task):
+        if not task.cancelled() and (error := task.exception()):
+            self._crashed("a task failed", error)
+
+    def _logged(self, _, level, event):
+        if level in ("error", "exception"):
+            error = event.get("exc_info")
+            self._crashed(event["event"], error if isinstance(error, Exception) else None)
+        raise structlog.DropEvent
+
+    def _crashed(self, message, error):
+        trace = "".join(traceback.format_exception(error)) if error else traceback.format_exc()
+        self._witness.violations.append(f"error: {message}\n{trace}")
+
+
+async def _end_all_tasks():
+    while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=0.001)
