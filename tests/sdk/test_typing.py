@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 PROGRAM = """
 from typing import Any, assert_type
 
-from retoma import Client, Run, Signal, activity, step, workflow
+from retoma import Client, Run, Signal, SyncClient, activity, step, workflow
 
 class Ticket: ...
 
@@ -65,6 +65,13 @@ async def call(client: Client) -> None:
     await run.signal(approve, "yes")  # wrong
     await run.signal(approve)  # wrong
     await run.signal(stop, "now")  # wrong
+
+def call_blocking(client: SyncClient) -> None:
+    run = client.start(child, Ticket(), deadline=5)
+    assert_type(run.fork().result(), float)
+    assert_type(next(client.runs()).id, str)
+    client.execute(child, 1)  # wrong
+    run.signal(approve, "yes")  # wrong
 """
 
 
