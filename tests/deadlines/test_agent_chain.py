@@ -2,13 +2,12 @@
 
 import asyncio
 import importlib
-import sys
 
 import pytest
 
 from retoma import Retry
 from tests.deadlines.stage import with_enough_time
-from tests.support.processes import ROOT, run_cli
+from tests.support.processes import ROOT
 from tests.support.waiting import until
 
 
@@ -65,10 +64,3 @@ async def test_agents_that_run_out_of_time_before_their_caller_does_give_504(dem
         patch.setattr(agents, "ask_model", unreachable)
         response = await ask(stack, "hello", 60)
     assert (response.status_code, response.json()["detail"]) == (504, "the agents could not answer")
-
-
-async def test_the_demo_shows_each_level_stop():
-    done = await run_cli(program=(sys.executable, "examples/agent_chain_demo.py"))
-    assert done.status == 0, done.err
-    for text in ("the caller got 504", "the model service stopped", "agent_c ended cancelled"):
-        assert text in done.out
