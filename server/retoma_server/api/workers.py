@@ -49,7 +49,8 @@ class Workers:
             checks.name(name, "a signal's name")
         if info.concurrency < 1:
             raise InvalidArgument(f"the concurrency is {info.concurrency}: give at least 1")
-        await engine.catalog.register(caller.namespace, info)
+        if not info.retiring:  # new runs are checked against the code that will run them
+            await engine.catalog.register(caller.namespace, info)
         body = info.SerializeToString()
         if not await engine.store.members.join(info.id, engine.lease, caller.namespace, body):
             return Lease()

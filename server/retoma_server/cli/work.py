@@ -36,6 +36,8 @@ class Work:
         How many activities run at once.
     build
         Names this version of the code, for pinned workflows.
+    retiring
+        Serve only the runs that are pinned to this build already, so that it empties.
     cache_size
         How many waiting runs stay in memory.
     grace
@@ -47,6 +49,7 @@ class Work:
     queue: str | None = None
     concurrency: int = 500
     build: str | None = None
+    retiring: bool = False
     cache_size: int = 2000
     grace: str = "10s"
     verify: bool = False

@@ -37,5 +37,5 @@ def served_by(namespace: str, worker: WorkerInfo) -> frozenset[str]:
     return frozenset(
         lane(kind, namespace, definition.queue, definition.name, build)
         for kind, definition in offered
-        for build in {"", worker.build}
+        for build in ({worker.build} if worker.retiring else {"", worker.build})
     )

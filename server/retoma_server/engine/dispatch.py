@@ -5,6 +5,7 @@ waits. Otherwise the work waits in its lane in Postgres, and a scan claims it, o
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Container, Iterable
 from operator import attrgetter
 from time import monotonic
@@ -41,8 +42,8 @@ class Dispatcher:
         self._backlog: set[str] = set()
         self._unscanned: set[str] = set()
         self._heads: dict[str, float] = {}
-        # Lanes with rows that this server reserved and left, and when those can be seen again.
-        self._left_until: dict[str, float] = {}
+        # Rows that a scan reserved and had no room for. The reservation hides them from the next.
+        self._spare: dict[str, list[Queued]] = {}
         self._heads_since = monotonic()
         # Whether mail reaches a worker that polls another server at once.
         self.hinted = False
@@ -70,7 +71,7 @@ class Dispatcher:
                 self._backlog.discard(lane)
                 self._unscanned.discard(lane)
                 self._heads.pop(lane, None)
-                self._left_until.pop(lane, None)
+                self._spare.pop(lane, None)
 
     def serving(self, lane: str) -> list[Session]:
         return [session for session in self._by_lane.get(lane, ()) if session.usable]
@@ -149,9 +150,17 @@ class Dispatcher:
         """Look in every lane, in case a hint was lost."""
         every = _SHARED_FULL_SCAN_EVERY if self._directory.peers else _FULL_SCAN_EVERY
         if monotonic() - self._heads_since > every:
-            self._heads_since = monotonic()
-            self._heads = {}
+            self.rewind()
         self.queued_in(self._by_lane, certain=False)
+
+    def rewind(self) -> None:
+        """Scan each lane from its beginning next. Work may have been stored behind its head."""
+        self._heads, self._heads_since = {}, monotonic()
+
+    def committed(self, seconds: float) -> None:
+        if seconds > _OVERLAP / 2:
+            self.rewind()
+        self.room_freed()
 
     async def audit(self) -> None:
         """Forget workers that have gone, and free room that ended work still takes."""
@@ -181,35 +190,40 @@ class Dispatcher:
         if not rooms:
             return
         self._unscanned -= rooms.keys()
-        began, asked_at, heads = self._clock.now(), monotonic(), self._heads
-        asked = [(lane, heads.get(lane, 0.0), room) for lane, room in rooms.items()]
+        began, heads = self._clock.now(), self._heads
+        wanted = {
+            lane: max(0, room - len(self._spare.get(lane, ()))) for lane, room in rooms.items()
+        }
+        asked = [(lane, heads.get(lane, 0.0), count) for lane, count in wanted.items() if count]
+        reserve_for = _RESERVATION if self._directory.peers else 0
         try:
-            rows = await self._store.queued(asked, _RESERVATION if self._directory.peers else 0)
+            fresh = await self._store.queued(asked, reserve_for) if asked else []
         except BaseException:
             self._unscanned |= rooms.keys()
             raise
-        rows.sort(key=attrgetter("since"))
+        counts = Counter(row.lane for row in fresh)
+        spare = [row for lane in rooms for row in self._spare.pop(lane, ())]
+        rows = sorted(dict.fromkeys(spare + fresh), key=attrgetter("since"))
         claimed = await self._claim(rows)
         found: dict[str, list[Queued]] = {lane: [] for lane in rooms if lane in self._by_lane}
         for row in rows:
             found.get(row.lane, []).append(row)
         for lane, items in found.items():
-            # While rows are hidden by this server's own reservation, the head must not pass them.
-            hidden = asked_at < self._left_until.get(lane, 0.0)
-            if not hidden:
-                heads[lane] = min(items[0].since if items else began, began) - _OVERLAP
-            left = not claimed.issuperset(items)
-            if left and self._directory.peers:
-                self._left_until[lane] = monotonic() + _RESERVATION
-            if len(items) == rooms[lane] or left:
+            heads[lane] = min(items[0].since if items else began, began) - _OVERLAP
+            left = [row for row in items if not claimed.get(row)]
+            if left and reserve_for:
+                # A claim that failed although there is room was for work that has gone.
+                full = not self.room_in(lane)
+                self._spare[lane] = [row for row in left if full or row not in claimed]
+            if left or counts[lane] == wanted[lane]:
                 self._backlog.add(lane)
             elif lane not in self._unscanned:
                 self._backlog.discard(lane)
-        if claimed:
+        if any(claimed.values()):
             self.room_freed()
 
-    async def _claim(self, rows: list[Queued]) -> set[Queued]:
-        """Claim as many as there is room for. Lanes share workers, so that may not be all."""
+    async def _claim(self, rows: list[Queued]) -> dict[Queued, bool]:
+        """Try as many as there is room for. Lanes share workers, so that may not be all."""
         usable = [session for session in self.sessions.values() if session.usable]
         room = {
             turns: sum(max(0, session.room(turns=turns)) for session in usable)
@@ -222,4 +236,4 @@ class Dispatcher:
                 chosen.append(row)
         claims = [self._committer.apply(Job(row.run, Claim(row.step))) for row in chosen]
         results = await asyncio.gather(*claims, return_exceptions=True)
-        return {row for row, result in zip(chosen, results, strict=True) if result is True}
+        return {row: result is True for row, result in zip(chosen, results, strict=True)}

@@ -304,7 +304,7 @@ class Engine:
         self.metrics.decisions.inc(decisions)
         if conflicts:
             self.metrics.conflicts.inc(conflicts)
-        self.dispatcher.room_freed()
+        self.dispatcher.committed(seconds)
 
     # Looking after what others have left
 
@@ -320,6 +320,7 @@ class Engine:
             raise
         if self._outage:
             log.info("the database is back")
+            self.dispatcher.rewind()
         self._outage = False
         self.listening = self.dispatcher.hinted = await self.store.listen(self._hear)
 

@@ -33,8 +33,9 @@ class Worker:
 
     Each function is served on its own queue, unless `queue` names one for all. `concurrency` is
     how many activities run at once, and `cache_size` how many waiting runs stay in memory. `build`
-    names this version of the code, for pinned workflows. With `verify`, each run is also replayed
-    as it goes, and blocked if its code is not deterministic.
+    names this version of the code, for pinned workflows; a `retiring` worker serves only the runs
+    already pinned to it. With `verify`, each run is also replayed as it goes, and blocked if its
+    code is not deterministic.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Worker:
         queue: str | None = None,
         concurrency: int = 500,
         build: str | None = None,
+        retiring: bool = False,
         cache_size: int = 2000,
         grace: Duration = 10,
         verify: bool = False,
@@ -60,6 +62,12 @@ class Worker:
         self._info.concurrency = concurrency
         build = build or os.environ.get("RETOMA_BUILD", "")
         self._info.build = build and check_name(build, "the build")
+        if retiring and not build:
+            raise InvalidArgument(
+                "a retiring worker serves only runs pinned to its build, and this has none: "
+                "pass build=, --build or RETOMA_BUILD"
+            )
+        self._info.retiring = retiring
         for workflow in self._registry.workflows.values():
             if workflow._pinned and not build:
                 raise InvalidArgument(

@@ -135,11 +135,14 @@ class WorkerInfo(_message.Message):
     WORKFLOWS_FIELD_NUMBER: _builtins.int
     ACTIVITIES_FIELD_NUMBER: _builtins.int
     SIGNALS_FIELD_NUMBER: _builtins.int
+    RETIRING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Never used again once its lease has ended."""
     build: _builtins.str
     concurrency: _builtins.int
     """How many activities it runs at once."""
+    retiring: _builtins.bool
+    """It takes only the work of runs that are pinned to its build."""
     @_builtins.property
     def workflows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Definition]: ...
     @_builtins.property
@@ -157,10 +160,11 @@ class WorkerInfo(_message.Message):
         workflows: _abc.Iterable[Global___Definition] | None = ...,
         activities: _abc.Iterable[Global___Definition] | None = ...,
         signals: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        retiring: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "build", b"build", "concurrency", b"concurrency", "id", b"id", "signals", b"signals", "workflows", b"workflows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "build", b"build", "concurrency", b"concurrency", "id", b"id", "retiring", b"retiring", "signals", b"signals", "workflows", b"workflows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
