@@ -10,11 +10,15 @@ from tests.simulation.witness import tag_of
 
 # `now()` is in whole microseconds.
 _ROUNDING = 1e-5
+# Less than the pulse, after which a scan would hide a lost wake-up.
+_PROMPT = 0.9
 
 
-def audit(witness, operations):
+def audit(witness, operations, *, fair):
     for key, state in witness.states().items():
         _RunAudit(witness, state).check(witness.histories[key])
+        if fair:
+            _check_prompt(witness, state, witness.histories[key])
     keys = Counter()
     for tag, executions in witness.executions.items():
         keys.update({execution.key for execution in executions})
@@ -30,6 +34,18 @@ def audit(witness, operations):
             f"operation {tag} of {most} attempts ran as {executions}",
         )
     witness.require(set(keys.values()) <= {1}, "promise 2", "two steps share an idempotency key")
+
+
+def _check_prompt(witness, state, records):
+    for record, committed_at in records:
+        for event in record.events:
+            name = f"{history.Kind.Name(event.kind)} of run {state.id}"
+            if event.kind == history.KIND_CREATED:
+                began = committed_at
+            waited = committed_at - max(event.at, began) if event.number else 0
+            witness.require(waited < _PROMPT, "progress", f"{name} waited {waited}s for its turn")
+            lost = event.failure.type == "WorkerLost"
+            witness.require(not lost, "progress", f"{name} lost a healthy worker")
 
 
 class _RunAudit:

@@ -9,6 +9,7 @@ from retoma._errors import NotFound, QueryFailed
 from retoma.v1 import history_pb2 as history
 from tests.simulation.programs import Author, news, poke, program, progress
 
+_ABANDON_AFTER = 20
 _ENDINGS = {
     RunFailed: [history.STATUS_FAILED],
     RunCancelled: [history.STATUS_CANCELLED, history.STATUS_TERMINATED],
@@ -58,6 +59,14 @@ class Callers:
             with suppress(TimeoutError, RunFailed, RunCancelled):
                 async with asyncio.timeout(dice.uniform(0, 8)):
                     await self._client().execute(program, body, [], id=run_id)
+            return
+        if fate is None and dice.random() < 0.1:
+            # A caller who keeps coming back is never taken to have left.
+            body.insert(0, {"op": "sleep", "tag": 0, "seconds": _ABANDON_AFTER + 5})
+            with suppress(RunFailed):
+                await self._client().execute(
+                    program, body, [], id=run_id, abandon_after=_ABANDON_AFTER
+                )
             return
         run = await self._client().start(program, body, [], id=run_id, **options)
         witness.require(witness.state_of(run_id), "promise 1", f"{run_id} is not stored")

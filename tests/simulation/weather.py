@@ -6,7 +6,8 @@ from collections import Counter
 class Weather:
     def __init__(self, dice):
         self.dice = dice
-        self.calm = False
+        # With no fault at all, nothing may wait for a periodic scan to find it.
+        self.calm = self.fair = dice.random() < 0.1
         # What has happened, by kind.
         self.counts = Counter()
         self._rates = {}

@@ -76,7 +76,7 @@ class _World:
         callers = Callers(cluster, witness, dice, self._spawn)
         cluster.start()
         callers.start()
-        for _ in range(dice.choice([0, 2, 3, 4, 6])):
+        for _ in range(0 if self._weather.fair else dice.choice([0, 2, 3, 4, 6])):
             loop.call_later(dice.uniform(0.5, _STORM), cluster.strike)
         await asyncio.sleep(_STORM)
         self._weather.calm = True
@@ -86,7 +86,7 @@ class _World:
             witness.require(loop.time() < give_up, "progress", left)
         if not witness.violations:
             callers.check()
-            audit(witness, callers.author.operations)
+            audit(witness, callers.author.operations, fair=self._weather.fair)
         outcome = Outcome(witness.violations[:], witness.digest.hexdigest(), self._count(), witness)
         loop.set_exception_handler(lambda *_: None)
         await _end_all_tasks()
