@@ -1,8 +1,9 @@
 """The benchmark's workflows on Retoma, with default settings."""
 
+import asyncio
 import time
 
-from retoma import Signal, activity, now, sleep, workflow
+from retoma import Signal, activity, emit, now, sleep, workflow
 
 from .. import probe
 
@@ -65,3 +66,17 @@ async def child(leaf: str) -> None:
 @workflow
 async def grandchild(leaf: str) -> None:
     await hang(leaf)
+
+
+@activity
+async def emit_clock(chunks: int, per_second: int) -> None:
+    began = time.monotonic()
+    for number in range(chunks):
+        await asyncio.sleep(began + number / per_second - time.monotonic())
+        await emit([number, time.time()])
+
+
+@workflow(signals=[approve])
+async def streaming(per_second: int) -> None:
+    await emit("ready")
+    await emit_clock(await approve.receive(), per_second)

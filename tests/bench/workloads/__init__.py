@@ -6,6 +6,6 @@ A workload for Retoma alone gives a count for `retoma` only. It finds the SDK's 
 """
 
 from ..measuring import WORKLOADS
-from . import compared
+from . import compared, streams
 
-__all__ = ["WORKLOADS", "compared"]
+__all__ = ["WORKLOADS", "compared", "streams"]
