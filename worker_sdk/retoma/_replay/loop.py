@@ -10,6 +10,7 @@ import traceback
 from asyncio import Handle, _get_running_loop, _set_running_loop
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Executor
 from contextvars import Context, copy_context
 from typing import Any, NoReturn, Protocol
 
@@ -24,6 +25,9 @@ _log = logging.getLogger("retoma.workflow")
 _ONE_TASK_PER_THREAD = sys.version_info >= (3, 14)
 _MOST_TASKS_SHOWN = 50
 _FEWEST_GENERATORS_SWEPT = 32
+
+# For libraries that hand every plain function to an executor: this one needs no thread.
+IN_PLACE = Executor()
 
 
 class WorkflowFault(BaseException):
@@ -217,6 +221,16 @@ class WorkflowLoop(RepeatableLoop):
         if threading.get_ident() != self._thread and _get_running_loop() is not self:
             self.refuse_io("use threads", "call_soon_threadsafe")
         return self.call_soon(callback, *args, context=context)
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
+        if executor is not IN_PLACE:
+            self.refuse_io("use threads", "run_in_executor")
+        future = self.create_future()
+        try:
+            future.set_result(func(*args))
+        except Exception as error:
+            future.set_exception(error)
+        return future
 
     def call_later(  # type: ignore[override]
         self, delay: float, callback: Any, *args: Any, context: Context | None = None

@@ -1,0 +1,83 @@
+"""An agent's waits for people, as hooks."""
+
+import json
+from asyncio import CancelledError
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+from uuid import uuid5
+
+from pydantic import BaseModel, JsonValue
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolDenied
+from pydantic_ai.durable_exec import ExternalEventError, ExternalEventWaiter
+
+from retoma import Signal, run_info, step, uuid4
+
+
+class ToolDecision(BaseModel):
+    """The answer to a tool call that needs approval. The model is told a denial's comment."""
+
+    approved: bool
+    comment: str | None = None
+
+
+_approval = Signal("approve_tool", ToolDecision)
+
+
+async def ask_for_approvals(
+    agent: str, requests: DeferredToolRequests, expires: float | None, allow: Sequence[str]
+) -> DeferredToolResults:
+    """Each call is its own question, and all are open at once."""
+    hooks = {}
+    for call in requests.approvals:
+        # What the tool will receive, which may differ from what the model wrote.
+        args = requests.validated_args.get(call.tool_call_id, call.args)
+        prompt = f"Allow {agent} to call {call.tool_name}({json.dumps(args, ensure_ascii=False)})?"
+        hooks[call.tool_call_id] = _approval.hook(
+            _new_token(), prompt=prompt, expires=expires, allow=allow
+        )
+    results = DeferredToolResults()
+    try:
+        for call_id, hook in hooks.items():
+            decision = await hook.receive()
+            if decision is None:
+                results.approvals[call_id] = ToolDenied("Nobody approved this call in time.")
+            elif not decision.approved:
+                results.approvals[call_id] = ToolDenied(decision.comment or ToolDenied().message)
+            else:
+                results.approvals[call_id] = True
+            if hook.sender is not None and hook.sender.name:
+                results.answered_by[call_id] = hook.sender.name
+    except (Exception, CancelledError):
+        for hook in hooks.values():
+            hook.close()
+        raise
+    return results
+
+
+class HookWaiter(ExternalEventWaiter):
+    """A resume token is a hook's token, so `client.resume` answers it."""
+
+    def __init__(self, agent: str) -> None:
+        self._agent = agent
+
+    async def wait(
+        self, name: str, *, ask: Callable[[str], Awaitable[JsonValue]], timeout: timedelta | None
+    ) -> JsonValue:
+        hook = Signal(name, Any).hook(_new_token(), expires=timeout)
+        try:
+            answer = await step(f"{self._agent}.ask.{name}", partial(ask, hook.token), result=Any)
+            answer = await hook.receive() if answer is None else answer
+        except (Exception, CancelledError):
+            hook.close()
+            raise
+        hook.close()
+        if answer is None:
+            raise ExternalEventError(f"No answer arrived within {timeout}.")
+        return answer
+
+
+def _new_token() -> str:
+    # A fork draws the same lots as its source, whose hook may still be open.
+    return f"tool-{uuid5(uuid4(), run_info().id).hex}"

@@ -1,0 +1,216 @@
+"""The capability. The agent's own loop runs as workflow code, and its I/O as steps."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
+from contextlib import aclosing, suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic_ai import Agent, AgentRunResult, DeferredToolRequests, DeferredToolResults, RunContext
+from pydantic_ai.agent import AbstractAgent, EventStreamHandler
+from pydantic_ai.capabilities import AbstractCapability, WrapRunHandler
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BaseDurabilityCapability,
+    DurabilityEngineSpec,
+    conversation_id_from_run_id,
+    replay_scope,
+)
+from pydantic_ai.exceptions import UserError
+from pydantic_ai.messages import (
+    AgentStreamEvent,
+    PartDeltaEvent,
+    PartStartEvent,
+    TextPart,
+    TextPartDelta,
+)
+from pydantic_ai.models import Model, ModelResolutionContext, infer_model
+from pydantic_ai.tools import AgentDepsT
+
+from retoma import FatalError, emit, now, run_info, uuid4
+from retoma._activities import AttemptSettings, _with
+from retoma._context import require_instance
+from retoma._durations import Duration
+from retoma._names import check_name
+from retoma._replay.loop import IN_PLACE, WorkflowFault
+from retoma._signals import optional_seconds
+from retoma.pydantic_ai._asking import HookWaiter, ask_for_approvals
+from retoma.pydantic_ai._providers import guard_provider_of, in_workflow
+from retoma.pydantic_ai._steps import METADATA_KEY, StepBackend, in_model_step
+
+
+class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
+    """Inside a workflow, makes each model request and tool call a step. Outside, does nothing.
+
+    The model's text goes to the run's stream `stream`, unless that is None. `model_steps` and
+    `tool_steps` take the settings of `step`. A tool call that needs approval waits in the inbox,
+    for one of `approvers` if any are named, and is denied after `approval_expires`.
+    """
+
+    engine_spec = DurabilityEngineSpec(
+        engine_name="Retoma",
+        durable_unit_noun="step",
+        durable_container_noun="workflow",
+        codec=JSON_CODEC,
+        serialization_failure=lambda error: FatalError(f"the result cannot be stored: {error}"),
+        # Entering a toolset may connect, which workflow code cannot.
+        toolset_lifecycles={
+            "function": "enter-outside-durable",
+            "mcp": "enter-outside-durable",
+            "dynamic": "enter-never",
+        },
+        tool_config_key=METADATA_KEY,
+        nondeterminism_error_types=(WorkflowFault,),
+        thread_wakeable_loop=False,
+    )
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        stream: str | None = "default",
+        model_steps: AttemptSettings | None = None,
+        tool_steps: AttemptSettings | None = None,
+        approvers: Iterable[str] = (),
+        approval_expires: Duration | None = None,
+        models: Mapping[str, Model] | None = None,
+        event_stream_handler: EventStreamHandler[AgentDepsT] | None = None,
+    ) -> None:
+        super().__init__(models=models, event_stream_handler=self._handle_events, name=name)
+        self._stream = None if stream is None else check_name(stream, "the stream's name")
+        self._model_steps: AttemptSettings = model_steps or {}
+        self._tool_steps: AttemptSettings = tool_steps or {}
+        for settings in (self._model_steps, self._tool_steps):
+            _with(None, dict(settings))  # a wrong setting fails here, and not in the first run
+        self._approvers = [approvers] if isinstance(approvers, str) else list(approvers)
+        self._approval_expires = optional_seconds(approval_expires, "approval_expires")
+        self._own_handler = event_stream_handler
+        self._named = set(models or ())
+        for model in (models or {}).values():
+            guard_provider_of(model)
+
+    @property
+    def in_durable_context(self) -> bool:
+        return in_workflow()
+
+    def get_durable_operation_backend(self) -> StepBackend:
+        return StepBackend(self.name, self.default_model_id, self._model_steps, self._tool_steps)
+
+    async def wrap_run(
+        self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler
+    ) -> AgentRunResult[Any]:
+        if not self.in_durable_context:
+            return await handler()
+        instance = require_instance("an agent's run")
+        # Plain `def` instructions and validators would otherwise go to threads.
+        with (
+            Agent.using_thread_executor(IN_PLACE),
+            replay_scope(is_replaying=lambda: instance.replaying),
+        ):
+            return await super().wrap_run(ctx, handler=handler)
+
+    # Ids and time that are the same on replay
+
+    def get_default_run_id(self) -> str | None:
+        return f"{run_info().id}:{uuid4()}" if self.in_durable_context else None
+
+    def get_default_conversation_id(self, run_id: str) -> str | None:
+        return conversation_id_from_run_id(run_id) if self.in_durable_context else None
+
+    def get_run_clock(self) -> Callable[[], datetime] | None:
+        if not self.in_durable_context:
+            return None
+        # Steps read this clock too, through their run context.
+        return lambda: now() if self.in_durable_context else datetime.now(UTC)
+
+    async def durable_sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    # Models that are given by name. One that is built for a single request would have its HTTP
+    # client opened and closed by workflow code, so each is built once and kept.
+
+    def for_agent(self, agent: AbstractAgent[AgentDepsT, Any]) -> AbstractCapability[AgentDepsT]:
+        others: list[AbstractCapability[AgentDepsT]] = []
+        agent.root_capability.apply(others.append)
+        resolved_by_another = any(
+            each.has_resolve_model_id and not isinstance(each, RetomaDurability) for each in others
+        )
+        name = agent.model
+        if isinstance(name, Model):
+            guard_provider_of(name)
+        if isinstance(name, str) and name not in self._named and not resolved_by_another:
+            # Now, because importing a provider takes longer than workflow code may compute. A
+            # process that only starts runs need not have the provider's key.
+            with suppress(UserError):
+                self.register_model(name, infer_model(name))
+        return super().for_agent(agent)
+
+    def register_model(self, model_id: str, model: Model) -> None:
+        super().register_model(model_id, model)
+        self._named.add(model_id)
+        guard_provider_of(model)
+
+    async def resolve_model_id(
+        self, ctx: ModelResolutionContext[AgentDepsT], *, model_id: str
+    ) -> Model | None:
+        model = await super().resolve_model_id(ctx, model_id=model_id)
+        if model is None and self.in_durable_context:
+            self.register_model(model_id, model := infer_model(model_id))
+        return model
+
+    # People
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[AgentDepsT], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults | None:
+        if not self.in_durable_context or not requests.approvals:
+            return None
+        return await ask_for_approvals(self.name, requests, self._approval_expires, self._approvers)
+
+    def external_event_waiter(self) -> HookWaiter:
+        return HookWaiter(self.name)
+
+    # Tokens
+
+    @property
+    def has_wrap_run_event_stream(self) -> bool:
+        """This is what makes the agent ask its model for a stream."""
+        return self._own_handler is not None or (bool(self._stream) and self.in_durable_context)
+
+    async def wrap_run_event_stream(
+        self, ctx: RunContext[AgentDepsT], *, stream: AsyncIterable[AgentStreamEvent]
+    ) -> AsyncIterable[AgentStreamEvent]:
+        # The base spends a step on each tool event, which only a user's handler is worth.
+        if self._own_handler is not None:
+            stream = super().wrap_run_event_stream(ctx, stream=stream)
+        try:
+            async for event in stream:
+                yield event
+        finally:
+            if isinstance(stream, AsyncGenerator):
+                await stream.aclose()
+
+    async def _handle_events(
+        self, ctx: RunContext[AgentDepsT], events: AsyncIterable[AgentStreamEvent]
+    ) -> None:
+        async with aclosing(self._emitting(events)) as emitting:
+            if self._own_handler is not None:
+                await self._own_handler(ctx, emitting)
+            async for _ in emitting:
+                pass
+
+    async def _emitting(
+        self, events: AsyncIterable[AgentStreamEvent]
+    ) -> AsyncGenerator[AgentStreamEvent, None]:
+        async for event in events:
+            if self._stream and in_model_step.get() and (text := _text_of(event)):
+                await emit(text, self._stream)
+            yield event
+
+
+def _text_of(event: AgentStreamEvent) -> str:
+    if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
+        return event.part.content
+    if isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
+        return event.delta.content_delta
+    return ""
