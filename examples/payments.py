@@ -6,6 +6,7 @@ It honours idempotency keys. Its first call is the worst kind of failure: the mo
 caller is told that it did not. A retry without a key would pay twice.
 """
 
+import os
 import sys
 
 from aiohttp import web
@@ -36,4 +37,5 @@ def payments_app() -> web.Application:
 
 
 if __name__ == "__main__":
-    web.run_app(payments_app(), host="127.0.0.1", port=int(sys.argv[1]) if sys.argv[1:] else 7480)
+    host = os.environ.get("PAYMENTS_HOST", "127.0.0.1")
+    web.run_app(payments_app(), host=host, port=int(sys.argv[1]) if sys.argv[1:] else 7480)

@@ -1,0 +1,11 @@
+# Three servers and two workers, on a Postgres that you run. docs/deploy.md tells how to make the
+# Secret `retoma` that they need. Then: kubectl apply -k deploy/kubernetes
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - server.yaml
+  - worker.yaml
+images:
+  # Add `newName`: where you pushed the image of deploy/Dockerfile.
+  - name: retoma
+    newTag: 0.1.0

@@ -1,0 +1,61 @@
+# The example's workers. Yours differ in the image and the app that they name.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: retoma-worker
+spec:
+  replicas: 2
+  selector:
+    matchLabels: { app.kubernetes.io/name: retoma-worker }
+  template:
+    metadata:
+      labels: { app.kubernetes.io/name: retoma-worker }
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 30
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+        - name: worker
+          image: retoma
+          # Keep --grace below terminationGracePeriodSeconds.
+          args: [worker, examples/refund_agent.py, --grace, 20s]
+          env:
+            - { name: RETOMA_ADDRESS, value: "retoma:7466" }
+            - name: RETOMA_TOKEN
+              valueFrom:
+                secretKeyRef: { name: retoma, key: worker-token }
+            - { name: PAYMENTS_URL, value: "http://127.0.0.1:7480" }
+            - { name: RETOMA_PATIENCE, value: 2m }
+            - { name: RETOMA_LOG_FORMAT, value: json }
+          # A rollout waits for this. There is no liveness probe: a worker outlasts an outage.
+          startupProbe:
+            exec:
+              command: [python, healthcheck.py, worker]
+            periodSeconds: 5
+            timeoutSeconds: 15
+            failureThreshold: 30
+          resources:
+            requests: { cpu: 250m, memory: 256Mi }
+            limits: { memory: 1Gi }
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: tmp, mountPath: /tmp }
+        # What the example pays its refunds through.
+        - name: payments
+          image: retoma
+          command: [python, examples/payments.py, "7480"]
+          resources:
+            requests: { cpu: 10m, memory: 64Mi }
+            limits: { memory: 128Mi }
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+      volumes:
+        - { name: tmp, emptyDir: {} }
