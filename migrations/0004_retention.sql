@@ -34,10 +34,12 @@ $$;
 -- A run stays until its messages are delivered, and until the message that started it is
 -- known to be: delivered again, that would start it afresh.
 CREATE FUNCTION retoma.deletable(r retoma.runs) RETURNS boolean LANGUAGE sql STABLE
-RETURN r.closed_at IS NOT NULL AND NOT EXISTS (
-    SELECT FROM retoma.outbox o
-    WHERE o.run = r.run OR (o.run = r.parent AND o.sent_at <= r.closed_at + 1)
-);
+RETURN r.closed_at IS NOT NULL
+    AND NOT EXISTS (SELECT FROM retoma.outbox o WHERE o.run = r.run)
+    -- The `+ 0` keeps this search within the parent, off the index of every run's messages.
+    AND NOT EXISTS (
+        SELECT FROM retoma.outbox o WHERE o.run = r.parent AND o.sent_at + 0 <= r.closed_at + 1
+    );
 
 -- Deletes a batch of the runs that ended before a time. Servers skip each other's batches.
 CREATE FUNCTION retoma.expire_runs(before float8, most integer) RETURNS integer LANGUAGE plpgsql

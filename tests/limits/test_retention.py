@@ -1,6 +1,6 @@
 import asyncio
 import re
-from math import inf
+from math import inf, nextafter
 
 import asyncpg
 import pytest
@@ -182,6 +182,12 @@ async def test_a_long_lived_run_sheds_old_generations_and_receipts(served, sql):
     await run.signal(old_signal, 1, key="first")
     await served.stop(worker)
     current = await run.history()
+
+    oldest, second = await sql.fetchrow("SELECT min(ended_at), min(until) FROM retoma.generations")
+    await engine.store.retention.trim_history(nextafter(oldest, inf), 100)
+    assert (
+        await client._connection.call("History", HistoryRequest(id="loop", start=1))
+    ).next == second
 
     await retention.sweep(engine, 0)
     assert await sql.fetchval("SELECT count(*) FROM retoma.generations") == 0

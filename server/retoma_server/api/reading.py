@@ -74,8 +74,9 @@ class Reading:
         start = min(max(start, 0), state.records)
         end = min(start + _page_size(request.page_size, _LARGEST_PAGE), state.records)
         bodies = await self._runs.history(key, start, end)
-        # Retention may have trimmed the generations before the current one.
-        following = start + len(bodies) if bodies else max(end, state.first_record)
+        following = start + len(bodies)
+        if not bodies:
+            following = await self._after_gap(key, start, state) if start < end else end
         return HistoryPage(
             records=map(Record.FromString, bodies),
             next=following,
@@ -100,6 +101,17 @@ class Reading:
             runs=[summary(row.state, row.labels) for row in rows[:size]],
             next_page_token=rows[size - 1].key.hex() if len(rows) > size else "",
         )
+
+    async def _after_gap(self, key: bytes, missing: int, state: stored.RunState) -> int:
+        """The next record that retention has left. It trims old generations from the front."""
+        kept = state.first_record if missing < state.first_record else state.records
+        while kept - missing > 1:
+            middle = (missing + kept) // 2
+            if await self._runs.history(key, middle, middle + 1):
+                kept = middle
+            else:
+                missing = middle
+        return kept
 
     async def _get(self, caller: Caller, run_id: str) -> Listed:
         found = await self._engine.find(caller.namespace, self._checks.name(run_id, "the run's id"))

@@ -100,7 +100,7 @@ class ReportTurn(Command[bool]):
                 return False
         return True
 
-    def _over_limit(self, decision: Decision) -> LimitExceeded | None:
+    def _over_limit(self, decision: Decision) -> RetomaError | None:
         state, limits, listed = decision.state, decision.world.limits, self.turn.record.events
         if self.turn.chunks and (error := streams.over_limit(decision, self.turn.chunks)):
             return error
