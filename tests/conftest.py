@@ -6,7 +6,7 @@ import pytest
 from retoma_server.engine.config import Config
 from retoma_server.store.migrate import migrate
 from tests.support.cluster import Cluster
-from tests.support.postgres import new_database, temporary_postgres
+from tests.support.postgres import drop_database, new_database, temporary_postgres
 from tests.support.processes import Processes
 
 
@@ -22,7 +22,8 @@ def shared_postgres():
         return url
 
     with (
-        temporary_postgres() as postgres,
+        # Never crashed, so it need not sync. Tests of durability start their own.
+        temporary_postgres(fsync="off", full_page_writes="off") as postgres,
         asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner,
     ):
         yield postgres, runner.run(make_template())
@@ -31,7 +32,9 @@ def shared_postgres():
 @pytest.fixture
 async def database_url(shared_postgres):
     postgres, template = shared_postgres
-    return await new_database(postgres, template=template)
+    url = await new_database(postgres, template=template)
+    yield url
+    await drop_database(postgres, url)
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ async def new_database(postgres: EmbeddedPostgres, *, template: str | None = Non
     """Return the URL of a new database: empty, or a copy of the idle one at URL `template`."""
     name = f"test_{uuid.uuid4().hex}"
     source = "template0" if template is None else _name(template)
-    await _execute(postgres, f'CREATE DATABASE "{name}" TEMPLATE "{source}"')
+    await _execute(postgres, f'CREATE DATABASE "{name}" TEMPLATE "{source}" STRATEGY FILE_COPY')
     return postgres.url_for(name)
 
 

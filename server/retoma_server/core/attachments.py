@@ -39,7 +39,9 @@ class Attach(Command[bool]):
                 since=decision.now,
             )
         )
-        run.drop(ABANDON)
+        # A caller who lost its server keeps its time to come back, whoever else looks in.
+        if (waiting := run.item(ABANDON)) is not None and waiting.claim in (0, self.step):
+            run.drop(ABANDON)
         return True
 
 
@@ -71,6 +73,9 @@ class Detach(Command[None]):
 def lose(decision: Decision, item: Item) -> None:
     grace = max(decision.state.abandon_after, decision.world.limits.lost_server_grace)
     _remove(decision, item, grace, "lost its server")
+    if (waiting := decision.run.item(ABANDON)) is not None:
+        waiting.claim = item.step
+        decision.run.put(waiting)
 
 
 def await_first_caller(decision: Decision) -> None:
