@@ -55,6 +55,8 @@ def _flags(settings: type, prefix: str, depth: int) -> Iterator[tuple[str, Any, 
             continue
         default = one.default if one.default_factory is MISSING else one.default_factory()
         options: dict[str, Any] = {"help": comments.get(name, ""), "group": group}
+        if default is False:
+            options |= {"negative": (), "show_default": False}
         kinds = (hint, *typing.get_args(hint))
         if float in kinds:
             options["converter"] = _period if name == "retention" else _duration
