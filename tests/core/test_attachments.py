@@ -29,3 +29,14 @@ def test_a_lost_caller_who_returns_and_hangs_up_cancels_at_once():
     rig.apply(Attach(CALLER, "second", 2, ""))
     rig.apply(Detach(CALLER, 2))
     assert rig.run.state.status == STATUS_CANCELLED
+
+
+def test_a_try_that_arrives_late_does_not_displace_the_caller_who_has_tried_again():
+    rig = lost_with_its_server()
+    rig.apply(Attach(CALLER, "second", 2, "", retries=1))
+    rig.apply(Attach(CALLER, "first", 1, "", retries=0))
+    rig.apply(Detach(CALLER, 1))
+    rig.at(3600).tick()
+    assert rig.run.state.status == STATUS_RUNNING
+    rig.apply(Detach(CALLER, 2))
+    assert rig.run.state.status == STATUS_CANCELLED

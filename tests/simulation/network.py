@@ -112,6 +112,9 @@ class _Duplex:
             self._server.haunt(
                 weather.dice.random() * _LONGEST_DELAY, lambda: self._arrive_stale(_copy(message))
             )
+            # A waiting call is there twice only if its caller has tried again.
+            if self._method == "Session":
+                self._break()
         self._send("up", lambda it: self._channel.take(Caller(), _copy(it)), message)
 
     async def read(self):

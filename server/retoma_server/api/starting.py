@@ -44,7 +44,7 @@ class Starting:
                 create.budget, rounded = budget, caller.timeout
         if not request.HasField("abandon_after"):
             create.abandon_after = 0.0
-        attach = create.attach = waiting.attachment(engine, caller, request.request_id)
+        attach = create.attach = waiting.attachment(engine, caller, request)
         with waiting.present(engine, key, attach, rounded) as presence:
             if await engine.apply(key, create, size=request.ByteSize()):
                 outcome = await waiting.outcome(engine, key, fresh=True)

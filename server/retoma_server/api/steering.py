@@ -41,7 +41,7 @@ class Steering:
         engine = self._engine
 
         def wait(found: Found) -> Awaitable[RunOutcome]:
-            return waiting.outcome_for(engine, found.key, caller, request.request_id)
+            return waiting.outcome_for(engine, found.key, caller, request)
 
         return await self._on_run(caller, request.id, wait)
 

@@ -28,7 +28,7 @@ class Streaming:
             ending = asyncio.create_task(
                 waiting.outcome(engine, key)
                 if request.observe
-                else waiting.outcome_for(engine, key, caller, request.request_id)
+                else waiting.outcome_for(engine, key, caller, request)
             )
             try:
                 yield StreamPage()

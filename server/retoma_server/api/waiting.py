@@ -8,7 +8,7 @@ from random import getrandbits
 from typing import Any
 
 from retoma._errors import RetomaError, Unavailable
-from retoma.v1.run_service_pb2 import RunOutcome
+from retoma.v1.run_service_pb2 import RunOutcome, RunRequest, StartRequest, StreamRequest
 from retoma_server.api.caller import Caller
 from retoma_server.api.roles import VIEWER
 from retoma_server.core.attachments import Attach, Detach
@@ -21,13 +21,15 @@ from retoma_server.engine.tasks import RETRY_PAUSE
 _TRAVEL = 0.1
 _ROUNDING = 0.035
 
+_Waiting = StartRequest | RunRequest | StreamRequest
 
-def attachment(engine: Engine, caller: Caller, request_id: str) -> Attach:
-    call = getrandbits(62)
+
+def attachment(engine: Engine, caller: Caller, request: _Waiting) -> Attach:
+    call, request_id = getrandbits(62), request.request_id
     name = (
         int.from_bytes(blake2b(request_id.encode(), digest_size=7).digest()) if request_id else call
     )
-    return Attach(FIRST_ATTACHMENT - name, engine.id, call, caller.name)
+    return Attach(FIRST_ATTACHMENT - name, engine.id, call, caller.name, request.retries)
 
 
 class Presence:
@@ -77,12 +79,12 @@ async def outcome(engine: Engine, key: bytes, *, fresh: bool = False) -> RunOutc
 
 
 def outcome_for(
-    engine: Engine, key: bytes, caller: Caller, request_id: str
+    engine: Engine, key: bytes, caller: Caller, request: _Waiting
 ) -> Coroutine[Any, Any, RunOutcome]:
     """A viewer is not attached, since its leaving must not cancel the run."""
     if caller.role == VIEWER:
         return outcome(engine, key)
-    return attached_outcome(engine, key, attachment(engine, caller, request_id))
+    return attached_outcome(engine, key, attachment(engine, caller, request))
 
 
 async def attached_outcome(

@@ -21,13 +21,16 @@ class Attach(Command[bool]):
     # Tells this call from an earlier one by the same caller, whose hang-up may be seen later.
     call: int
     actor: str
+    retries: int = 0
 
     def apply(self, decision: Decision) -> bool:
         run, state = decision.run, decision.state
         if run.closed or state.cancel_stage or not state.HasField("abandon_after"):
             return False
+        if (earlier := run.item(self.step)) is not None and earlier.attempt > self.retries:
+            return False  # a try that the caller gave up, read late by a server that was frozen
         run.change()
-        if run.item(self.step) is None:
+        if earlier is None:
             state.attachments += 1
         run.put(
             Item(
@@ -35,6 +38,7 @@ class Attach(Command[bool]):
                 kind=ITEM_KIND_ATTACHMENT,
                 worker=self.server,
                 claim=self.call,
+                attempt=self.retries,
                 name=self.actor,
                 since=decision.now,
             )

@@ -115,18 +115,26 @@ class Connection:
 
     async def call(self, method: str, request: Any, *, forever: bool = False) -> Any:
         """Repeat the call through an outage: for `patience`, or `forever` at a proven address."""
-        body, response = request.SerializeToString(), METHODS[method].response
-        return response.FromString(
-            await self.repeat(lambda: self._open().call(method, body), forever=forever)
-        )
+        body, tries = request.SerializeToString(), itertools.count()
+
+        def attempt() -> Any:
+            if (retries := next(tries)) and hasattr(request, "retries"):
+                request.retries = retries
+                return self._open().call(method, request.SerializeToString())
+            return self._open().call(method, body)
+
+        return METHODS[method].response.FromString(await self.repeat(attempt, forever=forever))
 
     async def call_until(self, method: str, request: Callable[[float], Any], end: float) -> Any:
         """A call of its own, whose gRPC deadline is `end` on the monotonic clock."""
+        tries = itertools.count()
 
         async def attempt() -> Any:
             if (left := end - monotonic()) <= 0:
                 raise DeadlineExceeded("no time was left")
-            return await self.transport.call(method, request(left), left)
+            message = request(left)
+            message.retries = next(tries)
+            return await self.transport.call(method, message, left)
 
         async with asyncio.timeout(max(0.0, end - monotonic()) + 0.01):
             return await self.repeat(attempt, forever=True)

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, Generic, TypeVar
 
 from retoma._client.connection import Backoff, Connection
@@ -37,8 +38,10 @@ async def pages_of(
     connection: Connection, request: StreamRequest
 ) -> AsyncGenerator[StreamPage, None]:
     """Up to the page with the outcome. After an outage, it goes on from its last chunk."""
+    tries = count()
 
     async def connect() -> AsyncGenerator[StreamPage, None]:
+        request.retries = next(tries)
         pages = connection.transport.stream("Stream", request)
         if await anext(pages, None) is None:
             raise Unavailable("the server closed the stream")

@@ -57,6 +57,7 @@ class StartRequest(_message.Message):
     ABANDON_AFTER_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
     workflow: _builtins.str
     id: _builtins.str
     """The same id and input gives the same run; another input is refused. Generated if empty."""
@@ -76,6 +77,8 @@ class StartRequest(_message.Message):
     """Makes the call safe to repeat."""
     trace: _builtins.str
     """W3C `traceparent`."""
+    retries: _builtins.int
+    """How often this call was tried before, so that a try that arrives late displaces no later one."""
     @_builtins.property
     def args(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Payload]: ...
     @_builtins.property
@@ -97,10 +100,11 @@ class StartRequest(_message.Message):
         abandon_after: _builtins.float | None = ...,
         request_id: _builtins.str = ...,
         trace: _builtins.str = ...,
+        retries: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "deadline", b"deadline", "signal_payload", b"signal_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "args", b"args", "deadline", b"deadline", "delay", b"delay", "id", b"id", "labels", b"labels", "queue", b"queue", "request_id", b"request_id", "signal", b"signal", "signal_payload", b"signal_payload", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "args", b"args", "deadline", b"deadline", "delay", b"delay", "id", b"id", "labels", b"labels", "queue", b"queue", "request_id", b"request_id", "retries", b"retries", "signal", b"signal", "signal_payload", b"signal_payload", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015
@@ -142,18 +146,22 @@ class RunRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     request_id: _builtins.str
     """Lets a `Result` call that reconnects take over its own attachment."""
+    retries: _builtins.int
+    """How often this call was tried before, so that a try that arrives late displaces no later one."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        retries: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "request_id", b"request_id", "retries", b"retries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -201,6 +209,7 @@ class StreamRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     OBSERVE_FIELD_NUMBER: _builtins.int
     ALL_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     """`default` if empty."""
@@ -212,6 +221,8 @@ class StreamRequest(_message.Message):
     """Only look on: this reader neither keeps an attached run alive, nor cancels it by leaving."""
     all: _builtins.bool
     """Follow all of the run's streams, whatever `name` is."""
+    retries: _builtins.int
+    """How often this call was tried before, so that a try that arrives late displaces no later one."""
     def __init__(
         self,
         *,
@@ -221,10 +232,11 @@ class StreamRequest(_message.Message):
         request_id: _builtins.str = ...,
         observe: _builtins.bool = ...,
         all: _builtins.bool = ...,
+        retries: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "all", b"all", "id", b"id", "name", b"name", "observe", b"observe", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "all", b"all", "id", b"id", "name", b"name", "observe", b"observe", "request_id", b"request_id", "retries", b"retries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
