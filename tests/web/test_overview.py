@@ -1,7 +1,9 @@
 """The Approvals and Queues calls."""
 
 import asyncio
+import json
 
+import asyncpg
 import pytest
 
 from retoma import InvalidArgument, Signal, activity, condition, workflow
@@ -9,6 +11,7 @@ from retoma.v1.history_pb2 import Empty
 from retoma.v1.run_service_pb2 import ApprovalsRequest
 from retoma_server.api import queues
 from retoma_server.api.caller import Caller
+from retoma_server.store.postgres.statements import STATEMENTS
 from tests.support.waiting import until, until_explained
 
 yes = Signal("yes", bool)
@@ -114,3 +117,27 @@ async def test_queues_count_backlog_up_to_a_bound_and_warn_where_nobody_polls(se
     assert [list(it.workflows) for it in found.workers] == [["renders"]]
     elsewhere = await served.main.api.call("Queues", Caller("def"), Empty())
     assert not elsewhere.lanes and not elsewhere.workers
+
+
+async def test_both_read_little_of_long_lanes(database_url):
+    database = await asyncpg.connect(database_url)
+    await database.execute("""
+        INSERT INTO retoma.items (step, claim, since, run, lane, body)
+        SELECT 1, 0, n / 50, int8send(n), 'lane' || n % 3, '' FROM generate_series(1, 30000) n;
+        ANALYZE retoma.items
+    """)
+
+    def rows_read(node):
+        own = node["Actual Rows"] + node.get("Rows Removed by Filter", 0)
+        own *= node["Actual Loops"] * (node.get("Relation Name") == "items")
+        return own + sum(map(rows_read, node.get("Plans", ())))
+
+    for name, arguments in (("in_lane", "'lane1', 300, '', 0, 100"), ("backlogs", "'lane', 9, 50")):
+        await database.execute(f"PREPARE {name} AS {STATEMENTS[name]}")
+        for mode in ("force_generic_plan", "force_custom_plan"):
+            await database.execute(f"SET plan_cache_mode = {mode}")
+            plan = await database.fetchval(
+                f"EXPLAIN (ANALYZE, FORMAT JSON) EXECUTE {name}({arguments})"
+            )
+            assert 100 <= rows_read(json.loads(plan)[0]["Plan"]) < 300, (name, mode)
+    await database.close()

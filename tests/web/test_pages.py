@@ -2,8 +2,12 @@
 
 import re
 from html import unescape
+from itertools import pairwise
+
+import pytest
 
 from retoma_server.web.console import folding
+from retoma_server.web.console.axis import Axis
 from tests.support.waiting import until_explained
 from tests.web import shop
 
@@ -103,3 +107,15 @@ async def test_a_history_past_the_bound_is_shown_in_parts(open_shop, http, monke
         page = await follow(http, page, "Earlier part")
         steps = steps_on(page) + steps
     assert steps == [1, 2] and "in part 1 of" in page.text
+
+
+def test_the_axis_is_linear_but_for_long_waits():
+    even = Axis([100, 101, 103, 104])
+    assert not even.breaks and even.place(102) == pytest.approx(even.place(104) / 2, abs=0.01)
+    days = 2 * 86400
+    moments = [100, 101, 104, 104 + days, 105 + days]
+    waited = Axis(moments)
+    assert [it.seconds for it in waited.breaks] == [days]
+    widths = [b - a for a, b in pairwise(map(waited.place, moments))]
+    assert min(widths) > 10 and widths[0] == pytest.approx(widths[3], abs=0.02)
+    assert Axis([100]).place(100) == 0

@@ -11,7 +11,7 @@ from retoma.v1.run_service_pb2 import Approval, ApprovalPage, ApprovalsRequest
 from retoma.v1.storage_pb2 import ITEM_KIND_HOOK, Item
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
-from retoma_server.api.reading import _page_size
+from retoma_server.api.reading import page_size
 from retoma_server.core import lanes
 from retoma_server.core.run import Wanted
 from retoma_server.engine.catalog import WORKFLOW
@@ -34,7 +34,7 @@ class Approvals:
         self._checks = checks
 
     async def approvals(self, caller: Caller, request: ApprovalsRequest) -> ApprovalPage:
-        engine, size = self._engine, _page_size(request.page_size, 100)
+        engine, size = self._engine, page_size(request.page_size, 100)
         start, skip = _position(request.page_token)
         only = None
         if request.run_id:

@@ -32,7 +32,7 @@ def explain(
         if (
             (item.step == TURN or item.home)
             and item.lane
-            and (why := _unserved(engine, item.home or item.lane))
+            and (why := unserved(engine, item.home or item.lane))
         ):
             return stopping + why
     asked = [item for item in items if item.kind == stored.ITEM_KIND_WAITS]
@@ -86,7 +86,7 @@ def _phrases(item: stored.Item, now: float) -> list[str]:
     return []
 
 
-def _unserved(engine: Engine, lane: str) -> str:
+def unserved(engine: Engine, lane: str) -> str:
     """Says so if no live worker serves a lane, with the likeliest remedy."""
     workers = engine.directory.workers.values()
     parts = lane.split(lanes.SEPARATOR)

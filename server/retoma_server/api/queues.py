@@ -5,7 +5,7 @@ from collections import Counter
 from retoma.v1.history_pb2 import Empty
 from retoma.v1.run_service_pb2 import Lane, LiveWorker, QueueReport
 from retoma_server.api.caller import Caller
-from retoma_server.api.explain import _unserved
+from retoma_server.api.explain import unserved
 from retoma_server.core import lanes
 from retoma_server.engine.engine import Engine
 from retoma_server.store.overview import Backlog
@@ -52,7 +52,7 @@ class Queues:
                     more=waiting >= MOST_COUNTED,
                     oldest=oldest,
                     workers=pollers[lane],
-                    warning=_unserved(engine, lane),
+                    warning=unserved(engine, lane),
                 )
             )
         report.lanes.sort(key=lambda lane: (lane.queue, lane.name, lane.kind, lane.build))

@@ -72,7 +72,7 @@ class Reading:
         key, state, _ = await self._get(caller, request.id)
         start = request.start if request.HasField("start") else state.first_record
         start = min(max(start, 0), state.records)
-        end = min(start + _page_size(request.page_size, _LARGEST_PAGE), state.records)
+        end = min(start + page_size(request.page_size, _LARGEST_PAGE), state.records)
         bodies = await self._runs.history(key, start, end)
         following = start + len(bodies)
         if not bodies:
@@ -95,7 +95,7 @@ class Reading:
         except ValueError:
             raise InvalidArgument("the page token is not one that a listing returned") from None
         parent = (await self._get(caller, request.parent_id)).key if request.parent_id else None
-        size = _page_size(request.page_size, 100)
+        size = page_size(request.page_size, 100)
         rows = await self._runs.search(caller.namespace, request, parent, before, size + 1)
         return RunPage(
             runs=[summary(row.state, row.labels) for row in rows[:size]],
@@ -159,7 +159,7 @@ def _pending(item: stored.Item) -> PendingStep:
     )
 
 
-def _page_size(asked: int, default: int) -> int:
+def page_size(asked: int, default: int) -> int:
     if asked < 0:
         raise InvalidArgument(f"the page size is {asked}: give one from 1 to {_LARGEST_PAGE:,}")
     return min(asked or default, _LARGEST_PAGE)

@@ -23,7 +23,7 @@ class MemoryOverview:
             and run in (None, key)
             and (place := Place(item.since, key, step)) >= start
         )
-        return [(self._runs._listed(at.run), Item.FromString(body)) for at, body in found[:limit]]
+        return [(self._runs.listed(at.run), Item.FromString(body)) for at, body in found[:limit]]
 
     async def backlogs(self, prefix: str, most_lanes: int, most_items: int) -> list[Backlog]:
         waiting: dict[str, list[float]] = defaultdict(list)

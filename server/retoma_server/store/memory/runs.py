@@ -46,7 +46,7 @@ class MemoryRuns:
         return None if key is None else Found(key, self.tables.runs[key].workflow)
 
     async def get(self, key: bytes) -> Listed | None:
-        return self._listed(key) if key in self.tables.runs else None
+        return self.listed(key) if key in self.tables.runs else None
 
     async def search(
         self, namespace: str, request: ListRequest, parent: bytes | None, before: bytes, limit: int
@@ -59,7 +59,7 @@ class MemoryRuns:
             and (parent is None or run.parent == parent)
             and _matches(run, request)
         )
-        return [self._listed(key) for key in nlargest(limit, keys)]
+        return [self.listed(key) for key in nlargest(limit, keys)]
 
     async def history(self, key: bytes, start: int, end: int) -> list[bytes]:
         if (run := self.tables.runs.get(key)) is None:
@@ -126,7 +126,7 @@ class MemoryRuns:
             for step, item in run.items.items():
                 yield key, step, item
 
-    def _listed(self, key: bytes) -> Listed:
+    def listed(self, key: bytes) -> Listed:
         run = self.tables.runs[key]
         return Listed(key, RunState.FromString(run.body), dict(run.labels))
 

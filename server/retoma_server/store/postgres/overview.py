@@ -6,7 +6,7 @@ from retoma.v1.storage_pb2 import Item
 from retoma_server.store.base import Listed
 from retoma_server.store.overview import Backlog, Place
 from retoma_server.store.postgres.database import Database
-from retoma_server.store.postgres.runs import _listed
+from retoma_server.store.postgres.runs import listed
 
 
 class PostgresOverview:
@@ -20,7 +20,7 @@ class PostgresOverview:
             rows = await self._fetch("in_lane", lane, *start, limit)
         else:
             rows = await self._fetch("in_lane_of_run", lane, *start, limit, run)
-        return [(_listed(row), Item.FromString(row[3])) for row in rows]
+        return [(listed(row), Item.FromString(row[3])) for row in rows]
 
     async def backlogs(self, prefix: str, most_lanes: int, most_items: int) -> list[Backlog]:
         rows = await self._fetch("backlogs", prefix, most_lanes, most_items)

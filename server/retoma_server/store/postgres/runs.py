@@ -83,7 +83,7 @@ class PostgresRuns:
 
     async def get(self, key: bytes) -> Listed | None:
         rows = await self._fetch("get_run", key)
-        return _listed(rows[0]) if rows else None
+        return listed(rows[0]) if rows else None
 
     async def search(
         self, namespace: str, request: ListRequest, parent: bytes | None, before: bytes, limit: int
@@ -110,7 +110,7 @@ class PostgresRuns:
             rows = await self._fetch("runs_by_workflow", *common)
         else:
             rows = await self._fetch("runs_by_status", *common)
-        return [_listed(row) for row in rows]
+        return [listed(row) for row in rows]
 
     async def history(self, key: bytes, start: int, end: int) -> list[bytes]:
         return [row[0] for row in await self._fetch("history", key, start, end, HISTORY_PAGE_BYTES)]
@@ -150,5 +150,5 @@ def _is_common(status: int) -> bool:
     return status <= STATUS_COMPLETED and status != STATUS_BLOCKED
 
 
-def _listed(row: asyncpg.Record) -> Listed:
+def listed(row: asyncpg.Record) -> Listed:
     return Listed(row[0], RunState.FromString(row[1]), json.loads(row[2] or "{}"))

@@ -42,7 +42,7 @@ async def show(visit: Visit) -> web.Response:
     rows = folded.timeline.rows
     if part == parts:
         waits = (it for it in asked.approvals if not it.token)
-        rows = rows + [Row("waiting for", it.signal, it.since, state=OPEN) for it in waits]
+        rows = rows + [Row("signal", it.signal, it.since, state=OPEN) for it in waits]
     if visit.query.get("only"):
         rows = [row for row in rows if row.state == OPEN or row.failure or row.failed_attempts]
     # The latest rows, unless others are asked for.
@@ -83,7 +83,10 @@ async def signal(visit: Visit) -> web.Response:
             typed = "json" in given or name not in forms
             text = given.get("json", "").strip() or "true" if typed else forms[name].read(given)
             request = SignalRequest(
-                id=run.id, name=name, payload=Payload(json=text), request_id=given.get("request")
+                id=run.id,
+                name=name,
+                payload=Payload(json=text),
+                request_id=given.get("request", ""),
             )
             await visit.call("Signal", request)
             return visit.redirect(visit.run_url(run.id), f"Signal {name} was sent")
@@ -102,7 +105,9 @@ async def signal(visit: Visit) -> web.Response:
 
 async def stop(method: str, notice: str, visit: Visit) -> web.Response:
     run = (await _describe(visit)).run
-    await visit.call(method, CancelRequest(id=run.id, reason=(await visit.form()).get("reason")))
+    await visit.call(
+        method, CancelRequest(id=run.id, reason=(await visit.form()).get("reason", ""))
+    )
     if run.closed_at:
         return visit.redirect(visit.run_url(run.id), "The run had ended already", good=False)
     return visit.redirect(visit.run_url(run.id), notice)
@@ -114,7 +119,7 @@ async def fork(visit: Visit) -> web.Response:
         id=run_id,
         step=_number(given.get("step"), 0),
         new_keys="new_keys" in given,
-        request_id=given.get("request"),
+        request_id=given.get("request", ""),
     )
     forked = await visit.call("Fork", request)
     return visit.redirect(visit.run_url(forked.id), f"This is the new run, forked from {run_id}")

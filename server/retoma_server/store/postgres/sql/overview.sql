@@ -8,10 +8,9 @@ SELECT i.run, r.body, r.labels, i.body FROM (
 ORDER BY i.since, i.run, i.step
 
 -- name: in_lane_of_run
--- Materialised, so that the run's items are read and not the whole lane.
-WITH own AS MATERIALIZED (SELECT lane, since, run, step, body FROM retoma.items WHERE run = $6)
-SELECT r.run, r.body, r.labels, i.body FROM own i, retoma.runs r
-WHERE r.run = $6 AND i.lane = $1 AND (i.since, i.run, i.step) >= ($2, $3, $4)
+-- The `||` keeps the planner off the lane's index: the run's items are read, not the whole lane.
+SELECT r.run, r.body, r.labels, i.body FROM retoma.items i, retoma.runs r
+WHERE r.run = $6 AND i.run = $6 AND i.lane || '' = $1 AND (i.since, i.run, i.step) >= ($2, $3, $4)
 ORDER BY i.since, i.step LIMIT $5
 
 -- name: backlogs
