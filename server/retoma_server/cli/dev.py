@@ -95,7 +95,8 @@ def dev(
         stack.enter_context(postgres)
         if is_new:
             (postgres.data_dir / ".gitignore").write_text("*\n")
-        settings = replace(settings, database_url=postgres.url)
+        # Else the driver follows PGSSLMODE, and reads keys from a home that may be another user's.
+        settings = replace(settings, database_url=f"{postgres.url}?sslmode=disable")
         run(until_signalled(_serve(settings, worker, postgres.data_dir)))
 
 

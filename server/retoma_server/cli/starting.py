@@ -100,7 +100,7 @@ async def fork(
     if step is not None and not 0 < step < 2**63:
         raise InvalidArgument(f"--step is {step}: steps count from 1, as `retoma show` lists them")
     request = ForkRequest(
-        id=source, step=step, new_id=id, new_keys=new_keys, request_id=token_hex(12)
+        id=source, step=step or 0, new_id=id, new_keys=new_keys, request_id=token_hex(12)
     )
     async with connect.client() as client:
         connection = client._connection

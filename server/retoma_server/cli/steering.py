@@ -60,7 +60,7 @@ async def resume(
     request = service.ResumeRequest(
         token=hook,
         payload=read_payload(payload, "the answer"),
-        on_behalf_of=on_behalf_of,
+        on_behalf_of=on_behalf_of or "",
         request_id=token_hex(12),
     )
     run_id = (await connect.call("Resume", request)).run_id
