@@ -12,7 +12,7 @@ ROLES = {"root": "admin", "ana": "approver", "ben": "approver", "vera": "viewer"
 @pytest.fixture
 async def open_shop(served):
     """A server without authentication, and a worker."""
-    served.shop_worker = await served.worker(shop)
+    await served.worker(shop)
     return served
 
 

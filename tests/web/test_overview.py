@@ -96,6 +96,16 @@ async def test_an_answered_wait_is_gone_even_with_no_worker_up(served):
     assert [it async for it in served.client.approvals()] == []
 
 
+async def test_a_wait_that_ran_out_is_gone_even_with_no_worker_up(served, monkeypatch):
+    worker = await served.worker(handles)
+    await until_explained(await served.client.start(handles), "signal")
+    await served.stop(worker)
+    (asked,) = [it async for it in served.client.approvals()]
+    clock = type(served.main.engine.clock)
+    monkeypatch.setattr(clock, "now", lambda _: asked.until.timestamp() + 1)
+    assert [it async for it in served.client.approvals()] == []
+
+
 async def test_queues_count_backlog_up_to_a_bound_and_warn_where_nobody_polls(served, monkeypatch):
     monkeypatch.setattr(queues, "MOST_COUNTED", 5)
     await served.worker(renders)

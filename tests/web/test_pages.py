@@ -1,14 +1,16 @@
 """The console's pages and forms, without a browser."""
 
+import asyncio
 import re
 from html import unescape
 from itertools import pairwise
 
 import pytest
 
+from retoma import Retry, activity, sleep, workflow
 from retoma_server.web.console import folding
 from retoma_server.web.console.axis import Axis
-from tests.support.waiting import until_explained
+from tests.support.waiting import until_explained, until_status
 from tests.web import shop
 
 
@@ -49,6 +51,32 @@ async def test_a_wait_is_answered_once_and_a_bad_answer_is_kept(open_shop, http)
         page = await http.post("/approvals", data=form | {"v.0": "3"}, follow_redirects=True)
         assert said in page.text
     assert await run.result() == [3]
+
+
+async def test_open_children_retries_and_blocked_runs_are_drawn(served, http):
+    @activity(retry=Retry(first_delay="1h", max_delay="1h"))
+    async def flaky() -> None:
+        raise ConnectionError("not <now>")
+
+    @workflow(name="changed")
+    async def before() -> None:
+        await asyncio.gather(flaky(), shop.naps.options(id="kid")())
+
+    @workflow(name="changed")
+    async def after() -> None:
+        await sleep(1)
+
+    worker = await served.worker(before, flaky, shop.naps)
+    run = await served.client.start(before, id="r")
+    await until_explained(run, "attempt 2 of flaky")
+    page = (await http.get("/runs/r")).text
+    for said in (">retrying<", "next attempt in", "not &lt;now&gt;", 'href="/runs/kid"'):
+        assert said in page
+    await served.stop(worker)
+    await served.worker(after)
+    await http.post("/runs/r/signal", data={"signal": "wake", "json": ""})
+    await until_status(run, "blocked")
+    assert "Blocked: " in (await http.get("/runs/r")).text
 
 
 async def test_runs_are_filtered_and_paged(served, http):

@@ -1,0 +1,42 @@
+from retoma.v1.storage_pb2 import Item
+from retoma_server.store.overview import Backlog, Place
+from tests.support.rows import commit, new_run
+
+
+async def two_runs(store):
+    runs = sorted([new_run("a", labels={"k": "v"}), new_run("b")], key=lambda run: run.key)
+    for run in runs:
+        run.put(Item(step=2, lane="x1", since=5.0))
+        run.put(Item(step=-4, lane="x1", since=5.0))
+        run.put(Item(step=1, lane="x1", since=6.0))
+        run.put(Item(step=3, lane="x2", since=7.0))
+        run.put(Item(step=4, lane="y", since=1.0))
+        run.put(Item(step=5, worker="w", since=1.0))
+    await commit(store, *runs)
+    return [run.key for run in runs]
+
+
+async def test_a_lane_is_read_in_one_order_from_any_place(store):
+    first, second = await two_runs(store)
+
+    async def read(start, run=None, limit=10):
+        rows = await store.overview.in_lane("x1", start, run, limit)
+        for found, _ in rows:
+            assert found.labels == ({"k": "v"} if found.state.id == "a" else {})
+        return [Place(item.since, found.key, item.step) for found, item in rows]
+
+    order = [Place(5.0, key, step) for key in (first, second) for step in (-4, 2)]
+    order += [Place(6.0, first, 1), Place(6.0, second, 1)]
+    for at, place in enumerate(order):
+        assert await read(place, limit=3) == order[at : at + 3]
+        assert await read(place, second) == [it for it in order[at:] if it.run == second]
+
+
+async def test_backlogs_and_holdings_are_counted_up_to_a_bound(store):
+    await two_runs(store)
+    overview = store.overview
+    assert await overview.backlogs("x", 9, 4) == [Backlog("x1", 4, 5.0), Backlog("x2", 2, 7.0)]
+    assert await overview.backlogs("x", 1, 99) == [Backlog("x1", 6, 5.0)]
+    assert await overview.backlogs("a", 9, 9) == await overview.backlogs("z", 9, 9) == []
+    assert await overview.holdings(["w", "idle"], 9) == {"w": 2, "idle": 0}
+    assert await overview.holdings(["w"], 1) == {"w": 1}
