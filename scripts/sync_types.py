@@ -1,4 +1,4 @@
-"""Write the types of SyncClient and SyncRun from those of Client and Run, or `--check` them."""
+"""Write the types of SyncClient and its handles from the async ones, or `--check` them."""
 
 import ast
 import importlib
@@ -8,13 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from retoma import Client, Run
+from retoma import Client, Run, Schedule
 from retoma._client.blocking import public_methods
 
 TARGET = Path(__file__).resolve().parents[1] / "worker_sdk/retoma/_client/sync.pyi"
 
 TEMPLATE = '''\
-# Generated from Client and Run by scripts/sync_types.py: run `make proto`.
+# Generated from Client, Run and Schedule by scripts/sync_types.py: run `make proto`.
 
 from collections.abc import Generator, Iterable, Iterator
 from typing import Generic, Self
@@ -25,6 +25,11 @@ class SyncRun(Generic[R]):
     """A `Run` whose methods block. Made by a `SyncClient`."""
     id: str
 {run}
+
+class SyncSchedule(Generic[R]):
+    """A `Schedule` whose methods block. Made by a `SyncClient`."""
+    id: str
+{schedule}
 
 class SyncClient:
     """A `Client` whose methods block, for Django, Flask and scripts. Threads may share one."""
@@ -48,7 +53,8 @@ def origins(module: ast.Module, name: str) -> dict[str, str]:
 
 def blocking(definition: ast.FunctionDef | ast.AsyncFunctionDef, doc: str | None) -> str:
     returns = ast.unparse(definition.returns).strip("'")
-    returns = re.sub(r"\bAsync(Iter\w+|Generator)\b", r"\1", re.sub(r"\bRun\b", "SyncRun", returns))
+    returns = re.sub(r"\bAsync(Iter\w+|Generator)\b", r"\1", returns)
+    returns = re.sub(r"\b(Run|Schedule)\b", r"Sync\1", returns)
     decorators = "".join(f"    @{ast.unparse(each)}\n" for each in definition.decorator_list)
     body = f'\n        """{doc}"""' if doc else " ..."
     return (
@@ -82,7 +88,10 @@ def main() -> None:
     imports: dict[str, str] = {}
     run = methods([*public_methods(Run).values()], imports)
     client = methods([Client.__init__, *public_methods(Client).values()], imports)
-    text = TEMPLATE.format(imports="\n".join(imports.values()), run=run, client=client)
+    schedule = methods([*public_methods(Schedule).values()], imports)
+    text = TEMPLATE.format(
+        imports="\n".join(imports.values()), run=run, schedule=schedule, client=client
+    )
     text = ruff(ruff(text, "check", "--select", "I,F401,UP", "--fix-only"), "format")
     if "--check" not in sys.argv:
         TARGET.write_text(text)

@@ -3,8 +3,9 @@
 from retoma._activities import Activity, activity, step
 from retoma._client.client import Client
 from retoma._client.run import Run
+from retoma._client.schedules import Schedule, ScheduleDescription
 from retoma._client.streams import Chunk
-from retoma._client.sync import SyncClient, SyncRun
+from retoma._client.sync import SyncClient, SyncRun, SyncSchedule
 from retoma._client.views import Approval, RunDescription, RunStatus, RunSummary
 from retoma._context import activity_info, heartbeat
 from retoma._emit import emit, emit_sync
@@ -28,6 +29,7 @@ from retoma._errors import (
     RunExists,
     RunFailed,
     RunNotFound,
+    ScheduleNotFound,
     Unauthenticated,
     Unavailable,
 )
@@ -86,9 +88,13 @@ __all__ = [
     "RunNotFound",
     "RunStatus",
     "RunSummary",
+    "Schedule",
+    "ScheduleDescription",
+    "ScheduleNotFound",
     "Signal",
     "SyncClient",
     "SyncRun",
+    "SyncSchedule",
     "Unauthenticated",
     "Unavailable",
     "Worker",

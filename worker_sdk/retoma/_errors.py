@@ -94,6 +94,10 @@ class RunNotFound(NotFound):
     """No run has that id."""
 
 
+class ScheduleNotFound(NotFound):
+    """No schedule has that id."""
+
+
 class RunClosed(RetomaError):
     """The run has ended and takes nothing more."""
 

@@ -19,6 +19,11 @@ ALLOWED: dict[str, frozenset[str]] = {
     "Publish": _STEERING,
     "Cancel": _STEERING,
     "Terminate": _STEERING,
+    "Schedule": _STEERING,
+    "PauseSchedule": _STEERING,
+    "ResumeSchedule": _STEERING,
+    "TriggerSchedule": _STEERING,
+    "DeleteSchedule": _STEERING,
     "Resume": _ANSWERING,
     # An approver's signal must also be one that the run is waiting for.
     "Signal": _ANSWERING,
@@ -30,6 +35,8 @@ ALLOWED: dict[str, frozenset[str]] = {
     "Builds": _READING,
     "Stream": _READING,
     "Queues": _READING,
+    "DescribeSchedule": _READING,
+    "ListSchedules": _READING,
     "Approvals": _ANYBODY,
     # Each call on the stream is authorised by itself.
     "Session": _ANYBODY,

@@ -18,6 +18,7 @@ from retoma_server.api.queries import Queries
 from retoma_server.api.queues import Queues
 from retoma_server.api.reading import Reading
 from retoma_server.api.roles import authorise
+from retoma_server.api.scheduling import Scheduling
 from retoma_server.api.starting import Starting
 from retoma_server.api.steering import Steering
 from retoma_server.api.streaming import Streaming
@@ -37,6 +38,7 @@ class Api:
             Starting(engine, checks),
             Steering(engine, checks),
             Publishing(engine, checks),
+            Scheduling(engine, checks),
             Reading(engine, checks),
             Deleting(engine, checks),
             Approvals(engine, checks),

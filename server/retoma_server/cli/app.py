@@ -32,6 +32,7 @@ _COMMANDS = (
     (_STEER, "cancel", "steering:cancel", "Stop a run, and let it clean up."),
     (_STEER, "terminate", "steering:terminate", "End a run at once."),
     (_STEER, "fork", "starting:fork", "Start a new run from a step of an old one."),
+    (_STEER, "schedule", "scheduling:app", "Start runs by the clock, with cron."),
     (_READ, "runs", "listing:runs", "List runs, newest first."),
     (_READ, "show", "show:show", "Say what a run is doing, with its timeline and tree."),
     (_READ, "approvals", "listing:approvals", "List what waits for an answer."),

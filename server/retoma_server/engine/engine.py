@@ -35,6 +35,7 @@ from retoma_server.engine.gates import Gatekeeper
 from retoma_server.engine.hints import HintSender
 from retoma_server.engine.metrics import Metrics
 from retoma_server.engine.outcomes import Outcomes
+from retoma_server.engine.schedules import Scheduler
 from retoma_server.engine.sessions import put_in
 from retoma_server.engine.tasks import Tasks, log
 from retoma_server.engine.timers import Timers
@@ -87,7 +88,8 @@ class Engine:
             store.permits, self.clock, self.committer, self.dispatcher, self.hints
         )
         self.followers = Followers(store.streams, self.hints)
-        self.timed: list[Timed] = [self.timers, self.gates]
+        self.schedules = Scheduler(store, self.clock, self.committer, self.catalog, self.hints)
+        self.timed: list[Timed] = [self.timers, self.gates, self.schedules]
         # Called after each commit that changes a run, and for each hint from another server.
         self.on_change: list[Callable[[Run, Changes], None]] = []
         self.on_hints: list[Callable[[Hints], None]] = []
@@ -118,6 +120,8 @@ class Engine:
         await self.catalog.refresh()
         await self._pulse()
         self.hints.send(Hints(members=True))
+        self.schedules.start(tasks, pulse)
+        self.on_hints.append(self.schedules.hear)
         tasks.every(pulse, self._pulse)
         tasks.every(pulse, self.timers.scan)
         tasks.every(pulse, self._mend)

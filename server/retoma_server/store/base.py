@@ -14,6 +14,7 @@ from retoma_server.store.overview import OverviewStore
 from retoma_server.store.permits import PermitStore
 from retoma_server.store.questions import QuestionStore
 from retoma_server.store.retention import RetentionStore
+from retoma_server.store.schedules import ScheduleStore
 from retoma_server.store.streams import StreamStore
 from retoma_server.store.survey import SurveyStore
 from retoma_server.store.tokens import TokenStore
@@ -207,6 +208,9 @@ class Store(Protocol):
 
     @property
     def survey(self) -> SurveyStore: ...
+
+    @property
+    def schedules(self) -> ScheduleStore: ...
 
     async def notify(self, hint: bytes) -> None:
         """Tell other servers, if they are listening. At most 5,000 bytes."""

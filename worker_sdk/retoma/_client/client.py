@@ -9,6 +9,13 @@ from typing import Any, Self, TypeVar, TypeVarTuple, overload
 from retoma._budget import time_left
 from retoma._client.connection import Connection
 from retoma._client.run import Run, result_of
+from retoma._client.schedules import (
+    Overlap,
+    Schedule,
+    ScheduleDescription,
+    schedule_of,
+    schedule_request,
+)
 from retoma._client.views import Approval, RunStatus, RunSummary, approval_of, summary_of
 from retoma._context import running_instance
 from retoma._durations import Duration, describe, seconds
@@ -207,24 +214,16 @@ class Client:
             labels=_checked(labels),
             parent_id=parent or "",
         )
-        while True:
-            page = await self._connection.call("List", request)
+        async for page in self._pages("List", request):
             for run in page.runs:
                 yield summary_of(run)
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
 
     async def approvals(self, *, run_id: str | None = None) -> AsyncIterator[Approval]:
         """The open hooks and signal waits that this client may answer, oldest first."""
         request = service.ApprovalsRequest(run_id=run_id and check_name(run_id, "the run's id"))
-        while True:
-            page = await self._connection.call("Approvals", request)
+        async for page in self._pages("Approvals", request):
             for asked in page.approvals:
                 yield approval_of(asked)
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
 
     @overload
     async def publish(self, signal: Signal[bool], /, *, key: str | None = None) -> int: ...
@@ -256,6 +255,68 @@ class Client:
             request_id=token_hex(12),
         )
         return Run(self._connection, (await self._connection.call("Resume", request)).run_id)
+
+    @overload
+    async def schedule(
+        self,
+        id: str,
+        workflow: Callable[[*Ts], Coroutine[Any, Any, R]],
+        *args: *Ts,
+        cron: str,
+        timezone: str = "UTC",
+        overlap: Overlap = "skip",
+        deadline: Duration | None = None,
+        labels: Mapping[str, str] | None = None,
+        queue: str | None = None,
+    ) -> Schedule[R]: ...
+    @overload
+    async def schedule(
+        self,
+        id: str,
+        workflow: str,
+        *args: Any,
+        cron: str,
+        timezone: str = "UTC",
+        overlap: Overlap = "skip",
+        deadline: Duration | None = None,
+        labels: Mapping[str, str] | None = None,
+        queue: str | None = None,
+    ) -> Schedule[Any]: ...
+    async def schedule(  # type: ignore[misc]
+        self,
+        id: str,
+        workflow: Any,
+        *args: Any,
+        cron: str,
+        timezone: str = "UTC",
+        overlap: Overlap = "skip",
+        deadline: Duration | None = None,
+        labels: Mapping[str, str] | None = None,
+        queue: str | None = None,
+    ) -> Schedule[Any]:
+        """Create or update a schedule. Repeating the call changes nothing, and never unpauses."""
+        start, codec = start_request(workflow, args, None, deadline, labels, queue)
+        request = schedule_request(id, start, cron, timezone, overlap)
+        await self._connection.call("Schedule", request)
+        return Schedule(self._connection, id, codec)
+
+    def get_schedule(self, id: str) -> Schedule[Any]:
+        """A handle on an existing schedule."""
+        return Schedule(self._connection, id)
+
+    async def schedules(self) -> AsyncIterator[ScheduleDescription]:
+        """All schedules, in the order of their ids."""
+        request = service.ListSchedulesRequest()
+        async for page in self._pages("ListSchedules", request):
+            for described in page.schedules:
+                yield schedule_of(described)
+
+    async def _pages(self, method: str, request: Any) -> AsyncIterator[Any]:
+        while True:
+            yield (page := await self._connection.call(method, request))
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
 
 
 def start_request(

@@ -1,10 +1,11 @@
-"""`Client` and `Run` for code without an event loop. `make proto` writes their types, sync.pyi."""
+"""`Client` and its handles for code without an event loop. `make proto` writes sync.pyi."""
 
 import functools
 
 from retoma._client.blocking import Twin
 from retoma._client.client import Client
 from retoma._client.run import Run
+from retoma._client.schedules import Schedule
 
 
 class SyncRun(Twin, of=Run):
@@ -12,6 +13,13 @@ class SyncRun(Twin, of=Run):
 
     def __repr__(self):
         return f"<SyncRun {self.id}>"
+
+
+class SyncSchedule(Twin, of=Schedule):
+    """A `Schedule` whose methods block. Made by a `SyncClient`."""
+
+    def __repr__(self):
+        return f"<SyncSchedule {self.id}>"
 
 
 class SyncClient(Twin, of=Client):

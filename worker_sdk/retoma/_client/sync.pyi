@@ -1,10 +1,11 @@
-# Generated from Client and Run by scripts/sync_types.py: run `make proto`.
+# Generated from Client, Run and Schedule by scripts/sync_types.py: run `make proto`.
 
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping
 from typing import Any, Generic, Self, overload
 
 from retoma._client.client import SignalWithStart, Ts
 from retoma._client.run import R, T
+from retoma._client.schedules import Overlap, ScheduleDescription
 from retoma._client.streams import Chunk
 from retoma._client.views import Approval, HistoryEvent, RunDescription, RunStatus, RunSummary
 from retoma._durations import Duration
@@ -60,6 +61,20 @@ class SyncRun(Generic[R]):
     def terminate(self, reason: str = "") -> None:
         """End the run at once, without cleanup."""
 
+class SyncSchedule(Generic[R]):
+    """A `Schedule` whose methods block. Made by a `SyncClient`."""
+
+    id: str
+    def delete(self) -> None:
+        """Its runs go on. Deleting a schedule that does not exist does nothing."""
+    def describe(self) -> ScheduleDescription: ...
+    def pause(self) -> None:
+        """Stop firing. Its runs go on."""
+    def resume(self) -> None:
+        """Fire again from its next time on. The times that passed meanwhile are not made up."""
+    def trigger(self) -> SyncRun[R]:
+        """Start a run now, paused or not. Raises `RunExists` where the policy says to skip."""
+
 class SyncClient:
     """A `Client` whose methods block, for Django, Flask and scripts. Threads may share one."""
     def __init__(
@@ -104,6 +119,8 @@ class SyncClient:
 
         In an activity or behind `DeadlineMiddleware`, the run gets no more than the time left.
         """
+    def get_schedule(self, id: str) -> SyncSchedule[Any]:
+        """A handle on an existing schedule."""
     @overload
     def publish(self, signal: Signal[bool], /, *, key: str | None = None) -> int:
         """Store an event, and say how many waits it ended. A repeated `key` is dropped."""
@@ -132,6 +149,36 @@ class SyncClient:
         parent: str | None = None,
     ) -> Iterator[RunSummary]:
         """The runs that fit all the filters, newest first."""
+    @overload
+    def schedule(
+        self,
+        id: str,
+        workflow: Callable[[*Ts], Coroutine[Any, Any, R]],
+        *args: *Ts,
+        cron: str,
+        timezone: str = "UTC",
+        overlap: Overlap = "skip",
+        deadline: Duration | None = None,
+        labels: Mapping[str, str] | None = None,
+        queue: str | None = None,
+    ) -> SyncSchedule[R]:
+        """Create or update a schedule. Repeating the call changes nothing, and never unpauses."""
+    @overload
+    def schedule(
+        self,
+        id: str,
+        workflow: str,
+        *args: Any,
+        cron: str,
+        timezone: str = "UTC",
+        overlap: Overlap = "skip",
+        deadline: Duration | None = None,
+        labels: Mapping[str, str] | None = None,
+        queue: str | None = None,
+    ) -> SyncSchedule[Any]:
+        """Create or update a schedule. Repeating the call changes nothing, and never unpauses."""
+    def schedules(self) -> Iterator[ScheduleDescription]:
+        """All schedules, in the order of their ids."""
     @overload
     def start(
         self,

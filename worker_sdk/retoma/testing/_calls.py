@@ -23,6 +23,8 @@ class Wait:
 
     interruption: asyncio.Timeout
     skips: int = 0
+    # Those of the skips at which nothing but a schedule was due.
+    firings: int = 0
     reason: str = ""
 
     def fail(self, reason: str) -> None:

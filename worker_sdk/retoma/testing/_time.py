@@ -19,6 +19,8 @@ _QUIET_ITERATIONS = 30
 # After this many iterations, what goes on is an activity, which is waited for without spinning.
 _SPINS = 300
 _MOST_SKIPS = 10_000
+# A scheduled run may be what ends a wait, but a schedule comes due for ever.
+_MOST_FIRINGS = 100
 _MOST_NAMED = 3
 _WORK = (lanes.TURN, lanes.INLINE, lanes.ACTIVITY)
 
@@ -70,10 +72,28 @@ class Timekeeper:
                 await asyncio.sleep(0.001 if api.waits else 0)
             elif reason := await self._stuck():
                 self._fail_waits(reason)
+            elif due < inf and await self._only_schedules_are_due():
+                await self._fire_for_waits(due)
             elif due < inf:
                 await self._skip_for_waits(due)
             elif not await self._is_stirred():
                 self._fail_waits(await self._report("Nothing is due, so this would wait for ever."))
+
+    async def _only_schedules_are_due(self) -> bool:
+        others = [part for part in self._engine.timed if part is not self._engine.schedules]
+        return min([await part.next_due() for part in others]) == inf
+
+    async def _fire_for_waits(self, due: float) -> None:
+        if any(wait.firings < _MOST_FIRINGS for wait in self._api.waits):
+            for wait in self._api.waits:
+                wait.firings += 1
+            await self._skip_for_waits(due)
+        elif not await self._is_stirred():
+            problem = (
+                f"Only schedules are due, and {_MOST_FIRINGS} firings have not ended the wait. "
+                "`env.advance` goes further."
+            )
+            self._fail_waits(await self._report(problem))
 
     async def _skip_for_waits(self, due: float) -> None:
         await self._skip(due - self._store.clock.now())

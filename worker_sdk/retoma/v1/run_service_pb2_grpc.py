@@ -125,6 +125,41 @@ class RunServiceStub(object):
                 request_serializer=retoma_dot_v1_dot_history__pb2.Empty.SerializeToString,
                 response_deserializer=retoma_dot_v1_dot_run__service__pb2.BuildList.FromString,
                 _registered_method=True)
+        self.Schedule = channel.unary_unary(
+                '/retoma.v1.RunService/Schedule',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.ScheduleRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.ScheduleDescription.FromString,
+                _registered_method=True)
+        self.DescribeSchedule = channel.unary_unary(
+                '/retoma.v1.RunService/DescribeSchedule',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.ScheduleId.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.ScheduleDescription.FromString,
+                _registered_method=True)
+        self.ListSchedules = channel.unary_unary(
+                '/retoma.v1.RunService/ListSchedules',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.ListSchedulesRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.SchedulePage.FromString,
+                _registered_method=True)
+        self.PauseSchedule = channel.unary_unary(
+                '/retoma.v1.RunService/PauseSchedule',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.ScheduleId.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.ScheduleDescription.FromString,
+                _registered_method=True)
+        self.ResumeSchedule = channel.unary_unary(
+                '/retoma.v1.RunService/ResumeSchedule',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.ScheduleId.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.ScheduleDescription.FromString,
+                _registered_method=True)
+        self.TriggerSchedule = channel.unary_unary(
+                '/retoma.v1.RunService/TriggerSchedule',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.TriggerScheduleRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.StartResponse.FromString,
+                _registered_method=True)
+        self.DeleteSchedule = channel.unary_unary(
+                '/retoma.v1.RunService/DeleteSchedule',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.ScheduleId.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.DeleteScheduleResponse.FromString,
+                _registered_method=True)
         self.Session = channel.stream_stream(
                 '/retoma.v1.RunService/Session',
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.Calls.SerializeToString,
@@ -261,6 +296,56 @@ class RunServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Schedule(self, request, context):
+        """Creates a schedule, or updates it. An update never unpauses it, and moves its next time only
+        if the cron expression or the time zone has changed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeSchedule(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSchedules(self, request, context):
+        """Lists schedules in the order of their ids.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PauseSchedule(self, request, context):
+        """Stops a schedule from firing. Its runs go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeSchedule(self, request, context):
+        """Lets a schedule fire again, from its next time on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TriggerSchedule(self, request, context):
+        """Starts a schedule's workflow now, paused or not, under its overlap policy. Where that says
+        to skip, the call is refused.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteSchedule(self, request, context):
+        """Deletes a schedule, if there is one. Its runs go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Session(self, request_iterator, context):
         """Carries many of the unary calls above over one stream, at a third of their cost. When the
         stream ends, every call on it has hung up.
@@ -361,6 +446,41 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.Builds,
                     request_deserializer=retoma_dot_v1_dot_history__pb2.Empty.FromString,
                     response_serializer=retoma_dot_v1_dot_run__service__pb2.BuildList.SerializeToString,
+            ),
+            'Schedule': grpc.unary_unary_rpc_method_handler(
+                    servicer.Schedule,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.ScheduleRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.ScheduleDescription.SerializeToString,
+            ),
+            'DescribeSchedule': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeSchedule,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.ScheduleId.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.ScheduleDescription.SerializeToString,
+            ),
+            'ListSchedules': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSchedules,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.ListSchedulesRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.SchedulePage.SerializeToString,
+            ),
+            'PauseSchedule': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseSchedule,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.ScheduleId.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.ScheduleDescription.SerializeToString,
+            ),
+            'ResumeSchedule': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeSchedule,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.ScheduleId.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.ScheduleDescription.SerializeToString,
+            ),
+            'TriggerSchedule': grpc.unary_unary_rpc_method_handler(
+                    servicer.TriggerSchedule,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.TriggerScheduleRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.StartResponse.SerializeToString,
+            ),
+            'DeleteSchedule': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteSchedule,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.ScheduleId.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.DeleteScheduleResponse.SerializeToString,
             ),
             'Session': grpc.stream_stream_rpc_method_handler(
                     servicer.Session,
@@ -854,6 +974,195 @@ class RunService(object):
             '/retoma.v1.RunService/Builds',
             retoma_dot_v1_dot_history__pb2.Empty.SerializeToString,
             retoma_dot_v1_dot_run__service__pb2.BuildList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Schedule(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/Schedule',
+            retoma_dot_v1_dot_run__service__pb2.ScheduleRequest.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.ScheduleDescription.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeSchedule(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/DescribeSchedule',
+            retoma_dot_v1_dot_run__service__pb2.ScheduleId.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.ScheduleDescription.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSchedules(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/ListSchedules',
+            retoma_dot_v1_dot_run__service__pb2.ListSchedulesRequest.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.SchedulePage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PauseSchedule(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/PauseSchedule',
+            retoma_dot_v1_dot_run__service__pb2.ScheduleId.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.ScheduleDescription.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeSchedule(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/ResumeSchedule',
+            retoma_dot_v1_dot_run__service__pb2.ScheduleId.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.ScheduleDescription.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TriggerSchedule(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/TriggerSchedule',
+            retoma_dot_v1_dot_run__service__pb2.TriggerScheduleRequest.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.StartResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteSchedule(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/DeleteSchedule',
+            retoma_dot_v1_dot_run__service__pb2.ScheduleId.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.DeleteScheduleResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -72,6 +72,23 @@ class RunServiceStub:
     """Lists the live workers, and the work that waits for one."""
     Builds: _grpc.UnaryUnaryMultiCallable[_history_pb2.Empty, _run_service_pb2.BuildList]
     """Lists the builds that have open pinned runs or live workers."""
+    Schedule: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ScheduleRequest, _run_service_pb2.ScheduleDescription]
+    """Creates a schedule, or updates it. An update never unpauses it, and moves its next time only
+    if the cron expression or the time zone has changed.
+    """
+    DescribeSchedule: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ScheduleId, _run_service_pb2.ScheduleDescription]
+    ListSchedules: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ListSchedulesRequest, _run_service_pb2.SchedulePage]
+    """Lists schedules in the order of their ids."""
+    PauseSchedule: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ScheduleId, _run_service_pb2.ScheduleDescription]
+    """Stops a schedule from firing. Its runs go on."""
+    ResumeSchedule: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ScheduleId, _run_service_pb2.ScheduleDescription]
+    """Lets a schedule fire again, from its next time on."""
+    TriggerSchedule: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.TriggerScheduleRequest, _run_service_pb2.StartResponse]
+    """Starts a schedule's workflow now, paused or not, under its overlap policy. Where that says
+    to skip, the call is refused.
+    """
+    DeleteSchedule: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ScheduleId, _run_service_pb2.DeleteScheduleResponse]
+    """Deletes a schedule, if there is one. Its runs go on."""
     Session: _grpc.StreamStreamMultiCallable[_run_service_pb2.Calls, _run_service_pb2.Replies]
     """Carries many of the unary calls above over one stream, at a third of their cost. When the
     stream ends, every call on it has hung up.
@@ -118,6 +135,23 @@ class RunServiceAsyncStub(RunServiceStub):
     """Lists the live workers, and the work that waits for one."""
     Builds: _aio.UnaryUnaryMultiCallable[_history_pb2.Empty, _run_service_pb2.BuildList]  # type: ignore[assignment]
     """Lists the builds that have open pinned runs or live workers."""
+    Schedule: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ScheduleRequest, _run_service_pb2.ScheduleDescription]  # type: ignore[assignment]
+    """Creates a schedule, or updates it. An update never unpauses it, and moves its next time only
+    if the cron expression or the time zone has changed.
+    """
+    DescribeSchedule: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ScheduleId, _run_service_pb2.ScheduleDescription]  # type: ignore[assignment]
+    ListSchedules: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ListSchedulesRequest, _run_service_pb2.SchedulePage]  # type: ignore[assignment]
+    """Lists schedules in the order of their ids."""
+    PauseSchedule: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ScheduleId, _run_service_pb2.ScheduleDescription]  # type: ignore[assignment]
+    """Stops a schedule from firing. Its runs go on."""
+    ResumeSchedule: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ScheduleId, _run_service_pb2.ScheduleDescription]  # type: ignore[assignment]
+    """Lets a schedule fire again, from its next time on."""
+    TriggerSchedule: _aio.UnaryUnaryMultiCallable[_run_service_pb2.TriggerScheduleRequest, _run_service_pb2.StartResponse]  # type: ignore[assignment]
+    """Starts a schedule's workflow now, paused or not, under its overlap policy. Where that says
+    to skip, the call is refused.
+    """
+    DeleteSchedule: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ScheduleId, _run_service_pb2.DeleteScheduleResponse]  # type: ignore[assignment]
+    """Deletes a schedule, if there is one. Its runs go on."""
     Session: _aio.StreamStreamMultiCallable[_run_service_pb2.Calls, _run_service_pb2.Replies]  # type: ignore[assignment]
     """Carries many of the unary calls above over one stream, at a third of their cost. When the
     stream ends, every call on it has hung up.
@@ -269,6 +303,65 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_run_service_pb2.BuildList, _abc.Awaitable[_run_service_pb2.BuildList]]:
         """Lists the builds that have open pinned runs or live workers."""
+
+    @_abc_1.abstractmethod
+    def Schedule(
+        self,
+        request: _run_service_pb2.ScheduleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.ScheduleDescription, _abc.Awaitable[_run_service_pb2.ScheduleDescription]]:
+        """Creates a schedule, or updates it. An update never unpauses it, and moves its next time only
+        if the cron expression or the time zone has changed.
+        """
+
+    @_abc_1.abstractmethod
+    def DescribeSchedule(
+        self,
+        request: _run_service_pb2.ScheduleId,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.ScheduleDescription, _abc.Awaitable[_run_service_pb2.ScheduleDescription]]: ...
+
+    @_abc_1.abstractmethod
+    def ListSchedules(
+        self,
+        request: _run_service_pb2.ListSchedulesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.SchedulePage, _abc.Awaitable[_run_service_pb2.SchedulePage]]:
+        """Lists schedules in the order of their ids."""
+
+    @_abc_1.abstractmethod
+    def PauseSchedule(
+        self,
+        request: _run_service_pb2.ScheduleId,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.ScheduleDescription, _abc.Awaitable[_run_service_pb2.ScheduleDescription]]:
+        """Stops a schedule from firing. Its runs go on."""
+
+    @_abc_1.abstractmethod
+    def ResumeSchedule(
+        self,
+        request: _run_service_pb2.ScheduleId,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.ScheduleDescription, _abc.Awaitable[_run_service_pb2.ScheduleDescription]]:
+        """Lets a schedule fire again, from its next time on."""
+
+    @_abc_1.abstractmethod
+    def TriggerSchedule(
+        self,
+        request: _run_service_pb2.TriggerScheduleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.StartResponse, _abc.Awaitable[_run_service_pb2.StartResponse]]:
+        """Starts a schedule's workflow now, paused or not, under its overlap policy. Where that says
+        to skip, the call is refused.
+        """
+
+    @_abc_1.abstractmethod
+    def DeleteSchedule(
+        self,
+        request: _run_service_pb2.ScheduleId,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.DeleteScheduleResponse, _abc.Awaitable[_run_service_pb2.DeleteScheduleResponse]]:
+        """Deletes a schedule, if there is one. Its runs go on."""
 
     @_abc_1.abstractmethod
     def Session(

@@ -11,6 +11,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from retoma.v1 import history_pb2 as _history_pb2
+from retoma.v1 import run_service_pb2 as _run_service_pb2
 from retoma.v1 import worker_service_pb2 as _worker_service_pb2
 import builtins as _builtins
 import sys
@@ -506,6 +507,66 @@ class NewChild(_message.Message):
 Global___NewChild: _TypeAlias = NewChild  # noqa: Y015
 
 @_typing.final
+class ScheduleState(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DESCRIBED_FIELD_NUMBER: _builtins.int
+    REACHED_FIELD_NUMBER: _builtins.int
+    PENDING_FIELD_NUMBER: _builtins.int
+    reached: _builtins.float
+    """The latest of its times that it has dealt with. No earlier one fires, whatever the clock does."""
+    @_builtins.property
+    def described(self) -> _run_service_pb2.ScheduleDescription: ...
+    @_builtins.property
+    def pending(self) -> Global___Firing: ...
+    def __init__(
+        self,
+        *,
+        described: _run_service_pb2.ScheduleDescription | None = ...,
+        reached: _builtins.float = ...,
+        pending: Global___Firing | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["described", b"described", "pending", b"pending"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["described", b"described", "pending", b"pending", "reached", b"reached"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScheduleState: _TypeAlias = ScheduleState  # noqa: Y015
+
+@_typing.final
+class Firing(_message.Message):
+    """A run that a schedule has decided to start. Any server may carry this out, any number of times."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    DECIDED_AT_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    replaces: _builtins.str
+    """The id of a run to cancel first."""
+    actor: _builtins.str
+    """Who triggered it."""
+    decided_at: _builtins.float
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        replaces: _builtins.str = ...,
+        actor: _builtins.str = ...,
+        decided_at: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "decided_at", b"decided_at", "replaces", b"replaces", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Firing: _TypeAlias = Firing  # noqa: Y015
+
+@_typing.final
 class Hints(_message.Message):
     """Sent between servers to save them waiting for their next scan. Losing one only costs time."""
 
@@ -519,12 +580,15 @@ class Hints(_message.Message):
     ASKED_FIELD_NUMBER: _builtins.int
     ANSWERED_FIELD_NUMBER: _builtins.int
     STREAMED_FIELD_NUMBER: _builtins.int
+    SCHEDULES_FIELD_NUMBER: _builtins.int
     server: _builtins.str
     members: _builtins.bool
     """A server or a worker came or went."""
     asked: _builtins.bool
     """A query waits in the store for a worker; an answer waits there for its asker."""
     answered: _builtins.bool
+    schedules: _builtins.bool
+    """A schedule's next time has changed."""
     @_builtins.property
     def lanes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Lanes in which work is waiting."""
@@ -550,10 +614,11 @@ class Hints(_message.Message):
         asked: _builtins.bool = ...,
         answered: _builtins.bool = ...,
         streamed: _abc.Iterable[_builtins.bytes] | None = ...,
+        schedules: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "asked", b"asked", "lanes", b"lanes", "mail", b"mail", "members", b"members", "server", b"server", "settled", b"settled", "streamed", b"streamed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "asked", b"asked", "lanes", b"lanes", "mail", b"mail", "members", b"members", "schedules", b"schedules", "server", b"server", "settled", b"settled", "streamed", b"streamed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,6 +15,7 @@ from retoma_server.store.memory.permits import MemoryPermits
 from retoma_server.store.memory.questions import MemoryQuestions
 from retoma_server.store.memory.retention import MemoryRetention
 from retoma_server.store.memory.runs import MemoryRuns
+from retoma_server.store.memory.schedules import MemorySchedules
 from retoma_server.store.memory.streams import MemoryStreams
 from retoma_server.store.memory.survey import MemorySurvey
 from retoma_server.store.memory.tokens import MemoryTokens
@@ -33,6 +34,7 @@ class MemoryStore:
         self.tokens = MemoryTokens(clock)
         self.retention = MemoryRetention(self.runs.tables)
         self.overview = MemoryOverview(self.runs)
+        self.schedules = MemorySchedules()
         self._listeners: list[Callable[[bytes], None]] = []
 
     def skip(self, seconds: float) -> None:

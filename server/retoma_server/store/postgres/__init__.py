@@ -11,6 +11,7 @@ from retoma_server.store.postgres.permits import PostgresPermits
 from retoma_server.store.postgres.questions import PostgresQuestions
 from retoma_server.store.postgres.retention import PostgresRetention
 from retoma_server.store.postgres.runs import PostgresRuns
+from retoma_server.store.postgres.schedules import PostgresSchedules
 from retoma_server.store.postgres.streams import PostgresStreams
 from retoma_server.store.postgres.survey import PostgresSurvey
 from retoma_server.store.postgres.tokens import PostgresTokens
@@ -31,6 +32,7 @@ class PostgresStore:
         self.tokens = PostgresTokens(database)
         self.retention = PostgresRetention(database)
         self.overview = PostgresOverview(database)
+        self.schedules = PostgresSchedules(database)
 
     async def notify(self, hint: bytes) -> None:
         # Its own transaction: NOTIFY takes a global lock at commit, which data must not wait for.

@@ -9,12 +9,12 @@ from retoma._errors import NotFound, RetomaError, Unauthenticated
 from retoma_server.api.channels import as_refusal
 from retoma_server.api.statuses import http_status
 from retoma_server.web.access import identify
-from retoma_server.web.console import inbox, queues, run, runs, signin
+from retoma_server.web.console import inbox, queues, run, runs, schedules, signin
 from retoma_server.web.console.folding import Foldings
 from retoma_server.web.console.visit import TABS, Page, Visit
 
 # In the order of their tabs.
-_PAGES = (*runs.PAGES, *run.PAGES, *inbox.PAGES, *queues.PAGES, *signin.PAGES)
+_PAGES = (*runs.PAGES, *run.PAGES, *inbox.PAGES, *schedules.PAGES, *queues.PAGES, *signin.PAGES)
 _STATIC = Path(__file__).with_name("static")
 _ASSETS = {"console.css", "timeline.css", "console.js", "stream.js", "icon.svg"}
 

@@ -18,7 +18,7 @@ Sort = Literal[
     "text",
 ]
 
-_DURATIONS = {"StartRequest.deadline", "Options.deadline"}
+_DURATIONS = {"StartRequest.deadline", "ScheduleRequest.deadline", "Options.deadline"}
 _TIMES = {"at", "since", "due", "until", "now", "oldest", "deadline"}
 _TIMES |= {"created_after", "created_before"}
 _SORTS: dict[int, Sort] = {

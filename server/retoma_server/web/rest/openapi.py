@@ -80,7 +80,7 @@ def _operation(route: Route, schemas: dict[str, Schema]) -> Schema:
             name: _GIVEN_DURATION if sort_of(field) == "duration" else _field(field, schemas)
             for name, field in route.in_body.items()
         }
-        required = [name for name in given if name == "workflow"]
+        required = [name for name in given if name in ("workflow", "cron")]
         body = {"type": "object", "properties": given, "additionalProperties": False}
         operation["requestBody"] = {
             "required": bool(required),

@@ -52,6 +52,7 @@ class Route:
 
 
 _RUN = "/runs/{id}"
+_SCHEDULE = "/schedules/{id}"
 
 ROUTES = (
     Route("POST", "/runs", "Start", "Start a run, and return once it is durable", "fields"),
@@ -69,6 +70,13 @@ ROUTES = (
     Route("DELETE", _RUN, "Delete", "Delete a run that has ended"),
     Route("POST", "/hooks/{token}", "Resume", "Answer a hook; the first answer wins", "payload"),
     Route("POST", "/events/{name}", "Publish", "Publish an event", "payload"),
+    Route("GET", "/schedules", "ListSchedules", "List schedules"),
+    Route("PUT", _SCHEDULE, "Schedule", "Create or update a schedule", "fields"),
+    Route("GET", _SCHEDULE, "DescribeSchedule", "Read a schedule, its next time and its counts"),
+    Route("POST", f"{_SCHEDULE}/pause", "PauseSchedule", "Stop a schedule from firing"),
+    Route("POST", f"{_SCHEDULE}/resume", "ResumeSchedule", "Let a schedule fire again"),
+    Route("POST", f"{_SCHEDULE}/trigger", "TriggerSchedule", "Start a schedule's workflow now"),
+    Route("DELETE", _SCHEDULE, "DeleteSchedule", "Delete a schedule; its runs go on"),
     Route("GET", "/approvals", "Approvals", "List what waits for a person, oldest first"),
     Route("GET", "/queues", "Queues", "List the workers, and the work that waits for one"),
 )

@@ -1,0 +1,123 @@
+"""A handle on one schedule."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from secrets import token_hex
+from typing import Any, Generic, Literal, cast, get_args
+
+from retoma._client.connection import Connection
+from retoma._client.run import R, Run
+from retoma._client.views import _time
+from retoma._errors import InvalidArgument
+from retoma._failures import untyped
+from retoma._names import check_name
+from retoma._payloads import Codec
+from retoma.v1 import run_service_pb2 as service
+
+Overlap = Literal["skip", "allow", "replace"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleDescription:
+    id: str
+    workflow: str
+    # Plain JSON values.
+    args: list[Any]
+    cron: str
+    timezone: str
+    overlap: Overlap
+    labels: dict[str, str]
+    paused: bool
+    # In UTC. None while it is paused.
+    next_at: datetime | None
+    last_run_id: str | None
+    last_run_at: datetime | None
+    # Runs that it has started, triggered ones included.
+    started: int
+    # Times at which it started nothing, because its last run was open.
+    skipped: int
+    # Times that were passed over for a later one, after an outage.
+    missed: int
+    created_at: datetime
+
+
+class Schedule(Generic[R]):
+    """Made by a `Client`. It holds only the id, so any number may exist for one schedule."""
+
+    def __init__(self, connection: Connection, id: str, codec: Codec | None = None) -> None:
+        self.id = check_name(id, "the schedule's id")
+        self._connection = connection
+        self._codec = codec
+
+    def __repr__(self) -> str:
+        return f"<Schedule {self.id}>"
+
+    async def describe(self) -> ScheduleDescription:
+        return schedule_of(await self._call("DescribeSchedule"))
+
+    async def pause(self) -> None:
+        """Stop firing. Its runs go on."""
+        await self._call("PauseSchedule")
+
+    async def resume(self) -> None:
+        """Fire again from its next time on. The times that passed meanwhile are not made up."""
+        await self._call("ResumeSchedule")
+
+    async def trigger(self) -> Run[R]:
+        """Start a run now, paused or not. Raises `RunExists` where the policy says to skip."""
+        request = service.TriggerScheduleRequest(id=self.id, request_id=token_hex(12))
+        started = await self._connection.call("TriggerSchedule", request)
+        return Run(self._connection, started.id, self._codec)
+
+    async def delete(self) -> None:
+        """Its runs go on. Deleting a schedule that does not exist does nothing."""
+        await self._call("DeleteSchedule")
+
+    async def _call(self, method: str) -> Any:
+        return await self._connection.call(method, service.ScheduleId(id=self.id))
+
+
+def schedule_request(
+    id: str, start: service.StartRequest, cron: str, timezone: str, overlap: str
+) -> service.ScheduleRequest:
+    if overlap not in get_args(Overlap):
+        raise InvalidArgument(f"overlap is {overlap!r:.40}: choose 'skip', 'allow' or 'replace'")
+    if isinstance(cron, str):
+        cron = " ".join(cron.split())  # a line of a crontab may have tabs
+    return service.ScheduleRequest(
+        id=check_name(id, "the schedule's id"),
+        workflow=start.workflow,
+        args=start.args,
+        cron=check_name(cron, "the cron expression"),
+        # A `ZoneInfo` has its name as its key.
+        timezone=check_name(getattr(timezone, "key", timezone), "the time zone"),
+        overlap=service.Overlap.Value(f"OVERLAP_{overlap.upper()}"),
+        queue=start.queue,
+        deadline=start.deadline if start.HasField("deadline") else None,
+        labels=start.labels,
+    )
+
+
+def overlap_of(schedule: service.ScheduleRequest) -> Overlap:
+    return cast(Overlap, service.Overlap.Name(schedule.overlap).removeprefix("OVERLAP_").lower())
+
+
+def schedule_of(described: service.ScheduleDescription) -> ScheduleDescription:
+    schedule = described.schedule
+    return ScheduleDescription(
+        id=schedule.id,
+        workflow=schedule.workflow,
+        args=[untyped(payload) for payload in schedule.args],
+        cron=schedule.cron,
+        timezone=schedule.timezone,
+        overlap=overlap_of(schedule),
+        labels=dict(schedule.labels),
+        paused=described.paused,
+        next_at=_time(described.next_at),
+        last_run_id=described.last_run_id or None,
+        last_run_at=_time(described.last_run_at),
+        started=described.started,
+        skipped=described.skipped,
+        missed=described.missed,
+        created_at=datetime.fromtimestamp(described.created_at, UTC),
+    )
