@@ -9,7 +9,7 @@ APP = "tests.cli.app"
 
 async def test_a_worker_drains_on_sigterm_and_exits_at_once_on_a_second_one(processes, tmp_path):
     server = await processes.server()
-    worker = await processes.worker(APP, "--grace", "10 min")
+    worker = await processes.worker(APP, "--build", "one", "--grace", "10 min")
     client = processes.client()
     run = await client.start("held", str(tmp_path))
     await until((tmp_path / "started").exists)
