@@ -26,7 +26,7 @@ def way_of(number: int) -> str:
 @activity(retry=Retry(attempts=None))
 async def work(number: int, step: str) -> str:
     receipt = ledger.write(number, step)
-    await asyncio.sleep(number * 7 % 11 / 100)
+    await asyncio.sleep(number * 7 % 11 / 20)  # long enough for faults to catch many midway
     return receipt
 
 

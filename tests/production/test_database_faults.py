@@ -130,6 +130,16 @@ async def test_a_dropped_listener_comes_back(cluster, database_url):
     await until(hears, pause=0.1)
 
 
+async def test_a_server_that_stalls_in_a_transaction_loses_its_locks(database_url):
+    database = Database(database_url)
+    with pytest.raises(retoma.Unavailable):
+        async with database.transaction() as stalled, connected(database_url) as other:
+            await stalled.execute("SELECT pg_advisory_xact_lock(1)")
+            taken = await other.fetchval("SELECT true FROM pg_advisory_xact_lock(1)", timeout=20)
+    assert taken
+    await database.close()
+
+
 async def set_clock(url, offset):
     async with connected(url) as connection:
         await connection.execute(

@@ -143,7 +143,8 @@ class _Link:
                     socket.SOL_SOCKET, socket.SO_LINGER, linger
                 )
             writer.transport.abort()
-        self.task.cancel()
+        if self.task is not asyncio.current_task():
+            self.task.cancel()
 
 
 class LossyTransport:

@@ -20,19 +20,12 @@ from retoma.v1.run_service_pb2 import ListRequest, RunSummary
 from retoma_server.cli.apps import load_apps
 from retoma_server.cli.connecting import LOCAL, Connect
 from retoma_server.cli.logs import USUAL_LOGS, Logs
+from retoma_server.cli.options import Json
 from retoma_server.cli.terminal import note, one_line, say
-
-Json = Annotated[bool, Parameter(negative=())]
 
 
 async def builds(*, json: Json = False, connect: Connect = LOCAL) -> None:
-    """Show which builds still have open pinned runs, and how many workers each has.
-
-    Parameters
-    ----------
-    json
-        Print JSON.
-    """
+    """Show which builds still have open pinned runs, and how many workers each has."""
     found = (await connect.call("Builds", Empty())).builds
     if json:
         fields = ("name", "open_runs", "oldest_run", "workers")
@@ -104,8 +97,6 @@ def replay(
         An exported history, or a folder of them. The server is then not asked.
     build
         The build that the app will run as. Runs pinned to another are passed over.
-    json
-        Print JSON.
     """
     apps = [name for name in sources if not name.lower().endswith(".json")]
     if not apps:

@@ -21,6 +21,8 @@ _STATEMENT_TIMEOUT = 30.0
 _OUTAGE_CLASSES = frozenset({"08", "25", "28", "3D", "53", "57", "58"})
 # A plan that was made while a table was small is still in use when that table is large.
 _CACHED_PLANS = {"enable_seqscan": "off", "jit": "off"}
+# A server that freezes or is cut off within a transaction must not hold up the others for good.
+_GIVE_UP_LOCKS = "SET LOCAL idle_in_transaction_session_timeout = '5s'"
 _LOST = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
 
@@ -107,6 +109,7 @@ class Database:
             guard = asyncio.get_running_loop().call_later(_STATEMENT_TIMEOUT, connection.terminate)
             try:
                 async with connection.transaction(isolation="read_committed"):
+                    await connection.execute(_GIVE_UP_LOCKS)
                     yield connection
             except BaseException as error:
                 raise self._failed(connection, error) from None
