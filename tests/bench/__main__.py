@@ -26,7 +26,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     for flag, known, default in [
         ("--systems", SYSTEMS, "retoma,restate,dbos,temporal"),
-        ("--workloads", WORKLOADS, "A,B,C,D,E,F"),
+        ("--workloads", WORKLOADS, "A,B,C,D,E,F,streams"),
     ]:
         text = f"comma-separated, from {', '.join(known)} (default: {default})"
         parser.add_argument(flag, type=names_from(known), default=default, help=text)

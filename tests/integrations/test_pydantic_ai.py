@@ -14,6 +14,7 @@ from pydantic_ai.models.openai import OpenAIChatModel
 
 from retoma import (
     ActivityError,
+    Concurrency,
     DeadlineExceeded,
     FatalError,
     InvalidArgument,
@@ -309,7 +310,8 @@ async def test_cancelling_a_run_stops_its_parallel_tools_and_lets_it_clean_up(ap
         try:
             await agent.run("go")
         finally:
-            await agent.run("apologise")
+            # Pydantic AI does not run in a task that has been cancelled.
+            await asyncio.create_task(agent.run("apologise"))
 
     provider.replies = [calls(("hang", {}), ("hang", {})), says("Sorry")]
     await app.worker(ask)
@@ -320,6 +322,21 @@ async def test_cancelling_a_run_stops_its_parallel_tools_and_lets_it_clean_up(ap
     with pytest.raises(RunCancelled):
         await read(run.stream(), into=chunks)
     assert values(chunks) == ["Sorry"] and len(stopped) == 2
+
+
+async def test_tool_steps_obey_a_shared_limit(served, provider):
+    agent, order = durable(tool_steps={"limits": [Concurrency("tools", 1)]}), []
+
+    @agent.tool_plain
+    async def work() -> None:
+        order.append("begin")
+        await served.client.run(activity_info().run_id).describe()
+        order.append("end")
+
+    provider.replies = [calls(*[("work", {})] * 3), says("ok")]
+
+    assert await (await start(served, agent)).result() == "ok"
+    assert order == ["begin", "end"] * 3
 
 
 async def test_typed_output_needs_no_stream(app, provider):

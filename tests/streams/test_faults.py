@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from retoma import Retry, activity, activity_info, emit, workflow
+from retoma import Retry, Unauthenticated, activity, activity_info, emit, workflow
+from retoma_server import tokens
 from retoma_server.engine.config import Config
 from tests.streams.reading import RESET, read, values
 from tests.support.proxy import LossyTransport
@@ -96,6 +97,22 @@ async def test_a_reader_on_another_server_follows_live_and_outlasts_that_server(
     await cluster.stop(other)
 
     assert await dictation.rest("d", "e") == ["d", "e"]
+
+
+async def test_a_revoked_token_reads_no_more_of_an_open_stream(cluster):
+    dictation, server = Dictation(), await cluster.server(auth=True, engine=Config(lease=3))
+    store = server.engine.store.tokens
+    worker, reader = [
+        await cluster.connect(server, token=await tokens.create(store, role, role, "default"))
+        for role in ("worker", "client")
+    ]
+    await cluster.worker(*dictation.code, client=worker)
+    await dictation.begin(reader)
+
+    await store.revoke("default", "client")
+
+    with pytest.raises(Unauthenticated):
+        await until(lambda: dictation.echo("more"))
 
 
 async def test_a_reader_who_keeps_up_costs_no_query(served, monkeypatch):

@@ -246,6 +246,37 @@ async def test_floods_are_held_back_and_a_slow_reader_misses_nothing(served):
     assert rows < count / 5 and largest < 600_000
 
 
+async def test_a_task_that_outlives_its_attempt_emits_nothing_and_blocks_nothing(served):
+    ended, stop, leftovers = asyncio.Event(), asyncio.Event(), []
+
+    async def babble():
+        await ended.wait()
+        while not stop.is_set():
+            await emit("late")
+
+    @activity
+    async def careless() -> None:
+        await emit("in time")
+        leftovers.append(asyncio.create_task(babble()))
+
+    @workflow
+    async def ask() -> None:
+        await careless()
+        await emit("returned")
+        await go.receive()
+
+    await served.worker(ask, careless)
+    run = await served.client.start(ask)
+    stream = run.stream()
+    assert values([await anext(stream), await anext(stream)]) == ["in time", "returned"]
+    ended.set()
+    await run.signal(go)
+
+    assert await read(stream) == []
+    stop.set()
+    await leftovers[0]
+
+
 async def test_a_reader_keeps_a_run_alive_and_its_leaving_cancels_it(served):
     await served.worker(hanging, say_and_hang)
     run = await served.client.start(hanging, abandon_after=0)

@@ -27,6 +27,7 @@ def handlers(api: Api) -> list[grpc.GenericRpcHandler]:
     services: dict[str, dict[str, Any]] = {}
     for method in METHODS.values():
         make: Any
+        serve: Any
         if method.streams_in:
             make, serve = grpc.stream_stream_rpc_method_handler, _duplex
         elif method.streams_back:
@@ -54,8 +55,10 @@ async def _unary(api: Api, method: Method, request: Any, context: Context) -> An
 async def _stream(api: Api, method: Method, request: Any, context: Context) -> Any:
     try:
         caller = await _identify(api, context)
+        credentials = _credentials(context)
         async with aclosing(api.call(method.name, caller, request)) as responses:
             async for response in responses:
+                await api.identify(*credentials)  # a revoked token reads no more
                 await _write(context, response)
     except Exception as error:
         await _refuse(context, error)
@@ -67,7 +70,7 @@ async def _duplex(api: Api, method: Method, _: Any, context: Context) -> Any:
         writer = asyncio.create_task(_write_all(channel, context))
         try:
             credentials = _credentials(context)
-            while (message := await context.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+            while (message := await context.read()) is not grpc.aio.EOF:
                 # Asked anew for each message, so that revoking a token ends its open streams.
                 channel.take(await api.identify(*credentials), message)
         finally:

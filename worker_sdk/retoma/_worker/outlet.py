@@ -13,6 +13,9 @@ from retoma.v1.worker_service_pb2 import Report, Task
 
 # An emitter waits while this much is unsent, and a batch ends with the chunk that passes it.
 _BUFFER_BYTES = 256 * 1024
+# Awaiting this lets the event loop run, so that a leftover loop of emits cannot hold it.
+_DROPPED: Future[None] = Future()
+_DROPPED.set_result(None)
 
 
 class Outlet:
@@ -42,7 +45,7 @@ class Outlet:
         """Returns what to wait for before the next one, if the buffer is full."""
         with self._lock:
             if self._closed:
-                return None
+                return _DROPPED
             self._unsent.append(chunk)
             self._unsent_bytes += chunk.ByteSize()
             if not self._busy:

@@ -35,7 +35,7 @@ async def ask_for_approvals(
         args = requests.validated_args.get(call.tool_call_id, call.args)
         prompt = f"Allow {agent} to call {call.tool_name}({json.dumps(args, ensure_ascii=False)})?"
         hooks[call.tool_call_id] = _approval.hook(
-            _new_token(), prompt=prompt, expires=expires, allow=allow
+            _new_token(), prompt=prompt, expires=expires, allow=allow or None
         )
     results = DeferredToolResults()
     try:
@@ -67,8 +67,10 @@ class HookWaiter(ExternalEventWaiter):
     ) -> JsonValue:
         hook = Signal(name, Any).hook(_new_token(), expires=timeout)
         try:
-            answer = await step(f"{self._agent}.ask.{name}", partial(ask, hook.token), result=Any)
-            answer = await hook.receive() if answer is None else answer
+            asking = partial(ask, hook.token)
+            answer: JsonValue = await step(f"{self._agent}.ask.{name}", asking, result=Any)
+            if answer is None:
+                answer = await hook.receive()
         except (Exception, CancelledError):
             hook.close()
             raise
