@@ -68,6 +68,7 @@ services:
     environment:
       RETOMA_ADDRESS: server:7466
       RETOMA_TOKEN: ${RETOMA_WORKER_TOKEN:-}
+      RETOMA_METRICS: 0.0.0.0:7468
       PAYMENTS_URL: http://payments:7480
     depends_on:
       payments: { condition: service_healthy }

@@ -44,6 +44,8 @@ class Work:
         How long running activities get to finish after SIGTERM or Ctrl-C.
     verify
         Replay each run as it goes, and block it if its code is not deterministic.
+    metrics
+        Serve Prometheus metrics on this PORT of loopback, or HOST:PORT.
     """
 
     queue: str | None = None
@@ -53,6 +55,7 @@ class Work:
     cache_size: int = 2000
     grace: str = "10s"
     verify: bool = False
+    metrics: str | None = None
 
 
 _USUAL_WORK = Work()

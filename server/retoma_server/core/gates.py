@@ -61,7 +61,7 @@ def keys_of(item: Item) -> list[str]:
 
 def gate_of(item: Item) -> str:
     keys = blake2b("".join(keys_of(item)).encode(), digest_size=12).hexdigest()
-    return lanes.SEPARATOR.join((lanes.GATE, keys, item.home))
+    return lanes.SEPARATOR.join((lanes.GATE, item.home, keys))
 
 
 def choose(

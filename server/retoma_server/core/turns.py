@@ -28,6 +28,7 @@ from retoma_server.core.decision import Command, Decision
 from retoma_server.core.oversize import WITH_ARGUMENTS
 from retoma_server.core.run import TURN, WAITS, Wanted
 
+_TRACE_LENGTH = 128
 _UNSEEN = (stored.CANCEL_STAGE_HELD, stored.CANCEL_STAGE_IN_INBOX)
 
 
@@ -44,8 +45,14 @@ class ReportTurn(Command[bool]):
     taken: dict[str, str] | None = None
 
     def note_taken(self, taken: dict[str, str]) -> None:
-        asked = {event.options.token for event in self.turn.record.events if not event.failure.type}
+        opened = [
+            e for e in self.turn.record.events if e.kind == history.KIND_HOOK and not e.inherited
+        ]
+        asked = {event.options.token for event in opened if not event.failure.type}
         self.taken = {token: owner for token, owner in taken.items() if token in asked} or None
+        if self.taken:
+            # Keep those found earlier, or code that tries one token after another would loop.
+            self.taken |= {e.options.token: e.failure.origin for e in opened if e.failure.origin}
 
     def wants(self) -> Wanted:
         listed = self.turn.record.events
@@ -136,6 +143,8 @@ class ReportTurn(Command[bool]):
             run.drop(TURN)
             run.start = None
             state.build = turn.build
+            if turn.trace:
+                state.trace = turn.trace[:_TRACE_LENGTH]
         if state.status == history.STATUS_BLOCKED:
             blocking.unblock(decision)
         state.turns += 1

@@ -37,6 +37,7 @@ from retoma_server.engine.metrics import Metrics
 from retoma_server.engine.outcomes import Outcomes
 from retoma_server.engine.schedules import Scheduler
 from retoma_server.engine.sessions import put_in
+from retoma_server.engine.survey import survey
 from retoma_server.engine.tasks import Tasks, log
 from retoma_server.engine.timers import Timers
 from retoma_server.store.base import Found, Member, Store
@@ -79,7 +80,7 @@ class Engine:
         self.directory = Directory(store.members, self.clock, config, self.id)
         self.dispatcher = Dispatcher(store.runs, self.clock, self.directory)
         self.committer = Committer(store.runs, self.clock, self.cache, self, self)
-        self.timers = Timers(store.runs, self.clock, self.committer, self.directory)
+        self.timers = Timers(store.runs, self.clock, self.committer, self.directory, self.metrics)
         self.events = Events(store.events, self.committer)
         self.courier = Courier(store.runs, self.committer, self.tasks, self.events)
         self.outcomes = Outcomes(store.runs)
@@ -108,6 +109,7 @@ class Engine:
 
     async def start(self) -> None:
         tasks, pulse = self.tasks, self.config.pulse
+        self._add_gauges()
         self.committer.start(tasks)
         self.dispatcher.start(tasks, self.committer)
         self.courier.start()
@@ -178,6 +180,7 @@ class Engine:
         """Refuse new work while too much waits. Work that finishes runs is never refused."""
         self.check_staying()
         if self.committer.backlog >= self.config.max_backlog:
+            self.metrics.overloaded.inc()
             raise Overloaded(
                 f"the server has {self.committer.backlog:,} commands waiting, and admits "
                 f"{self.config.max_backlog:,}: try again shortly"
@@ -342,7 +345,14 @@ class Engine:
             await asyncio.sleep(_DEAF_POLL)
 
     async def _survey(self) -> None:
-        self.metrics.oldest_transaction.set(await self.store.survey.oldest_transaction())
+        await survey(self.store, self.directory, self.metrics, self.clock.now())
+
+    def _add_gauges(self) -> None:
+        read, directory = self.metrics.read, self.directory
+        read("retoma_database_up", "1 while Postgres answers", lambda: directory.healthy)
+        read("retoma_backlog", "Commands that wait for a commit", lambda: self.committer.backlog)
+        read("retoma_cached_runs", "Runs held in memory", lambda: len(self.cache))
+        read("retoma_workers", "Live workers, on any server", lambda: len(directory.workers))
 
     def _look_around(self) -> None:
         self.dispatcher.probe()
@@ -359,6 +369,7 @@ class Engine:
         """Hand on an ended member's work. True if it had none left."""
         self.dispatcher.close(member.id)
         held = await self.store.runs.held_by(member.id)
+        self.metrics.leases_lost.inc(0 if member.graceful else len(held))
         jobs = [self.apply(row.run, TakeBack(member.id, row.step, member.graceful)) for row in held]
         await asyncio.gather(*jobs, return_exceptions=True)
         return not held

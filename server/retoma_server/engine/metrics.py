@@ -1,5 +1,7 @@
 """The server's Prometheus metrics. No label takes its values from users."""
 
+from collections.abc import Callable
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
@@ -25,3 +27,33 @@ class Metrics:
         self.runs_ended = Counter(
             "retoma_runs_ended", "Runs ended, by status", ["status"], registry=registry
         )
+        self.queued = Gauge(
+            "retoma_queued", "Work that waits for a worker or a limit", ["kind"], registry=registry
+        )
+        self.oldest_queued = Gauge(
+            "retoma_oldest_queued_seconds",
+            "For how long the oldest queued work has waited",
+            ["kind"],
+            registry=registry,
+        )
+        self.blocked = Gauge(
+            "retoma_blocked_runs", "Blocked runs of workflows that a worker has", registry=registry
+        )
+        self.timer_lateness = Histogram(
+            "retoma_timer_lateness_seconds",
+            "From a due time to this server's taking it up",
+            buckets=(*_SECONDS, 30, 300),
+            registry=registry,
+        )
+        self.overloaded = Counter(
+            "retoma_overloaded", "Calls refused because too much waited", registry=registry
+        )
+        self.leases_lost = Counter(
+            "retoma_lost_work",
+            "Attempts, turns and callers taken back because a lease ran out",
+            registry=registry,
+        )
+
+    def read(self, name: str, meaning: str, value: Callable[[], float]) -> None:
+        """Add a gauge that is read at each scrape."""
+        Gauge(name, meaning, registry=self.registry).set_function(value)

@@ -8,6 +8,7 @@ from retoma_server.core.decide import Tick
 from retoma_server.core.run import Changes, Run
 from retoma_server.engine.committer import Committer, Job
 from retoma_server.engine.directory import Directory
+from retoma_server.engine.metrics import Metrics
 from retoma_server.engine.wheel import TimerWheel
 from retoma_server.store.base import RunStore
 
@@ -24,13 +25,19 @@ _TICK = Tick()
 
 class Timers:
     def __init__(
-        self, store: RunStore, clock: Clock, committer: Committer, directory: Directory
+        self,
+        store: RunStore,
+        clock: Clock,
+        committer: Committer,
+        directory: Directory,
+        metrics: Metrics,
     ) -> None:
         self._store = store
         self._clock = clock
         self._committer = committer
         self._directory = directory
-        self.wheel = TimerWheel(clock, self._fire)
+        self.wheel = TimerWheel(clock, self._fire, metrics.timer_lateness.observe)
+        self._late = metrics.timer_lateness.observe
         self._after = 0.0
         self._scans = 0
 
@@ -58,6 +65,8 @@ class Timers:
                     mine = self._directory.is_mine(key)
                     self.wheel.offer(key, step, due if mine else due + _TAKEOVER)
             self.wheel.wind()
+            if overdue:
+                self._late(now - rows[0][0])
             ticks = [self._committer.apply(Job(key, _TICK)) for key in overdue]
             failed = any(await asyncio.gather(*ticks, return_exceptions=True))
             if len(rows) < _SCAN_LIMIT or not overdue or failed:

@@ -15,7 +15,13 @@ ItemKey = tuple[bytes, int]
 class TimerWheel:
     """Holds items in millisecond slots, and names their runs once a slot's time has passed."""
 
-    def __init__(self, clock: Clock, fire: Callable[[set[bytes]], None]) -> None:
+    def __init__(
+        self,
+        clock: Clock,
+        fire: Callable[[set[bytes]], None],
+        late: Callable[[float], None] | None = None,
+    ) -> None:
+        self._late = late
         self._clock = clock
         self._fire = fire
         self._slots: dict[int, set[ItemKey]] = {}
@@ -62,7 +68,10 @@ class TimerWheel:
         now = self._clock.now()
         runs = set()
         while self._occupied and self._occupied[0] / _SLOTS_PER_SECOND <= now:
-            for item in self._slots.pop(heappop(self._occupied)):
+            slot = heappop(self._occupied)
+            if self._late is not None and self._slots[slot]:
+                self._late(now - slot / _SLOTS_PER_SECOND)
+            for item in self._slots.pop(slot):
                 del self._slot_of[item]
                 runs.add(item[0])
         self.wind()

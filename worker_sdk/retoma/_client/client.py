@@ -6,6 +6,7 @@ from secrets import token_hex
 from time import monotonic
 from typing import Any, Self, TypeVar, TypeVarTuple, overload
 
+from retoma import _tracing
 from retoma._budget import time_left
 from retoma._client.connection import Connection
 from retoma._client.run import Run, result_of
@@ -347,6 +348,7 @@ def start_request(
         deadline=None if deadline is None else seconds(deadline, "deadline"),
         labels=_checked(labels),
         request_id=token_hex(12),
+        trace=_tracing.current_parent(),
     )
     for data in encoded:
         request.args.add(json=data)

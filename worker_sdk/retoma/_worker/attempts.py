@@ -12,6 +12,7 @@ from typing import Any
 
 import structlog
 
+from retoma import _tracing
 from retoma._activities import Activity, is_async
 from retoma._budget import current_deadline
 from retoma._clock import Clock
@@ -22,6 +23,7 @@ from retoma._failures import failure_of
 from retoma._payloads import Codec
 from retoma._replay.loop import WorkflowFault
 from retoma._wire import unpack
+from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.outlet import Outlet
 from retoma._worker.reporter import Reporter
 from retoma._worker.runs import Runs, fault_failure
@@ -87,7 +89,9 @@ class Attempts:
         concurrency: int,
         context: Context,
         progressed: Callable[[], None],
+        metrics: WorkerMetrics | None,
     ) -> None:
+        self._metrics = metrics
         self._activities = activities
         self._runs = runs
         self._reporter = reporter
@@ -196,12 +200,17 @@ class Attempts:
             while monotonic() > self._leased_until:
                 self._renewal.clear()
                 await self._renewal.wait()
-            result = await (self._inline(task) if task.HasField("inline") else self._activity(task))
+            work = self._inline if task.HasField("inline") else self._activity
+            if _tracing.enabled():
+                with _tracing.attempt_span(task):
+                    result = await work(task)
+            else:
+                result = await work(task)
         except BaseException as error:  # users' code: even SystemExit must not stop the worker
-            if self._end(attempt):
+            if self._end(attempt, "failed"):
                 self._failed(attempt, error)
             return
-        if self._end(attempt):
+        if self._end(attempt, "succeeded"):
             event = Event(kind=KIND_RESULT, step=task.step, claim=task.claim)
             event.payload.json = result  # type: ignore[assignment]
             finished = event, partial(self._release, attempt.key)
@@ -286,7 +295,7 @@ class Attempts:
             failure = Failure(type="TimeoutError", message=message)
             self._report(attempt, Outcome(failure=failure, fatal=_is_fatal(task, TimeoutError)))
 
-    def _end(self, attempt: Attempt) -> bool:
+    def _end(self, attempt: Attempt, outcome: str) -> bool:
         """Only the first of an attempt's endings counts."""
         if attempt.ended:
             return False
@@ -295,13 +304,16 @@ class Attempts:
             attempt.alarm.cancel()
         if attempt.runner is not None:
             self.running -= 1
+            if self._metrics is not None:
+                name = "(inline)" if attempt.task.HasField("inline") else attempt.task.name
+                self._metrics.attempt_ended(name, outcome, monotonic() - attempt.began)
             while self._queued and self.running < self._concurrency and not self.draining:
                 if not (following := self._queued.popleft()).ended:
                     self._start(following)
         return True
 
     def _interrupt(self, attempt: Attempt) -> bool:
-        if not self._end(attempt):
+        if not self._end(attempt, "interrupted"):
             return False
         if attempt.info is not None and attempt.runner is not None:
             attempt.info.cancelled = True

@@ -9,12 +9,14 @@ from typing import Any
 
 import structlog
 
+from retoma import _tracing
 from retoma._clock import Clock
 from retoma._errors import RetomaError
 from retoma._failures import clip, failure_of
 from retoma._replay.checks import check_repeatable
 from retoma._replay.instance import Instance
 from retoma._replay.loop import WorkflowFault
+from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.replaying import Replayer
 from retoma._worker.reporter import Done, Reporter
 from retoma.v1.history_pb2 import Event, Failure
@@ -48,6 +50,7 @@ class _Slot:
         self.answering = False
         # Inline steps that are running on this instance's closures.
         self.users = 0
+        self.span: _tracing.RunSpan | None = None
 
 
 class Runs:
@@ -59,7 +62,9 @@ class Runs:
         spawn: Callable[[Coroutine[Any, Any, None]], None],
         cache_size: int,
         build: str,
+        metrics: WorkerMetrics | None,
     ) -> None:
+        self._metrics = metrics
         self._replayer = replayer
         self._reporter = reporter
         self._clock = clock
@@ -173,6 +178,8 @@ class Runs:
         return False
 
     async def _rebuild(self, slot: _Slot, activation: Activation) -> None:
+        if self._metrics is not None:
+            self._metrics.replays.inc()
         try:
             slot.instance = await self._replayer.rebuild(activation)
             slot.committed_steps = slot.instance.steps
@@ -188,8 +195,12 @@ class Runs:
         report = Report(run=slot.key)
         turn = report.turn
         turn.claim = slot.claim
-        if not instance.turns and instance.workflow._pinned:
-            turn.build = self._build
+        if not instance.turns:
+            if instance.workflow._pinned:
+                turn.build = self._build
+            if _tracing.enabled():
+                slot.span = _tracing.RunSpan(instance.start)
+                turn.trace = slot.span.parent
         count = len(slot.results) if len(slot.results) < 2 else _fitting(slot.results)
         riding = slot.results[:count]
         slot.answering = bool(inputs) or not instance.turns
@@ -213,6 +224,11 @@ class Runs:
 
     def _turn_done(self, slot: _Slot, riding: list[Result], accepted: bool) -> None:
         slot.busy = slot.answering = False
+        if slot.span is not None:
+            slot.span.finish(accepted)
+            slot.span = None
+        if self._metrics is not None:
+            self._metrics.turn_ended(accepted)
         for _, done in riding:
             done(accepted)
         instance = slot.instance

@@ -15,6 +15,7 @@ from retoma._clock import Clock
 from retoma._errors import DeadlineExceeded, RetomaError, Unavailable
 from retoma._worker.attempts import Attempts
 from retoma._worker.lease import LeaseKeeper
+from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.questions import report_for
 from retoma._worker.registry import Registry
 from retoma._worker.replaying import Replayer
@@ -44,6 +45,7 @@ class Terms:
     # Holds the worker's resources.
     context: Context
     clock: Clock
+    metrics: WorkerMetrics | None
 
 
 class Shift:
@@ -59,7 +61,15 @@ class Shift:
         self._replayer = Replayer(connection, terms.registry.workflows, terms.verify)
         self.reporter = reporter = Reporter(transport, info.id, self._deliver)
         self._keeper = LeaseKeeper(transport, info.id, lease, self._held, self._renewed, clock)
-        self.runs = Runs(self._replayer, reporter, clock, self._spawn, terms.cache_size, info.build)
+        self.runs = Runs(
+            self._replayer,
+            reporter,
+            clock,
+            self._spawn,
+            terms.cache_size,
+            info.build,
+            terms.metrics,
+        )
         self.attempts = Attempts(
             terms.registry.activities,
             self.runs,
@@ -68,7 +78,10 @@ class Shift:
             info.concurrency,
             terms.context,
             self._keeper.renew_soon,
+            terms.metrics,
         )
+        if terms.metrics is not None:
+            terms.metrics.watch(lambda: self.attempts.running, lambda: len(self.runs))
         self._lease = lease
         self.attempts.leased(monotonic() + lease)
         self._keeper.start()

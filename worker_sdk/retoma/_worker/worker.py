@@ -17,6 +17,7 @@ from retoma._durations import Duration, seconds
 from retoma._errors import DeadlineExceeded, InvalidArgument, Unavailable
 from retoma._names import check_name
 from retoma._resources import Resource, open_resources
+from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.registry import Registry
 from retoma._worker.shift import Shift, Terms
 
@@ -35,7 +36,7 @@ class Worker:
     how many activities run at once, and `cache_size` how many waiting runs stay in memory. `build`
     names this version of the code, for pinned workflows; a `retiring` worker serves only the runs
     already pinned to it. With `verify`, each run is also replayed as it goes, and blocked if its
-    code is not deterministic.
+    code is not deterministic. `metrics` is a `PORT` or `HOST:PORT` on which to serve Prometheus.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Worker:
         cache_size: int = 2000,
         grace: Duration = 10,
         verify: bool = False,
+        metrics: str | int | None = None,
     ) -> None:
         if not isinstance(client, Client):
             raise InvalidArgument("a Worker's first argument is its Client")
@@ -77,6 +79,7 @@ class Worker:
         self._cache_size = cache_size
         self._grace = seconds(grace, "grace")
         self._verify = verify
+        self._metrics_address = str(metrics or "")
         self._clock = Clock()
         self._shift: Shift | None = None
 
@@ -104,8 +107,14 @@ class Worker:
 
     async def _serve(self, joined: "asyncio.Future[None] | None") -> None:
         async with AsyncExitStack() as stack:
+            metrics = None
+            if self._metrics_address:
+                metrics = WorkerMetrics(self._info.concurrency)
+                stack.enter_context(metrics.served_on(self._metrics_address))
             context = await self._open(stack)
-            terms = Terms(self._registry, self._cache_size, self._verify, context, self._clock)
+            terms = Terms(
+                self._registry, self._cache_size, self._verify, context, self._clock, metrics
+            )
             while True:
                 impatient = joined is not None and not joined.done()
                 lease = await self._join(impatient)

@@ -532,9 +532,12 @@ class Turn(_message.Message):
     WAITS_FIELD_NUMBER: _builtins.int
     UNREAD_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     claim: _builtins.int
     build: _builtins.str
     """Set on the first turn of a pinned workflow."""
+    trace: _builtins.str
+    """On a first turn, the W3C `traceparent` of the run's own span."""
     @_builtins.property
     def record(self) -> _history_pb2.Record:
         """An input from the inbox has only its kind and number. A result with a claim instead of a
@@ -572,10 +575,11 @@ class Turn(_message.Message):
         waits: Global___Waits | None = ...,
         unread: _abc.Iterable[_history_pb2.Event] | None = ...,
         chunks: _abc.Iterable[_history_pb2.Chunk] | None = ...,
+        trace: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "record", b"record", "waits", b"waits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "blocked", b"blocked", "build", b"build", "chunks", b"chunks", "claim", b"claim", "record", b"record", "unread", b"unread", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "blocked", b"blocked", "build", b"build", "chunks", b"chunks", "claim", b"claim", "record", b"record", "trace", b"trace", "unread", b"unread", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,69 @@
+groups:
+  - name: retoma
+    rules:
+      - alert: RetomaServerDown
+        expr: up{job="retoma"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: A server does not answer. Runs wait, and lose nothing, until one does.
+      - alert: RetomaDatabaseDown
+        expr: retoma_database_up == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: A server cannot reach Postgres.
+      - alert: RetomaNoWorkers
+        expr: max(retoma_workers) == 0 and max(retoma_queued) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: Work is queued and no worker is there.
+      - alert: RetomaRunsBlocked
+        expr: max(retoma_blocked_runs) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Deployed code does not fit some open runs. See `retoma runs --status blocked`.
+      - alert: RetomaQueueStuck
+        expr: max by (kind) (retoma_oldest_queued_seconds{kind!="limited"}) > 300
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Work has waited five minutes for a worker. The console's Workers page says which.
+      - alert: RetomaRunsFailing
+        expr: sum(rate(retoma_runs_ended_total{status="failed"}[10m])) > 0.05 * sum(rate(retoma_runs_ended_total[10m]))
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: More than one run in twenty fails.
+      - alert: RetomaSlowCommits
+        expr: histogram_quantile(0.99, sum by (le) (rate(retoma_commit_seconds_bucket[5m]))) > 0.25
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Postgres is slow to commit.
+      - alert: RetomaTimersLate
+        expr: histogram_quantile(0.99, sum by (le) (rate(retoma_timer_lateness_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Timers and deadlines fire late.
+      - alert: RetomaOverloaded
+        expr: sum(rate(retoma_overloaded_total[5m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Servers refuse new work. Add one, or give Postgres more.
+      - alert: RetomaLeasesLost
+        expr: sum(rate(retoma_lost_work_total[5m])) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Workers or servers keep dying with work in hand.
+      - alert: RetomaOldTransaction
+        expr: max(retoma_oldest_transaction_seconds) > 600
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: An open transaction keeps Postgres from vacuuming.
