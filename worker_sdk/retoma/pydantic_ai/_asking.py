@@ -5,7 +5,7 @@ from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from uuid import uuid5
 
 from pydantic import BaseModel, JsonValue
@@ -68,7 +68,7 @@ class HookWaiter(ExternalEventWaiter):
         hook = Signal(name, Any).hook(_new_token(), expires=timeout)
         try:
             asking = partial(ask, hook.token)
-            answer: JsonValue = await step(f"{self._agent}.ask.{name}", asking, result=Any)
+            answer: Any = await step(f"{self._agent}.ask.{name}", asking, result=Any)
             if answer is None:
                 answer = await hook.receive()
         except (Exception, CancelledError):
@@ -77,7 +77,7 @@ class HookWaiter(ExternalEventWaiter):
         hook.close()
         if answer is None:
             raise ExternalEventError(f"No answer arrived within {timeout}.")
-        return answer
+        return cast(JsonValue, answer)
 
 
 def _new_token() -> str:
