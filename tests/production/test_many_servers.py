@@ -218,11 +218,16 @@ async def test_idle_polls_and_pings_keep_one_connection_and_leave_nothing(cluste
             polls = LossyTransport.around(client).sent
             async with retoma.Worker(client, *TALLY, grace=0):
                 await until(lambda: polls["Poll"] > 20 and polls["Renew"] > 1)
-                connections, before = proxy.connections, _live_objects()
-                goal = polls["Poll"] + 400
-                await until(lambda: polls["Poll"] > goal and polls["Renew"] > 2)
+                connections = proxy.connections
+
+                # Caches fill at first. A leak of one object a poll would never level off.
+                async def level():
+                    before, goal = _live_objects(), polls["Poll"] + 400
+                    await until(lambda: polls["Poll"] > goal and polls["Renew"] > 2)
+                    return _live_objects() - before < 200
+
+                await until(level)
                 assert proxy.connections == connections
-                assert _live_objects() - before < 200
                 assert await client.execute(doubling, 1) == 2
 
 
