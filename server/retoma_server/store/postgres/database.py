@@ -23,6 +23,7 @@ _OUTAGE_CLASSES = frozenset({"08", "25", "28", "3D", "53", "57", "58"})
 _CACHED_PLANS = {"enable_seqscan": "off", "jit": "off"}
 # A server that freezes or is cut off within a transaction must not hold up the others for good.
 _GIVE_UP_LOCKS = "SET LOCAL idle_in_transaction_session_timeout = '5s'"
+_ARRAY_TYPES = "$1::bytea[], $2::int8[], $3::int4[], $4::int2[], $5::float8[], $6::bool[]"
 _LOST = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
 
@@ -43,6 +44,16 @@ def _next_host_first(url: str) -> str:
     user, at, hosts = parts.netloc.rpartition("@")
     first, comma, others = hosts.partition(",")
     return url.replace(parts.netloc, f"{user}{at}{others},{first}", 1) if comma else url
+
+
+async def _learn_array_types(connection: asyncpg.Connection) -> None:
+    """asyncpg turns JIT off to look a type up. A pooler keeps that only within a transaction."""
+    try:
+        async with asyncio.timeout(_STATEMENT_TIMEOUT), connection.transaction():
+            await connection.fetch(f"SELECT {_ARRAY_TYPES}", *[[]] * _ARRAY_TYPES.count("$"))
+    except BaseException:
+        connection.terminate()
+        raise
 
 
 class Database:
@@ -162,7 +173,10 @@ class Database:
             if not (connection := self._idle.pop()).is_closed():
                 return connection
         try:
-            return await self._connect(self._url, cache=not self.pooled)
+            connection = await self._connect(self._url, cache=not self.pooled)
+            if self.pooled:
+                await _learn_array_types(connection)
+            return connection
         except (*_LOST, asyncpg.PostgresError) as error:
             raise self._unreachable(error) from None
 
