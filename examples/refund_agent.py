@@ -1,4 +1,4 @@
-"""An agent proposes a refund, waits up to two days for a person, and pays exactly once.
+"""An agent proposes a refund, waits up to two days for a person, and pays once.
 
     python examples/payments.py &
     retoma dev examples/refund_agent.py
@@ -60,7 +60,7 @@ approve = Signal("approve", Decision)
 reviewed = Signal("reviewed", Review)
 
 
-# Activities do the I/O. Each is retried until it succeeds, and its result is recorded.
+# Activities do the I/O. Each is retried if it fails, and its result is recorded.
 
 
 @resource
