@@ -19,7 +19,11 @@ CREATE TABLE retoma.runs (
     labels     jsonb,
     body       bytea NOT NULL,
     UNIQUE (namespace, id)
-) WITH (fillfactor = 85);  -- Room on the page keeps a step's update out of the indexes.
+) WITH (
+    -- Runs that start together step together. With room for a second copy of each on its page, a
+    -- step's update stays out of the indexes.
+    fillfactor = 45
+);
 
 CREATE INDEX runs_by_status ON retoma.runs (namespace, status, run);
 CREATE INDEX runs_by_workflow ON retoma.runs (namespace, workflow, run);

@@ -22,6 +22,7 @@ from retoma_server.engine.cache import RunCache
 from retoma_server.engine.tasks import Tasks, log
 from retoma_server.store.base import Rejected, RunStore
 
+_SMALL_BATCH = 48
 _BATCH_JOBS = 1000
 _BATCH_BYTES = 32 * 1024 * 1024
 _LOAD_RUNS = 250
@@ -122,7 +123,10 @@ class Committer:
         now = self._clock.now()
         batch, ready = self._batch, self._ready
         count = size = 0
-        while ready and count < _BATCH_JOBS and size < _BATCH_BYTES:
+        # A share of what waits, not all: runs would then move as one block, and workers, this
+        # server and Postgres would take turns instead of working at once.
+        most = min(_BATCH_JOBS, max(_SMALL_BATCH, len(ready) // 3))
+        while ready and count < most and size < _BATCH_BYTES:
             job = ready.popleft()
             if (entry := self._entry_for(job)) is None:
                 continue
