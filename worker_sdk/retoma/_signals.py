@@ -102,10 +102,14 @@ class Signal(Generic[T]):
         *,
         prompt: str = "",
         expires: Duration | None = None,
-        allow: Iterable[str] = (),
+        allow: Iterable[str] | None = None,
     ) -> "Hook[T]":
         """Ask one question under `token`. Raises `HookTaken` if that has an open owner."""
-        names = [allow] if isinstance(allow, str) else allow
+        names = [allow] if isinstance(allow, str) else list(allow or ())
+        if allow is not None and not names:
+            raise InvalidArgument(
+                f"hook {token!r} allows nobody: name who may answer, or leave `allow` out"
+            )
         options = Options(
             token=check_name(token, "the hook's token"),
             prompt=clip(prompt, LONGEST_PROMPT),
@@ -139,7 +143,7 @@ class Hook(Generic[T]):
         self._answer: T | None = None
         self._done = False
         # Why the server would not open it.
-        self._refusal: Failure | None = None
+        self._refusal: Exception | None = None
         self._waiters: list[asyncio.Future[Any]] = []
         if (taken := self._open(expires)) is not None:
             raise taken
@@ -155,7 +159,7 @@ class Hook(Generic[T]):
             finally:
                 self._waiters.remove(waiter)
         if self._refusal is not None:
-            raise InvalidArgument(self._refusal.message)
+            raise self._refusal
         return self._answer
 
     def close(self) -> None:
@@ -167,11 +171,14 @@ class Hook(Generic[T]):
 
     def _open(self, expires: float | None) -> HookTaken | None:
         instance, token = self._instance, self.token
-        owner = instance.start.id if token in instance.tokens else instance.taken.get(token)
+        other = None if token in instance.tokens else instance.taken.get(token)
+        owner = instance.start.id if token in instance.tokens else other
         refusal = None
-        if owner is not None:
+        if (reused := instance.reused.get(instance.steps + 1)) is not None:
+            refusal = reused.failure if reused.HasField("failure") else None
+        elif owner is not None:
             message = f"hook token {token!r} belongs to an open hook of run {owner!r}"
-            refusal = Failure(type="HookTaken", message=message)
+            refusal = Failure(type="HookTaken", message=message, origin=other)
         self._step = instance.issue(
             KIND_HOOK, self._signal.name, None, self._options, seconds=expires, failure=refusal
         )
@@ -188,7 +195,7 @@ class Hook(Generic[T]):
         instance.tokens.discard(self.token)
         event = Event() if future.cancelled() else future.result()
         if event.failure.type == InvalidArgument.__name__:
-            self._refusal = event.failure
+            self._refusal = InvalidArgument(event.failure.message)
         elif event.HasField("payload"):
             try:
                 self._answer = self._signal._decode(event)
@@ -197,7 +204,8 @@ class Hook(Generic[T]):
                 # The server has closed the hook on this answer, so the question is asked again.
                 instance.reject(self._signal.name, error)
                 left = None if self._until is None else max(0.0, self._until - instance.turn_at)
-                if self._open(left) is None:
+                self._refusal = self._open(left)
+                if self._refusal is None:
                     return
         self._finish()
 

@@ -82,7 +82,7 @@ class Starting:
         create = Create(start, inherited=inherited, inputs=inputs)
         created = await engine.apply(key, create, size=sum(e.ByteSize() for e in inputs))
         if not created:
-            await self._join_existing(create)
+            await self._join_existing(create, request.step)
         return StartResponse(id=start.id, created=created)
 
     def _prepare(self, caller: Caller, request: StartRequest, key: bytes) -> Create:
@@ -120,7 +120,7 @@ class Starting:
             raise InvalidArgument("there is a signal payload but no signal: name the signal")
         return create
 
-    async def _join_existing(self, create: Create) -> bytes:
+    async def _join_existing(self, create: Create, fork_step: int = 0) -> bytes:
         """The id is in use. That is this very run if the input is the same."""
         engine, start = self._engine, create.start
         try:
@@ -136,6 +136,8 @@ class Starting:
             existing.args, start.args
         ):
             difference = "another input"
+        elif fork_step and fork_step != existing.fork.step:
+            difference = f"a fork at step {existing.fork.step}"
         else:
             if create.signal is not None:
                 await engine.apply(found.key, create.signal)

@@ -4,62 +4,105 @@ A fork is a new run whose inbox begins with the source's inputs. Its code runs f
 each earlier step finds its result waiting instead of being carried out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 
 from retoma._errors import InvalidArgument
 from retoma.v1 import history_pb2 as history
-from retoma.v1.history_pb2 import Event, Fork, Record
+from retoma.v1.history_pb2 import Event, Failure, Fork, Record
+
+_SENDS = (history.KIND_SEND_SIGNAL, history.KIND_SEND_CANCEL)
+_OUTCOMES = (history.KIND_RESULT, history.KIND_TIMER_FIRED, history.KIND_CHILD_STARTED)
 
 
 def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, list[Event]]:
     """The fork's description and inbox. With `step` zero, it begins where things went wrong."""
     turns = [record for record in records if record.turn]
-    events = [(record.at, event) for record in turns for event in record.events]
-    commands = {event.step: event for _, event in events if _is_command(event)}
-    step = step or _default_step([event for _, event in events], len(commands))
+    # A fork is not cancelled, so it never reaches its source's cleanup.
+    events = list(takewhile(lambda event: event.kind != history.KIND_CANCEL, _dated(turns)))
+    commands = {event.step: event for event in events if _is_command(event)}
+    step = step or _default_step(events, len(commands))
     if not 1 <= step <= len(commands) + 1:
+        cancelled = len(events) < sum(len(record.events) for record in turns)
         raise InvalidArgument(
-            f"run {source_id!r} has {len(commands)} steps, so it cannot be forked at step {step}: "
-            f"choose one from 1 to {len(commands) + 1}"
+            f"run {source_id!r} has {len(commands)} steps{' before its cleanup' * cancelled}, so "
+            f"it cannot be forked at step {step}: choose one from 1 to {len(commands) + 1}"
         )
-    fork = Fork(source_id=source_id, step=step, started_at=turns[0].at if turns else 0)
-    inputs: list[Event] = []
-    answered: set[int] = set()
-    reached = False
-    for at, event in events:
-        if event.kind == history.KIND_CANCEL:
-            break
-        reached = reached or (_is_command(event) and event.step == step)
-        if event.kind == history.KIND_PATCH and not reached:
-            fork.reused.append(event)
-        elif _is_reused(event, step, reached):
-            inputs.append(Event())
-            inputs[-1].CopyFrom(event)
-            inputs[-1].inherited = True
-            inputs[-1].at = event.at if event.inherited else at
-            if event.kind != history.KIND_CHILD_STARTED:
-                answered.add(event.step)
-    if turns and records[0].events[0].start.fork.started_at:
-        fork.started_at = records[0].events[0].start.fork.started_at
-    for number in sorted(answered - {0}):
-        command = commands[number]
-        fork.reused.add(kind=command.kind, step=number, name=command.name)
-    return fork, [event for event in inputs if not event.step or event.step in answered]
+    reached = next((i for i, e in enumerate(events) if e is commands.get(step)), len(events))
+    before, after = events[:reached], events[reached:]
+    earlier = {number: command for number, command in commands.items() if number < step}
+
+    inputs = [e for e in before if e.kind == history.KIND_SIGNAL or _is_outcome(e, earlier)]
+    inputs += [e for e in after if _is_outcome(e, earlier) and _is_progress(e, earlier[e.step])]
+    inputs += _left_running(events, earlier)
+    reused = {e.step for e in inputs if e.step and e.kind != history.KIND_CHILD_STARTED}
+    reused |= {e.step for e in before if _is_over_without_result(e, earlier)}
+    # An unfinished child starts again, and is sent again what its forerunner was sent.
+    restarted = {e.run_id for e in inputs if e.run_id and e.step not in reused}
+    reused -= {n for n, c in earlier.items() if c.kind in _SENDS and c.run_id in restarted}
+
+    started_at = records[0].events[0].start.fork.started_at or (turns[0].at if turns else 0)
+    fork = Fork(source_id=source_id, step=step, started_at=started_at)
+    fork.reused.extend(event for event in before if event.kind == history.KIND_PATCH)
+    for number in sorted(reused):
+        command = earlier[number]
+        refusal = command.failure if command.HasField("failure") else None
+        fork.reused.add(kind=command.kind, step=number, name=command.name, failure=refusal)
+    for event in inputs:
+        event.inherited = True
+    return fork, inputs
+
+
+def _dated(turns: Sequence[Record]) -> Iterator[Event]:
+    """Copies of the events, each with the `now()` at which the code first saw it."""
+    for record in turns:
+        for event in record.events:
+            copy = Event()
+            copy.CopyFrom(event)
+            if not event.inherited:
+                copy.at = record.at
+            yield copy
 
 
 def _is_command(event: Event) -> bool:
     return history.KIND_ACTIVITY <= event.kind < history.KIND_COMPLETE
 
 
-def _is_reused(event: Event, step: int, reached: bool) -> bool:
-    if event.kind == history.KIND_SIGNAL:
-        return not reached
-    if event.kind >= history.KIND_CANCEL or not 0 < event.step < step:
+def _is_outcome(event: Event, commands: Mapping[int, Event]) -> bool:
+    return event.kind in _OUTCOMES and event.step in commands
+
+
+def _is_progress(outcome: Event, command: Event) -> bool:
+    """Work done beside the forked step stays done. What failed or ran out there starts again."""
+    if outcome.kind == history.KIND_CHILD_STARTED or outcome.HasField("payload"):
+        return True
+    return command.kind in _SENDS and not outcome.HasField("failure")
+
+
+def _is_over_without_result(event: Event, commands: Mapping[int, Event]) -> bool:
+    """It was refused at once, or given up. Timers do no harm, and shielded steps get a result."""
+    if (command := commands.get(event.step)) is None:
         return False
-    # Work done beside the forked step stays done, but a wait that ran out beside it starts again.
-    return not reached or event.HasField("payload") or event.kind == history.KIND_CHILD_STARTED
+    if event.kind == history.KIND_WITHDRAW:
+        return command.kind != history.KIND_TIMER and not command.options.shielded
+    return event is command and command.HasField("failure")
+
+
+def _left_running(events: Sequence[Event], commands: Mapping[int, Event]) -> Iterator[Event]:
+    """A detached child outlives the source, so it is not started twice. Awaiting it fails."""
+    ended = {event.step for event in events if event.kind == history.KIND_RESULT}
+    started = {e.step: e for e in events if e.kind == history.KIND_CHILD_STARTED}
+    for step, event in started.items():
+        if step in commands and commands[step].options.detached and step not in ended:
+            failure = Failure(
+                type="InvalidArgument",
+                message=f"detached child {event.run_id!r} belongs to the run that was forked, so "
+                f"this run cannot await it: fork from step {step} or earlier",
+                reason=history.REASON_REFUSED,
+            )
+            yield Event(kind=history.KIND_RESULT, step=step, failure=failure, at=event.at)
 
 
 def _default_step(events: Sequence[Event], step_count: int) -> int:
-    failed = [e.step for e in events if e.kind == history.KIND_RESULT and e.HasField("failure")]
+    failed = [e.step for e in events if e.step and e.HasField("failure") and not e.inherited]
     return failed[-1] if failed else max(step_count, 1)

@@ -60,6 +60,7 @@ class Create(Command[bool]):
             run.put(stored.Item(kind=stored.ITEM_KIND_TURN, since=now, due=now + self.delay))
         for event in self.inputs:
             run.enqueue(_copy(event))
+            state.barrier = state.accepted  # a result that overtook it would renumber the steps
         if self.signal is not None:
             self.signal.apply(decision)
         if self.abandon_after is not None:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from retoma._errors import InvalidPayload, LimitExceeded, QueryFailed
 from retoma._failures import clip, failure_of
 from retoma._payloads import Codec
+from retoma._replay.forking import Inheritance
 from retoma._replay.loop import WorkflowFault, WorkflowLoop
 from retoma._replay.loop_frames import calling_frames, format_user_frames
 from retoma._replay.mailbox import Mailbox
@@ -75,7 +76,8 @@ class Instance:
         self._random: Random | None = None
         self._waits: list[Waiting] = []
         self._warned: set[str] = set()
-        self._reused = {event.step: event for event in start.fork.reused if event.step}
+        self.reused = {event.step: event for event in start.fork.reused if event.step}
+        self._inheritance = Inheritance(self) if start.fork.step else None
         # Exactly one of these is set while the code runs, unless it answers a query.
         self._turn: Turn | None = None
         self._script: Script | None = None
@@ -192,13 +194,21 @@ class Instance:
     # Inputs
 
     def _feed(self, event: Event, cleanup: float = 0.0) -> None:
-        kind = event.kind
         self.consumed = event.number or self.consumed
-        self.now = max(self.now, event.at if event.inherited else self.turn_at)
         if self.transcript is not None:
             self.transcript[-1].events.append(event)
-            if kind == history.KIND_CANCEL:
+            if event.kind == history.KIND_CANCEL:
                 self.transcript[-1].events[-1].seconds = cleanup
+        if self._inheritance is None:
+            self._deliver(event, cleanup)
+        else:
+            for ready in self._inheritance.release(event):
+                if not self.ended:
+                    self._deliver(ready, cleanup)
+
+    def _deliver(self, event: Event, cleanup: float) -> None:
+        kind = event.kind
+        self.now = max(self.now, event.at if event.inherited else self.turn_at)
         if kind == history.KIND_RESULT:
             _resolve(self.pending.pop(event.step, None), event)
             if self.starting:
@@ -338,7 +348,7 @@ class Instance:
             turn.arguments.append(pack(arguments) if self._turn_bytes <= LARGEST_TURN else b"")
         if current_scope.get() and kind != history.KIND_TIMER and (scope := tightest_scope()):
             event.scope = scope.step
-        if self._reused and (reused := self._reused.get(step)) is not None:
+        if self.reused and (reused := self.reused.get(step)) is not None:
             self._inherit(event, reused)
         return step
 
@@ -366,7 +376,9 @@ class Instance:
     def elapsed(self) -> float:
         return self.now - self._began
 
-    def end(self, kind: "Kind.ValueType", arguments: list[bytes] | None = None, **fields: Any) -> None:
+    def end(
+        self, kind: "Kind.ValueType", arguments: list[bytes] | None = None, **fields: Any
+    ) -> None:
         self.ended = True
         result = fields["payload"].json.encode() if "payload" in fields else None
         if (script := self._script) is not None:
