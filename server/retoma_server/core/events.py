@@ -18,6 +18,8 @@ from retoma_server.core.decision import Command, Decision
 from retoma_server.core.run import Wanted
 
 MOST_FIELDS = 1000
+# No match can name a longer path, and a long name would be copied into every field below it.
+_LONGEST_PATH = 1000
 
 
 class Published(NamedTuple):
@@ -179,6 +181,8 @@ def _match_of(match: Mapping[str, str]) -> dict[str, str]:
 
 def _scalars(value: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     for name, inner in value.items() if isinstance(value, dict) else ():
+        if len(prefix) + len(name) > _LONGEST_PATH:
+            continue
         if isinstance(inner, dict):
             yield from _scalars(inner, f"{prefix}{name}.")
         elif not isinstance(inner, list):

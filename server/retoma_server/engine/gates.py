@@ -17,6 +17,9 @@ from retoma_server.store.permits import PermitStore
 
 _GATES = 200
 _EACH = 25
+# Gates are read in the order of their names, but may share a limit or workers. So this many
+# waiters are gathered before the oldest are served.
+_COMPARED = 50_000
 # How soon to look again when the permits may be there but the workers are full.
 _CROWDED_PAUSE = 0.05
 _SWEEP_EVERY = 60
@@ -76,12 +79,17 @@ class Gatekeeper:
 
     async def _look(self) -> None:
         after, due = "", inf
-        while waiters := await self._store.waiting(after, _GATES, _EACH):
-            due = min(due, await self._admit(waiters))
-            names = {waiter.item.gate for waiter in waiters}
+        waiters: list[gates.Waiter] = []
+        while page := await self._store.waiting(after, _GATES, _EACH):
+            if len(waiters) >= _COMPARED:
+                due, waiters = min(due, await self._admit(waiters)), []
+            waiters += page
+            names = {waiter.item.gate for waiter in page}
             if len(names) < _GATES:
                 break
             after = max(names)
+        if waiters:
+            due = min(due, await self._admit(waiters))
         self._next_due = due
         if self._alarm is not None:
             self._alarm.cancel()
