@@ -2,7 +2,7 @@
 
 import enum
 import json
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
@@ -72,10 +72,14 @@ def schema_of(adapter: TypeAdapter[Any]) -> dict[str, Any]:
     return schema
 
 
+def never_fetch(uri: str) -> NoReturn:
+    raise ValueError(f"a schema may not refer to {uri}")
+
+
 def accepts(schema: dict[str, Any], data: bytes) -> bool:
     import jsonschema_rs  # few processes ever need it
 
     try:
-        return jsonschema_rs.is_valid(schema, json.loads(data))
+        return jsonschema_rs.is_valid(schema, json.loads(data), retriever=never_fetch)
     except (ValueError, RecursionError):
         return False

@@ -12,6 +12,7 @@ from pydantic_core import from_json
 
 from retoma._errors import InvalidArgument, InvalidPayload
 from retoma._names import check_name
+from retoma._schemas import never_fetch
 from retoma.v1.history_pb2 import Payload
 from retoma.v1.worker_service_pb2 import Definition
 from retoma_server.core.limits import Limits
@@ -133,13 +134,9 @@ def fits(value: Any, schema: str, what: str) -> None:
 def _validator(schema: str) -> Any:
     """None for a schema that cannot be used. The worker's own validators still apply."""
     try:
-        return jsonschema_rs.validator_for(json.loads(schema), retriever=_never_fetch)
+        return jsonschema_rs.validator_for(json.loads(schema), retriever=never_fetch)
     except Exception:
         return None
-
-
-def _never_fetch(uri: str) -> NoReturn:
-    raise ValueError(f"a schema may not refer to {uri}")
 
 
 def _is_deeper(value: Any, depth: int) -> bool:
