@@ -9,6 +9,9 @@ UV := $(BIN)/uv
 READY := $(VENV)/.ready
 STUBS := .tools/stubs
 
+# The tests start hundreds of processes, which must not each compile every library again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .DEFAULT_GOAL := help
 .PHONY: help setup demo test lint format proto bench chaos constraints
 

@@ -9,6 +9,7 @@ from aiohttp import web
 from retoma._errors import Unavailable
 from retoma.v1.run_service_pb2 import StreamPage
 from retoma_server.api.channels import as_refusal
+from retoma_server.web.access import identify
 from retoma_server.web.rest.writing import error_json, to_json
 
 # Proxies cut a response that is silent for long.
@@ -29,6 +30,7 @@ async def serve_events(
         try:
             await response.write(b"retry: 1000\n\n" + _events(first))
             async for page in pages:
+                await identify(request)  # a revoked token reads no more
                 await response.write(_events(page))
         except (ConnectionError, Unavailable):
             pass  # a reader that is still there reconnects with `Last-Event-ID`
