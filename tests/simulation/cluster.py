@@ -28,6 +28,9 @@ class Server:
         self.engine = Engine(self.link, Config(cache_size=dice.choice([0, 8, 1000, 1000])))
         self.api = self.process.context.run(Api, self.engine)
         self.transport = LocalTransport(self.api, Caller())
+        if not weather.fair and dice.random() < 0.4:
+            # Only scans then fire its timers, late, so that other inputs often find one overdue.
+            self.engine.timers.wheel._fire = lambda runs: None
         self.up = False
         self._handlers = set()
 

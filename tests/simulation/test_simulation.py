@@ -50,7 +50,7 @@ def test_the_promises_hold_and_a_seed_repeats():
         ("no_version_check", "promise"),
         ("no_receipts", "promise 1"),
         ("early_timers", "promise 3"),
-        ("orphaned_children", "is open"),
+        ("orphaned_children", "promise 5"),
     ],
 )
 def test_a_bug_put_in_on_purpose_is_found(mutant, complaint):

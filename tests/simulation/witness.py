@@ -4,7 +4,7 @@ from collections import defaultdict
 from hashlib import blake2b
 
 from retoma.v1.history_pb2 import KIND_ACTIVITY, KIND_INLINE, KIND_RESULT, Event, Record
-from retoma.v1.storage_pb2 import CANCEL_STAGE_SEEN, ITEM_KIND_ACTIVITY, Item, RunState
+from retoma.v1.storage_pb2 import CANCEL_STAGE_SEEN, ITEM_KIND_ACTIVITY, Item, Message, RunState
 from tests.simulation.programs import SLOTS
 
 
@@ -77,6 +77,7 @@ class Witness:
         )
         if state.closed_at:
             self.require(not row.items, "promise 5", f"{name} has ended, and still waits")
+            self._check_children(key)
         elif 0 < state.cancel_stage < CANCEL_STAGE_SEEN:
             for item in (Item.FromString(item.body) for item in row.items.values()):
                 self.require(
@@ -95,6 +96,19 @@ class Witness:
                 self._scheduled.add(tag_of(event))
             elif event.kind == KIND_RESULT:
                 self.digest.update(event.payload.json.encode())
+
+    def _check_children(self, parent):
+        told = {Message.FromString(body).target for _, body in self.tables.outbox.values()}
+        detached = {
+            event.run_id
+            for record, _ in self.histories[parent]
+            for event in record.events
+            if event.options.detached
+        }
+        for key, child in self._states.items():
+            if child.parent == parent and child.id not in detached:
+                stopping = child.closed_at or child.cancel_stage or key in told
+                self.require(stopping, "promise 5", f"run {child.id} outlives its parent")
 
     def _check_slots(self):
         held = [Item.FromString(row.body) for _, _, row in self.store.runs.items() if row.worker]
