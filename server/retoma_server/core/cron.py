@@ -1,9 +1,10 @@
 """The instants that a cron expression names in a time zone."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from difflib import get_close_matches
 from functools import cache
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
@@ -38,11 +39,42 @@ _ZONE = re.compile(r"[A-Z][\w+-]{0,30}(/[\w+-]{1,30}){0,2}", re.ASCII)
 
 def instants(cron: str, timezone: str, after: float) -> Iterator[float]:
     """In order, and each once."""
-    start = datetime.fromtimestamp(after, ZoneInfo(timezone))
-    for moment in CronSim(_NAMED.get(cron, cron), start):
-        # In an hour that repeats, the next time on the wall clock may have passed already.
-        if (instant := moment.timestamp()) > after:
+    for instant in _near(_NAMED.get(cron, cron), ZoneInfo(timezone), after):
+        if instant > after:
             yield (after := instant)
+
+
+def _near(cron: str, zone: ZoneInfo, start: float) -> Iterator[float]:
+    """From `start` or a little earlier.
+
+    cronsim is given only the wall clock. Given a zone, it loops for ever where the clocks change
+    in the middle of an hour, as in Pacific/Chatham.
+    """
+    is_fixed = not any(field.startswith("*") for field in cron.split()[:2])
+    wall = datetime.fromtimestamp(start, zone).replace(tzinfo=None)
+    first, second = _readings(wall, zone)
+    repeats: deque[float] = deque()
+    # In an hour that repeats, times that the wall clock has passed will come again.
+    for moment in CronSim(cron, wall - timedelta(seconds=second - first)):
+        first, second = _readings(moment, zone)
+        if second < first and not is_fixed:
+            continue
+        while second < first:
+            moment += timedelta(minutes=1)
+            first, second = _readings(moment, zone)
+        while repeats and repeats[0] < first:
+            yield repeats.popleft()
+        yield first
+        if second > first and not is_fixed:
+            repeats.append(second)
+
+
+def _readings(wall: datetime, zone: ZoneInfo) -> tuple[float, float]:
+    """Equal, except that they rise for a time that repeats and fall for one that is skipped."""
+    return (
+        wall.replace(tzinfo=zone, fold=0).timestamp(),
+        wall.replace(tzinfo=zone, fold=1).timestamp(),
+    )
 
 
 def check_cron(text: str, now: float) -> str:
@@ -63,8 +95,6 @@ def check_cron(text: str, now: float) -> str:
         field = str(error).removeprefix("Bad ")
         values = f"{_VALUES[field]}, or * for any" if field in _VALUES else _FORM
         raise InvalidArgument(f"{what} has a bad {field} field: use {values}") from None
-    except (AssertionError, TypeError):  # cronsim's answer to a step after `#`, as in `1#2/3`
-        raise InvalidArgument(f"{what} cannot be read: {_FORM}") from None
     if first is None:
         raise InvalidArgument(f"{what} never comes due: check its days and months")
     return cron

@@ -11,20 +11,22 @@ from retoma_server.web.console.visit import Page, Tab, Visit
 
 
 async def show(visit: Visit) -> web.Response:
-    request = ListSchedulesRequest(page_token=visit.query.get("page"))
+    request = ListSchedulesRequest(page_token=visit.query.get("page", ""))
     page = await visit.call("ListSchedules", request)
     return visit.render("schedules.html", page=page, overlap_of=overlap_of)
 
 
 async def switch(method: str, done: str, visit: Visit) -> web.Response:
-    name = (await visit.form()).get("schedule")
+    name = (await visit.form()).get("schedule", "")
     await visit.call(method, ScheduleId(id=name))
     return visit.redirect(_back(visit), f"Schedule {name} was {done}")
 
 
 async def trigger(visit: Visit) -> web.Response:
     given = await visit.form()
-    request = TriggerScheduleRequest(id=given.get("schedule"), request_id=given.get("request"))
+    request = TriggerScheduleRequest(
+        id=given.get("schedule", ""), request_id=given.get("request", "")
+    )
     try:
         started = await visit.call("TriggerSchedule", request)
     except RunExists as error:
