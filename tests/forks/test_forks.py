@@ -189,16 +189,17 @@ async def test_a_detached_child_is_not_started_twice(env, wait, result):
 
 
 @workflow
-async def impatient() -> str:
+async def impatient(stock: bool) -> str:
     try:
-        async with deadline(60):
+        async with (asyncio.timeout if stock else deadline)(60):
             await listener()
-    except DeadlineExceeded:
+    except TimeoutError:
         return await do("fallback")
 
 
-async def test_a_step_that_was_given_up_is_not_started_again(env):
-    fork = await (await failed(env.client, impatient, at="fallback")).fork()
+@pytest.mark.parametrize("stock", [False, True])
+async def test_a_step_that_was_given_up_is_not_started_again(env, stock):
+    fork = await (await failed(env.client, impatient, stock, at="fallback")).fork()
     assert await fork.result() == "FALLBACK"
     assert len([run async for run in env.client.runs(workflow="listener")]) == 1
 

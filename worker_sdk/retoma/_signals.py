@@ -178,7 +178,7 @@ class Hook(Generic[T]):
             refusal = reused.failure if reused.HasField("failure") else None
         elif owner is not None:
             message = f"hook token {token!r} belongs to an open hook of run {owner!r}"
-            refusal = Failure(type="HookTaken", message=message, origin=other)
+            refusal = Failure(type="HookTaken", message=message, origin=other or "")
         self._step = instance.issue(
             KIND_HOOK, self._signal.name, None, self._options, seconds=expires, failure=refusal
         )
