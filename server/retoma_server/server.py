@@ -27,12 +27,15 @@ _DRAIN = 0.5
 @dataclass(frozen=True)
 class Settings:
     database_url: str = field(repr=False)
+    # The address that both ports bind to. Beyond loopback it needs --auth.
     host: str = "127.0.0.1"
-    # Zero picks a free port.
+    # For gRPC: workers and clients. Zero picks a free port.
     port: int = 7466
+    # For the console, the HTTP API, health and metrics. Zero picks a free port.
     http_port: int = 7467
     # A direct URL for LISTEN, when `database_url` leads through a transaction pooler.
     listen_url: str | None = field(default=None, repr=False)
+    # Hear from other servers by LISTEN. Without it they are polled, which is slower.
     listen: bool = True
     # Require a token of every caller. Health, readiness and metrics need none.
     auth: bool = False

@@ -42,6 +42,14 @@ def test_a_flag_beats_its_variable(monkeypatch):
     assert (settings.engine.limits.inbox_bytes, settings.engine.limits.labels) == (1572864, 32)
 
 
+def test_the_workers_cache_size_is_not_the_servers(monkeypatch):
+    monkeypatch.setenv("RETOMA_CACHE_SIZE", "5")
+    assert checked_settings(parsed("server")["flags"], "url") == Settings("url")
+    monkeypatch.setenv("RETOMA_SERVER_CACHE_SIZE", "7")
+    engine = checked_settings(parsed("server", "--lost-server-grace", "1m")["flags"], "url").engine
+    assert (engine.cache_size, engine.lost_server_grace) == (7, 60)
+
+
 def test_variables_fill_flags_and_nothing_else(monkeypatch):
     monkeypatch.setenv("RETOMA_PAYLOAD", "false")
     monkeypatch.setenv("RETOMA_JSON", "1")

@@ -19,7 +19,7 @@ START = 1000.0
 class Rig:
     """It is also the core's `World`: `worker` gets all work, and None means that nobody polls."""
 
-    lease, serving_since = 6.0, 0.0
+    lease, lost_server_grace, serving_since = 6.0, 30.0, 0.0
 
     def __init__(self, key=b"k" * 16, *, id="run", limits=None, commits=True):
         self._commits = commits

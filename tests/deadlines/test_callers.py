@@ -12,7 +12,6 @@ from retoma import DeadlineExceeded
 from retoma.v1.history_pb2 import REASON_DEADLINE, STATUS_TIMED_OUT, Payload
 from retoma.v1.run_service_pb2 import RunRequest, StartRequest
 from retoma.v1.run_service_pb2_grpc import RunServiceStub
-from retoma_server.core.limits import Limits
 from retoma_server.engine.config import Config
 from tests.deadlines import stage
 from tests.deadlines.stage import (
@@ -197,7 +196,7 @@ async def test_a_caller_keeps_its_run_through_a_crash_and_a_restart(cluster, pro
 
 
 async def test_only_a_caller_who_never_returns_from_a_lost_server_loses_its_run(cluster):
-    config = Config(lease=2, limits=Limits(lost_server_grace=2))
+    config = Config(lease=2, lost_server_grace=2)
     first, second = [await cluster.server(engine=config) for _ in range(2)]
     client = await cluster.connect(second)
     await cluster.worker(stage, client=client)

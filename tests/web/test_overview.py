@@ -6,13 +6,13 @@ import json
 import asyncpg
 import pytest
 
-from retoma import InvalidArgument, Signal, activity, condition, workflow
+from retoma import InvalidArgument, Rate, Signal, activity, condition, workflow
 from retoma.v1.history_pb2 import Empty
 from retoma.v1.run_service_pb2 import ApprovalsRequest
 from retoma_server.api import queues
 from retoma_server.api.caller import Caller
 from retoma_server.store.postgres.statements import STATEMENTS
-from tests.support.waiting import until, until_explained
+from tests.support.waiting import until, until_described, until_explained
 
 yes = Signal("yes", bool)
 note = Signal("note", str)
@@ -127,6 +127,25 @@ async def test_queues_count_backlog_up_to_a_bound_and_warn_where_nobody_polls(se
     assert [list(it.workflows) for it in found.workers] == [["renders"]]
     elsewhere = await served.main.api.call("Queues", Caller("def"), Empty())
     assert not elsewhere.lanes and not elsewhere.workers
+
+
+async def test_queues_count_activities_that_wait_at_a_limit(served):
+    @activity(limits=[Rate("daily", 1, per="1 day", key=lambda tenant: tenant)])
+    async def rationed(tenant: str) -> None:
+        pass
+
+    @workflow
+    async def greedy() -> None:
+        await asyncio.gather(rationed("a"), rationed("b"))
+        await asyncio.gather(*map(rationed, "aab"))
+
+    await served.worker(greedy, rationed)
+    run = await served.client.start(greedy)
+    await until_described(run, lambda it: len(it.pending) == 3)
+    found = await served.main.api.call("Queues", Caller(), Empty())
+    (lane,) = [it for it in found.lanes if it.kind == "activity"]
+    assert (lane.name, lane.backlog, lane.workers, lane.warning) == ("rationed", 3, 1, "")
+    assert 0 < lane.oldest <= found.now
 
 
 async def test_both_read_little_of_long_lanes(database_url):

@@ -37,6 +37,10 @@ class Queues:
             prefix = lanes.SEPARATOR.join((kind, caller.namespace, ""))
             for backlog in await store.backlogs(prefix, _MOST_LANES, MOST_COUNTED):
                 found[backlog.lane] = backlog
+        for home, waiting, oldest in await self._at_limits(caller.namespace):
+            _, others, since = found.get(home, Backlog(home, 0, 0.0))
+            since = min(since, oldest) if others else oldest
+            found[home] = Backlog(home, min(waiting + others, MOST_COUNTED), since)
         held = await store.holdings(workers, MOST_COUNTED)
 
         report = QueueReport(now=engine.clock.now())
@@ -71,3 +75,13 @@ class Queues:
                 )
             )
         return report
+
+    async def _at_limits(self, namespace: str) -> list[Backlog]:
+        """What waits at each gate, under the lane that it joins once it is let through."""
+        store, found = self._engine.store.overview, []
+        for kind in (lanes.ACTIVITY, lanes.INLINE):
+            prefix = lanes.SEPARATOR.join((lanes.GATE, kind, namespace, ""))
+            for gate, waiting, oldest in await store.backlogs(prefix, _MOST_LANES, MOST_COUNTED):
+                home = lanes.SEPARATOR.join(gate.split(lanes.SEPARATOR)[1:-1])
+                found.append(Backlog(home, waiting, oldest))
+        return found

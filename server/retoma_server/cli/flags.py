@@ -21,6 +21,8 @@ from retoma._sizes import byte_count
 T = TypeVar("T")
 
 _PREFIXES = {"limits": "max_"}
+# A worker has a `cache_size` in other units, and one variable must not set both.
+_RENAMED = {"cache_size": "server_cache_size"}
 _COMMENTED = re.compile(r"((?:^    # .*\n)+)    (\w+):", re.MULTILINE)
 
 
@@ -36,9 +38,13 @@ def settings_from(settings: type[T], flags: object, prefix: str = "", **given: A
     for name, hint, _ in _fields(settings):
         if is_dataclass(hint) and isinstance(hint, type):
             given[name] = settings_from(hint, flags, _PREFIXES.get(name, ""))
-        elif hasattr(flags, prefix + name):
-            given[name] = getattr(flags, prefix + name)
+        elif hasattr(flags, flag := _flag(prefix, name)):
+            given[name] = getattr(flags, flag)
     return settings(**given)
+
+
+def _flag(prefix: str, name: str) -> str:
+    return prefix + _RENAMED.get(name, name)
 
 
 def _fields(settings: Any) -> Iterator[tuple[str, Any, Field[Any]]]:
@@ -64,7 +70,7 @@ def _flags(settings: type, prefix: str, depth: int) -> Iterator[tuple[str, Any, 
                 options["show_default"] = describe
         elif int in kinds:
             options["converter"] = _size if name.endswith("bytes") else _count
-        yield prefix + name, Annotated[hint, Parameter(**options)], field(default=default)
+        yield _flag(prefix, name), Annotated[hint, Parameter(**options)], field(default=default)
 
 
 def _comments(settings: type) -> dict[str, str]:

@@ -75,7 +75,7 @@ class Detach(Command[None]):
 
 
 def lose(decision: Decision, item: Item) -> None:
-    grace = max(decision.state.abandon_after, decision.world.limits.lost_server_grace)
+    grace = max(decision.state.abandon_after, decision.world.lost_server_grace)
     _remove(decision, item, grace, "lost its server")
     if (waiting := decision.run.item(ABANDON)) is not None:
         waiting.claim = item.step
@@ -116,7 +116,7 @@ def _count_down(decision: Decision, grace: float, message: str, actor: str) -> N
 def abandon(decision: Decision, item: Item) -> None:
     # Time in which no server was there to come back to does not count.
     world = decision.world
-    due = world.serving_since + min(item.seconds, world.limits.lost_server_grace)
+    due = world.serving_since + min(item.seconds, world.lost_server_grace)
     if decision.state.attachments:
         decision.run.drop(ABANDON)
     elif decision.now < due:

@@ -15,8 +15,11 @@ T_co = TypeVar("T_co", covariant=True)
 class World(Protocol):
     limits: Limits
     lease: float
-    # Since when this server has been in unbroken contact with the database.
-    serving_since: float
+    lost_server_grace: float
+
+    @property
+    def serving_since(self) -> float:
+        """Since when this server has been in unbroken contact with the database."""
 
     def place(
         self,

@@ -29,5 +29,3 @@ class Limits:
     inbox_bytes: int = 256 * MIB
     # Levels of children below one run.
     tree_depth: int = 64
-    # A caller whose server was lost gets this many seconds of working service to come back in.
-    lost_server_grace: float = 30.0

@@ -13,7 +13,9 @@ class Config:
     turn_timeout: float = 10.0
     # A caller whose connection has answered no ping for this long has hung up.
     caller_silence: float = 20.0
-    # In units of about 2 KB: one for a run, and one more for each thing that it waits for.
+    # A caller whose server was lost gets this much working service to come back in.
+    lost_server_grace: float = 30.0
+    # Runs kept in memory, in units of about 2 KB: one for a run, and one for each thing it awaits.
     cache_size: int = 30_000
     # New work is refused while this many commands wait for a commit.
     max_backlog: int = 20_000

@@ -105,6 +105,7 @@ class Engine:
         self._outage = False
         # What the core asks of the world.
         self.limits, self.lease = config.limits, config.lease
+        self.lost_server_grace = config.lost_server_grace
         self.place, self.random = self.dispatcher.place, random.random
 
     async def start(self) -> None:

@@ -1077,7 +1077,7 @@ class Lane(_message.Message):
     build: _builtins.str
     """Set for the work of runs that are pinned to a build."""
     backlog: _builtins.int
-    """How much waits for a worker. Counting stops at 10,000, and then `more` is set."""
+    """How much waits for a worker or at a limit. Counting stops at 10,000, and then `more` is set."""
     more: _builtins.bool
     oldest: _builtins.float
     """Since when the oldest of it has waited."""
