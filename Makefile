@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 ARGS ?=
+PYTHONS ?= 3.11 3.12 3.13 3.14
 
 BIN := $(VENV)/bin
 UV := $(BIN)/uv
@@ -13,10 +14,10 @@ STUBS := .tools/stubs
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test lint format proto bench chaos constraints
+.PHONY: help setup demo test test-pythons lint format proto bench chaos constraints
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
 
 setup: $(READY) ## Install Retoma and the development tools into .venv
 
@@ -25,6 +26,13 @@ demo: $(READY) ## Run the refund agent, and kill its server and worker on the wa
 
 test: $(READY) ## Run the tests on a real Postgres (ARGS go to pytest)
 	$(BIN)/pytest $(ARGS)
+
+test-pythons: $(PYTHONS:%=.tools/python%-env/.ready) ## Replay the recordings and test the SDK on each supported Python
+	@set -e; for version in $(PYTHONS); do \
+		echo "Python $$version"; \
+		.tools/python$$version-env/bin/python -m pytest -q \
+			tests/histories tests/sdk tests/workflows/test_basics.py $(ARGS); \
+	done
 
 lint: $(READY) $(STUBS)/.ready ## Check style, types, import rules, protos and generated stubs
 	$(BIN)/ruff check .
@@ -60,6 +68,12 @@ $(UV):
 
 $(READY): pyproject.toml constraints.txt | $(UV)
 	$(UV) pip install --quiet --python $(BIN)/python -c constraints.txt -e '.[dev]'
+	@touch $@
+
+.tools/python%-env/.ready: pyproject.toml constraints.txt | $(READY)
+	python="$$($(BIN)/python -m tests.support.pythons $*)" && \
+		$(UV) venv --quiet --allow-existing --no-project --python "$$python" $(@D)
+	$(UV) pip install --quiet --python $(@D)/bin/python -c constraints.txt -e '.[dev]'
 	@touch $@
 
 # The oldest supported grpcio-tools has wheels up to Python 3.13; uv finds or fetches such a one.
