@@ -3,30 +3,33 @@
 -- would scan the full one. For the same reason joins say `= ANY (ARRAY[x])` or use LATERAL: given a
 -- plain `=`, the planner walks the whole index of a table that was empty when last analysed.
 
--- Commits a batch of decisions. Each group of arrays is a table of rows. A run whose version has
--- moved, or whose id is in use, is `lost`: none of its rows is written, and the others go ahead.
+-- The rows of a commit. Arrays of these cost the driver a fifth of what an array for each column does.
+CREATE TYPE retoma.new_run AS (
+    run bytea, version bigint, created_at float8, closed_at float8, status smallint, settled boolean,
+    namespace text, id text, workflow text, parent bytea, labels text, body bytea
+);
+CREATE TYPE retoma.changed_run AS (
+    run bytea, expected bigint, version bigint, closed_at float8, status smallint, settled boolean,
+    build text, body bytea
+);
+CREATE TYPE retoma.new_item AS (
+    run bytea, step bigint, claim bigint, since float8, due float8, lane text, worker text,
+    body bytea, input bytea
+);
+CREATE TYPE retoma.new_hook AS (run bytea, step bigint, namespace text, token text, ending text);
+CREATE TYPE retoma.new_receipt AS (run bytea, key text);
+CREATE TYPE retoma.run_number AS (run bytea, number bigint);
+CREATE TYPE retoma.run_row AS (run bytea, number bigint, body bytea);
+CREATE TYPE retoma.run_span AS (run bytea, after bigint, until bigint);
+
+-- Commits a batch of decisions. An array with no rows is null. A run whose version has moved, or
+-- whose id is in use, is `lost`: none of its rows is written, and the others go ahead.
 CREATE FUNCTION retoma.commit(
-    new_run bytea[], new_version bigint[], new_created float8[], new_closed float8[],
-    new_status smallint[], new_settled boolean[], new_namespace text[], new_id text[],
-    new_workflow text[], new_parent bytea[], new_labels text[], new_body bytea[],
-
-    old_run bytea[], old_expected bigint[], old_version bigint[], old_closed float8[],
-    old_status smallint[], old_settled boolean[], old_build text[], old_body bytea[],
-
-    read_run bytea[], read_expected bigint[],
-    record_run bytea[], record_number integer[], record_body bytea[],
-    dropped_run bytea[], dropped_step bigint[],
-
-    item_run bytea[], item_step bigint[], item_claim bigint[], item_since float8[],
-    item_due float8[], item_lane text[], item_worker text[], item_body bytea[], item_input bytea[],
-
-    consumed_run bytea[], consumed_after bigint[], consumed_until bigint[],
-    input_run bytea[], input_number bigint[], input_body bytea[],
-    message_run bytea[], message_number bigint[], message_body bytea[],
-    receipt_run bytea[], receipt_key text[],
-    hook_run bytea[], hook_step bigint[], hook_namespace text[], hook_token text[], hook_ending text[],
-    generation_run bytea[], generation_until integer[],
-    chunk_run bytea[], chunk_until bigint[], chunk_body bytea[],
+    new_runs retoma.new_run[], changed_runs retoma.changed_run[], read_runs retoma.run_number[],
+    new_records retoma.run_row[], dropped_items retoma.run_number[], new_items retoma.new_item[],
+    consumed retoma.run_span[], new_inputs retoma.run_row[], new_messages retoma.run_row[],
+    new_receipts retoma.new_receipt[], new_hooks retoma.new_hook[],
+    new_generations retoma.run_number[], new_chunks retoma.run_row[],
 
     OUT lost bytea[], OUT taken_run bytea[], OUT taken_token text[], OUT taken_by text[],
     OUT now float8
@@ -35,135 +38,119 @@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bit
 SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off
 AS $$
 DECLARE
-    written bytea[];
+    written bigint;
 BEGIN
     lost := '{}';
     now := retoma.now();
 
-    IF cardinality(hook_run) > 0 THEN
+    IF new_hooks IS NOT NULL THEN
         SELECT array_agg(h.run), array_agg(h.token), array_agg(coalesce(r.id, ''))
         INTO taken_run, taken_token, taken_by
-        FROM unnest(hook_run, hook_namespace, hook_token, hook_ending) h(run, namespace, token, ending)
+        FROM unnest(new_hooks) h
         JOIN retoma.hooks owner USING (namespace, token)
         LEFT JOIN retoma.runs r ON r.run = owner.run
         WHERE h.ending IS NULL AND owner.ending IS NULL AND owner.run <> h.run;
         lost := coalesce(taken_run, '{}');
     END IF;
 
-    -- The caller sorts these by run, and the nested loop locks them in that order.
-    IF cardinality(old_run) > 0 THEN
-        WITH updated AS (
-            UPDATE retoma.runs r
-            SET version = o.version, closed_at = o.closed, status = o.status, settled = o.settled,
-                build = o.build, body = o.body
-            FROM unnest(old_run, old_expected, old_version, old_closed, old_status, old_settled,
-                        old_build, old_body)
-                 o(run, expected, version, closed, status, settled, build, body)
-            WHERE r.run = o.run AND r.version = o.expected AND o.run <> ALL (lost)
-            RETURNING r.run
-        )
-        SELECT coalesce(array_agg(run), '{}') INTO written FROM updated;
-        IF cardinality(written) < cardinality(old_run) THEN
-            lost := lost || ARRAY(SELECT unnest(old_run) EXCEPT SELECT unnest(written));
+    -- The caller sorts these by run, and the nested loop locks them in that order. A version is
+    -- never reused, so a run that has the new one was written here.
+    IF changed_runs IS NOT NULL THEN
+        UPDATE retoma.runs r
+        SET version = c.version, closed_at = c.closed_at, status = c.status, settled = c.settled,
+            build = c.build, body = c.body
+        FROM unnest(changed_runs) c
+        WHERE r.run = c.run AND r.version = c.expected AND c.run <> ALL (lost);
+        GET DIAGNOSTICS written = ROW_COUNT;
+        IF written < cardinality(changed_runs) THEN
+            read_runs := read_runs
+                || ARRAY(SELECT (run, version)::retoma.run_number FROM unnest(changed_runs));
         END IF;
     END IF;
 
-    IF cardinality(new_run) > 0 THEN
-        WITH inserted AS (
-            INSERT INTO retoma.runs (run, version, created_at, closed_at, status, settled,
-                                     namespace, id, workflow, parent, labels, body)
-            SELECT * FROM unnest(new_run, new_version, new_created, new_closed, new_status,
-                                 new_settled, new_namespace, new_id, new_workflow, new_parent,
-                                 new_labels::jsonb[], new_body)
-            ON CONFLICT DO NOTHING
-            RETURNING run
-        )
-        SELECT coalesce(array_agg(run), '{}') INTO written FROM inserted;
-        IF cardinality(written) < cardinality(new_run) THEN
-            lost := lost || ARRAY(SELECT unnest(new_run) EXCEPT SELECT unnest(written));
+    IF new_runs IS NOT NULL THEN
+        INSERT INTO retoma.runs (run, version, created_at, closed_at, status, settled,
+                                 namespace, id, workflow, parent, labels, body)
+        SELECT run, version, created_at, closed_at, status, settled,
+               namespace, id, workflow, parent, labels::jsonb, body
+        FROM unnest(new_runs)
+        ON CONFLICT DO NOTHING;
+        GET DIAGNOSTICS written = ROW_COUNT;
+        IF written < cardinality(new_runs) THEN
+            read_runs := read_runs
+                || ARRAY(SELECT (run, version)::retoma.run_number FROM unnest(new_runs));
         END IF;
     END IF;
 
     -- A refusal or a duplicate writes nothing, but must not rest on a stale cache.
-    IF cardinality(read_run) > 0 THEN
+    IF read_runs IS NOT NULL THEN
         lost := lost || ARRAY(
-            SELECT c.run FROM unnest(read_run, read_expected) c(run, expected)
-            WHERE c.expected IS DISTINCT FROM (SELECT version FROM retoma.runs WHERE run = c.run)
+            SELECT c.run FROM unnest(read_runs) c
+            WHERE c.number IS DISTINCT FROM (SELECT version FROM retoma.runs WHERE run = c.run)
         );
     END IF;
 
-    IF cardinality(record_run) > 0 THEN
+    IF new_records IS NOT NULL THEN
         INSERT INTO retoma.history (run, number, body)
-        SELECT * FROM unnest(record_run, record_number, record_body) n(run)
-        WHERE n.run <> ALL (lost);
+        SELECT * FROM unnest(new_records) WHERE run <> ALL (lost);
     END IF;
 
-    IF cardinality(chunk_run) > 0 THEN
+    IF new_chunks IS NOT NULL THEN
         INSERT INTO retoma.chunks (run, until, body)
-        SELECT * FROM unnest(chunk_run, chunk_until, chunk_body) n(run) WHERE n.run <> ALL (lost);
+        SELECT * FROM unnest(new_chunks) WHERE run <> ALL (lost);
     END IF;
 
-    IF cardinality(dropped_run) > 0 THEN
-        DELETE FROM retoma.items i USING unnest(dropped_run, dropped_step) d(run, step)
-        WHERE i.run = ANY (ARRAY[d.run]) AND i.step = ANY (ARRAY[d.step]) AND d.run <> ALL (lost);
+    IF dropped_items IS NOT NULL THEN
+        DELETE FROM retoma.items i USING unnest(dropped_items) d
+        WHERE i.run = ANY (ARRAY[d.run]) AND i.step = ANY (ARRAY[d.number]) AND d.run <> ALL (lost);
     END IF;
 
-    IF cardinality(item_run) > 0 THEN
+    IF new_items IS NOT NULL THEN
         INSERT INTO retoma.items AS i (run, step, claim, since, due, lane, worker, body, input)
-        SELECT * FROM unnest(item_run, item_step, item_claim, item_since, item_due, item_lane,
-                             item_worker, item_body, item_input) n(run)
-        WHERE n.run <> ALL (lost)
+        SELECT * FROM unnest(new_items) WHERE run <> ALL (lost)
         ON CONFLICT (run, step) DO UPDATE
         SET claim = excluded.claim, since = excluded.since, due = excluded.due, reserved = NULL,
             lane = excluded.lane, worker = excluded.worker, body = excluded.body,
             input = coalesce(excluded.input, i.input);
     END IF;
 
-    IF cardinality(consumed_run) > 0 THEN
-        DELETE FROM retoma.inbox i
-        USING unnest(consumed_run, consumed_after, consumed_until) c(run, after, until)
+    IF consumed IS NOT NULL THEN
+        DELETE FROM retoma.inbox i USING unnest(consumed) c
         WHERE i.run = ANY (ARRAY[c.run]) AND i.number > c.after AND i.number <= c.until
           AND c.run <> ALL (lost);
     END IF;
 
-    IF cardinality(input_run) > 0 THEN
+    IF new_inputs IS NOT NULL THEN
         INSERT INTO retoma.inbox (run, number, body)
-        SELECT * FROM unnest(input_run, input_number, input_body) n(run) WHERE n.run <> ALL (lost);
+        SELECT * FROM unnest(new_inputs) WHERE run <> ALL (lost);
     END IF;
 
-    IF cardinality(message_run) > 0 THEN
+    IF new_messages IS NOT NULL THEN
         INSERT INTO retoma.outbox (run, number, body, sent_at)
-        SELECT *, now FROM unnest(message_run, message_number, message_body) n(run)
-        WHERE n.run <> ALL (lost);
+        SELECT *, now FROM unnest(new_messages) WHERE run <> ALL (lost);
     END IF;
 
-    IF cardinality(receipt_run) > 0 THEN
+    IF new_receipts IS NOT NULL THEN
         INSERT INTO retoma.receipts (run, key, at)
-        SELECT *, now FROM unnest(receipt_run, receipt_key) n(run) WHERE n.run <> ALL (lost);
+        SELECT *, now FROM unnest(new_receipts) WHERE run <> ALL (lost);
     END IF;
 
-    IF cardinality(hook_run) > 0 THEN
+    IF new_hooks IS NOT NULL THEN
         -- Two runs that race for a token both pass the check above. The second then breaks the
         -- primary key, and finds the token taken when it is retried alone.
-        DELETE FROM retoma.hooks owner
-        USING unnest(hook_run, hook_namespace, hook_token) h(run, namespace, token)
+        DELETE FROM retoma.hooks owner USING unnest(new_hooks) h
         WHERE (owner.namespace, owner.token) = (h.namespace, h.token)
           AND (owner.ending IS NOT NULL OR owner.run = h.run) AND h.run <> ALL (lost);
-        INSERT INTO retoma.hooks (run, step, namespace, token)
-        SELECT run, step, namespace, token
-        FROM unnest(hook_run, hook_step, hook_namespace, hook_token, hook_ending)
-             h(run, step, namespace, token, ending)
-        WHERE ending IS NULL AND run <> ALL (lost);
         INSERT INTO retoma.hooks (run, step, namespace, token, ending)
-        SELECT * FROM unnest(hook_run, hook_step, hook_namespace, hook_token, hook_ending)
-                      h(run, step, namespace, token, ending)
-        WHERE ending IS NOT NULL AND run <> ALL (lost)
+        SELECT * FROM unnest(new_hooks) WHERE ending IS NULL AND run <> ALL (lost);
+        INSERT INTO retoma.hooks (run, step, namespace, token, ending)
+        SELECT * FROM unnest(new_hooks) WHERE ending IS NOT NULL AND run <> ALL (lost)
         ON CONFLICT DO NOTHING;
     END IF;
 
-    IF cardinality(generation_run) > 0 THEN
+    IF new_generations IS NOT NULL THEN
         INSERT INTO retoma.generations (run, until, ended_at)
-        SELECT *, now FROM unnest(generation_run, generation_until) n(run) WHERE n.run <> ALL (lost);
+        SELECT *, now FROM unnest(new_generations) WHERE run <> ALL (lost);
     END IF;
 END
 $$;

@@ -47,6 +47,8 @@ def settle() -> None:
     """Start-up is over. What it made lives for good, so the collector need not scan it again."""
     gc.collect()
     gc.freeze()
+    # Most objects live for one commit, and a collection every 700 would find them still alive.
+    gc.set_threshold(20_000, 10, 10)
 
 
 async def forever() -> None:

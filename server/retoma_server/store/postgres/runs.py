@@ -22,8 +22,8 @@ from retoma_server.store.base import (
     Loaded,
     Queued,
 )
-from retoma_server.store.postgres.batch import columns_of
 from retoma_server.store.postgres.database import Database
+from retoma_server.store.rows import rows_of
 
 # A run's key is made a little before the run is. Searches by time widen the keys by this much.
 _KEY_LEAD = 3600.0
@@ -34,7 +34,8 @@ class PostgresRuns:
         self._fetch = database.fetch
 
     async def commit(self, runs: Sequence[Run], version: int) -> Committed:
-        rows = await self._fetch("commit", *columns_of(runs, version), urgent=True)
+        tables = [table or None for table in rows_of(runs, version)]
+        rows = await self._fetch("commit", *tables, urgent=True)
         lost, taken_run, taken_token, taken_by, now = rows[0]
         committed = Committed(now, set(lost))
         for key, token, owner in zip(
