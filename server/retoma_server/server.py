@@ -113,7 +113,7 @@ class Server:
         retention.enforce(engine, settings.retention)
 
         rpc = self._rpc = RpcServer(api)
-        self.port = await rpc.start(_join(settings.host, settings.port), tls and tls.rpc)
+        self.port = await rpc.start(_join(settings.host, settings.port), tls.rpc if tls else None)
         stack.push_async_callback(rpc.stop, _DRAIN)
         engine.tasks.every(
             settings.engine.pulse,
@@ -126,7 +126,9 @@ class Server:
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        site = web.TCPSite(runner, settings.host, settings.http_port, ssl_context=tls and tls.http)
+        site = web.TCPSite(
+            runner, settings.host, settings.http_port, ssl_context=tls.http if tls else None
+        )
         await site.start()
         self.http_port = runner.addresses[0][1]
 

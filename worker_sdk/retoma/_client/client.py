@@ -221,7 +221,9 @@ class Client:
 
     async def approvals(self, *, run_id: str | None = None) -> AsyncIterator[Approval]:
         """The open hooks and signal waits that this client may answer, oldest first."""
-        request = service.ApprovalsRequest(run_id=run_id and check_name(run_id, "the run's id"))
+        request = service.ApprovalsRequest(
+            run_id=check_name(run_id, "the run's id") if run_id else ""
+        )
         async for page in self._pages("Approvals", request):
             for asked in page.approvals:
                 yield approval_of(asked)
