@@ -4,18 +4,15 @@ import argparse
 import json
 import os
 import platform
-import shutil
 import signal
 import sys
-import tempfile
-from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 
 from . import report
-from .install import TOOLS, install
+from .install import LONG_RESULTS, RESULTS, install
 from .measuring import Stopwatch
-from .processes import BenchError, Processes
+from .passes import measure, plan
+from .processes import BenchError
 from .systems import SYSTEMS
 from .workloads import WORKLOADS
 
@@ -26,18 +23,24 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
     for flag, known, default in [
         ("--systems", SYSTEMS, "retoma,restate,dbos,temporal"),
-        ("--workloads", WORKLOADS, "A,B,C,D,E,F,streams"),
+        ("--workloads", WORKLOADS, ",".join(w.name for w in WORKLOADS.values() if not w.long)),
     ]:
         text = f"comma-separated, from {', '.join(known)} (default: {default})"
         parser.add_argument(flag, type=names_from(known), default=default, help=text)
-    parser.add_argument("--passes", type=int, help="default: 3, or 1 with --quick")
+    parser.add_argument("--passes", type=int, help="default: 3, or 1 with --quick, million or soak")
     parser.add_argument("--quick", action="store_true", help="tiny counts: a check, not a measure")
+    parser.add_argument("--soak-minutes", type=int, help="default: 10")
     parser.add_argument(
-        "--json", type=Path, default=TOOLS / "results.json", help="default: %(default)s"
+        "--json", type=Path, help=f"default: {RESULTS}, or {LONG_RESULTS.name} with million or soak"
     )
     arguments = parser.parse_args()
+    long = any(WORKLOADS[name].long for name in arguments.workloads)
+    if arguments.json is None:
+        arguments.json = LONG_RESULTS if long else RESULTS
     if arguments.passes is None:
-        arguments.passes = 1 if arguments.quick else 3
+        arguments.passes = 1 if arguments.quick or long else 3
+    if arguments.soak_minutes is not None and arguments.soak_minutes < 1:
+        parser.error("--soak-minutes must be at least 1")
     if arguments.passes < 1:
         parser.error("--passes must be at least 1")
     if arguments.json.is_dir():
@@ -55,34 +58,6 @@ def names_from(known):
     return parse
 
 
-def measure(name, workloads, quick):
-    """One pass of one system, started afresh. Its files are kept only if it fails."""
-    system = SYSTEMS[name]
-    workloads = [w for w in workloads if system.engine in WORKLOADS[w].counts]
-    outcome = {"figures": {}, "seconds": {}}
-    if not workloads:
-        return outcome
-    # Not /tmp, which is often memory, where a sync costs nothing.
-    directory = Path(tempfile.mkdtemp(prefix=f"retoma-bench-{name}-", dir="/var/tmp"))
-    directory.chmod(0o711)  # Started by root, Postgres runs as another user.
-    output = directory / "outcome.json"
-    try:
-        with ExitStack() as stack, Processes(directory) as processes:
-            target = asdict(system.start(stack, processes))
-            job = {"target": target, "workloads": workloads, "quick": quick, "output": str(output)}
-            driver = f"{__package__}.driver"
-            processes.start("client", system.python, "-m", driver, json.dumps(job))
-            processes.wait_for_exit("client", 90 + sum(WORKLOADS[w].timeout for w in workloads))
-    except BenchError as error:
-        outcome["error"] = f"{error}\nAll logs are in {directory}"
-    finally:
-        if output.exists():
-            outcome |= json.loads(output.read_text())
-        if "error" not in outcome:
-            shutil.rmtree(directory)
-    return outcome
-
-
 def stop_once(number, _frame):
     for other in STOP_SIGNALS:  # A second Ctrl-C must not cut the clean-up short.
         signal.signal(other, lambda *_: None)
@@ -96,16 +71,6 @@ def main():
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     pins = install({SYSTEMS[name].engine for name in arguments.systems})
 
-    # Systems take turns within each pass, so that a drift in the machine's speed meets them all.
-    passes = {name: [] for name in arguments.systems}
-    for number in range(1, arguments.passes + 1):
-        for name, outcomes in passes.items():
-            watch = Stopwatch()
-            outcomes.append(outcome := measure(name, arguments.workloads, arguments.quick))
-            state = f"FAILED: {outcome['error']}" if "error" in outcome else "verified"
-            print(f"Pass {number}, {name}, {watch.seconds:.0f} s: {state}", file=sys.stderr)
-
-    summary = report.summarise(passes)
     setup = {
         "quick": arguments.quick,
         "platform": platform.platform(),
@@ -113,7 +78,21 @@ def main():
         "python": platform.python_version(),
         "peers": pins,
     }
-    arguments.json.write_text(json.dumps(setup | summary | {"passes": passes}, indent=2) + "\n")
+
+    # Systems take turns within each pass, so that a drift in the machine's speed meets them all.
+    passes = {name: [] for name in arguments.systems}
+    for number in range(1, arguments.passes + 1):
+        for name, outcomes in passes.items():
+            watch = Stopwatch()
+            turns = plan(name, arguments.workloads, arguments.quick, arguments.soak_minutes)
+            outcomes.append(outcome := measure(name, turns, arguments.quick))
+            failures = [f"{what} FAILED: {why}" for what, why in outcome["errors"].items()]
+            state = "\n".join(failures) or "verified"
+            print(f"Pass {number}, {name}, {watch.seconds:.0f} s: {state}", file=sys.stderr)
+            summary = report.summarise(passes)
+            results = setup | summary | {"passes": passes}
+            arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+
     print(f"\n{report.table(summary)}\n")
     print(f"Medians of passes: {arguments.passes}. A ratio is that figure divided by Retoma's.")
     if "temporal" in passes:
@@ -121,7 +100,7 @@ def main():
     if arguments.quick:
         print("--quick only checks that everything works: these figures mean nothing.")
     print(f"Every pass is in {arguments.json}")
-    return any("error" in outcome for outcomes in passes.values() for outcome in outcomes)
+    return any(outcome["errors"] for outcomes in passes.values() for outcome in outcomes)
 
 
 if __name__ == "__main__":

@@ -20,13 +20,11 @@ async def drive(job):
     async with client.connect(target) as adapter:
         async with asyncio.timeout(60):  # Also waits for the worker to come up.
             await adapter.execute("three_steps", 0)
-        for name in job["workloads"]:
-            workload = WORKLOADS[name]
-            count = workload.quick_count if job["quick"] else workload.counts[target.engine]
+        for name, count, timeout in job["workloads"]:
             print(f"workload {name}, count {count}", flush=True)
-            watch = Stopwatch()
-            async with asyncio.timeout(workload.timeout):
-                outcome["figures"] |= await workload.run(Trial(adapter, target, count))
+            trial, watch = Trial(adapter, target, count, job["quick"]), Stopwatch()
+            async with asyncio.timeout(timeout):
+                outcome["figures"] |= await WORKLOADS[name].run(trial)
             outcome["seconds"][name] = round(watch.seconds, 2)
             await asyncio.to_thread(Path(job["output"]).write_text, json.dumps(outcome))
 

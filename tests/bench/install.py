@@ -26,6 +26,8 @@ _CPU = "arm64" if platform.machine() in ("arm64", "aarch64") else "x64"
 _RESTATE_PACKAGE = f"@restatedev/restate-server-{sys.platform}-{_CPU}"
 
 TOOLS = ROOT / ".tools" / "bench"
+RESULTS = TOOLS / "results.json"
+LONG_RESULTS = TOOLS / "long.json"
 PYTHON = TOOLS / "venv" / "bin" / "python"
 RESTATE = TOOLS / "restate" / "node_modules" / _RESTATE_PACKAGE / "bin" / "restate-server"
 TEMPORAL = TOOLS / "temporal" / "bin" / "temporal"

@@ -20,6 +20,7 @@ class Trial:
     adapter: Adapter
     target: Target
     count: int
+    quick: bool = False
 
     @property
     def warm_up(self):
@@ -33,19 +34,27 @@ class Workload:
     counts: dict[str, int]
     quick_count: int
     timeout: float
+    # It gets a system started for it alone, whose servers have these extra flags.
+    alone: bool
+    server_flags: tuple[str, ...]
+    # It takes minutes, so it runs only when named.
+    long: bool
+
+    def count(self, engine, quick):
+        return self.quick_count if quick else self.counts[engine]
 
 
 WORKLOADS: dict[str, Workload] = {}
 
 
-def workload(name, *, quick, timeout=120, **counts):
+def workload(name, *, quick, timeout=120, alone=False, server_flags=(), long=False, **counts):
     """Register a workload for the engines given a count, as in `retoma=1000`.
 
     It returns its figures by label, unit included, and fails after `timeout` seconds.
     """
 
     def register(run):
-        WORKLOADS[name] = Workload(name, run, counts, quick, timeout)
+        WORKLOADS[name] = Workload(name, run, counts, quick, timeout, alone, server_flags, long)
         return run
 
     return register

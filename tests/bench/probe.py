@@ -10,15 +10,15 @@ HANG_SECONDS = 120
 
 
 async def hang(leaf: str) -> None:
-    _tell(leaf, "started")
+    tell(leaf, "started")
     try:
         await asyncio.sleep(HANG_SECONDS)
     except asyncio.CancelledError:
-        _tell(leaf, "cancelled")
+        tell(leaf, "cancelled")
         raise
 
 
-def _tell(leaf, event):
+def tell(leaf, event):
     message = f"{leaf} {event} {time.time()}".encode()
     port = int(leaf.partition(":")[0])
     with socket.socket(type=socket.SOCK_DGRAM) as sender:

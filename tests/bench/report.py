@@ -42,8 +42,12 @@ def table(summary):
     )
 
 
+def rounded(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def _cell(value, ratio):
     if value is None:
         return "-"
-    text = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    text = rounded(value)
     return text if ratio is None else f"{text} ({ratio:.2f}x)"

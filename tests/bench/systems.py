@@ -59,14 +59,14 @@ async def _require_settings(url, settings):
         await connection.close()
 
 
-def retoma(stack, processes, servers=1, settings=None):
+def retoma(stack, processes, servers=1, settings=None, flags=()):
     url = stack.enter_context(postgres(processes.directory, settings or {}))
     program = Path(sys.executable).with_name("retoma")
     addresses = []
     for number in range(1, servers + 1):
         name, (port, http_port) = f"server{number}", free_ports(2)
         ports = ["--port", port, "--http-port", http_port]
-        processes.start(name, program, "server", "--database-url", url, *ports)
+        processes.start(name, program, "server", "--database-url", url, *ports, *flags)
         processes.wait_until(name, partial(http, http_port, "/readyz"))
         addresses.append(f"127.0.0.1:{port}")
     address = ",".join(addresses)

@@ -40,6 +40,11 @@ async def many_steps(steps: int) -> int:
     return number
 
 
+@workflow
+async def fan_out(width: int) -> list[int]:
+    return await asyncio.gather(*map(add_one, range(width)))
+
+
 @workflow(signals=[approve])
 async def approval(number: int) -> int:
     return await add_one(number + await approve.receive(timeout="2 days"))

@@ -2,10 +2,20 @@
 
 A workload for Retoma alone gives a count for `retoma` only. It finds the SDK's client at
 `trial.adapter.client`, and the database and process ids in `trial.target`. Its workflows go in
-`adapters/retoma_app.py`. Peers' clients load this package too: import Retoma inside functions.
+`adapters/retoma_app.py`, or in `adapters/retoma_extra_app.py` if it starts workers of its own.
+Peers' clients load this package too: import Retoma inside functions.
 """
 
 from ..measuring import WORKLOADS
-from . import compared, streams
+from . import compared, deadlines, footprint, lengths, million, soak, streams
 
-__all__ = ["WORKLOADS", "compared", "streams"]
+__all__ = [
+    "WORKLOADS",
+    "compared",
+    "deadlines",
+    "footprint",
+    "lengths",
+    "million",
+    "soak",
+    "streams",
+]

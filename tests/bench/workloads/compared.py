@@ -29,14 +29,14 @@ def spread(name, samples):
     }
 
 
-@workload("A", retoma=8000, restate=4000, dbos=1000, temporal=300, quick=40)
+@workload("A", retoma=100_000, restate=100_000, dbos=100_000, temporal=300, quick=40)
 async def throughput(trial):
-    """Three sequential steps, 200 runs in flight from one client."""
+    """Three sequential steps, 200 runs in flight from one client, begun for five seconds."""
     run = partial(three_steps, trial.adapter)
     await repeat(run, range(trial.warm_up), in_flight=200, seconds=2)
     size_before = await schema_bytes(trial.target) if trial.target.database_url else None
     watch = Stopwatch()
-    runs = len(await repeat(run, range(trial.count), in_flight=200, seconds=6))
+    runs = len(await repeat(run, range(trial.count), in_flight=200, seconds=5))
     figures = {"A runs/s": runs / watch.seconds}
     if size_before is not None:
         figures["A bytes/run"] = (await schema_bytes(trial.target) - size_before) / runs
