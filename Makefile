@@ -3,6 +3,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 ARGS ?=
+# Tests spend part of their time waiting, so three at once suit two cores. 0 runs them in order.
+JOBS ?= 3
 PYTHONS ?= 3.11 3.12 3.13 3.14
 
 BIN := $(VENV)/bin
@@ -17,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: help setup demo test test-pythons lint format proto bench chaos constraints
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
 
 setup: $(READY) ## Install Retoma and the development tools into .venv
 
@@ -25,7 +27,7 @@ demo: $(READY) ## Run the refund agent, and kill its server and worker on the wa
 	@$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(READY) ## Run the tests on a real Postgres (ARGS go to pytest)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadgroup $(ARGS)
 
 test-pythons: $(PYTHONS:%=.tools/python%-env/.ready) ## Replay the recordings and test the SDK on each supported Python
 	@set -e; for version in $(PYTHONS); do \

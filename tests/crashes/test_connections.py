@@ -7,7 +7,7 @@ import time
 import pytest
 
 import retoma
-from retoma import Client, Retry, Signal, activity, activity_info, heartbeat, workflow
+from retoma import Client, Retry, Signal, Worker, activity, activity_info, heartbeat, workflow
 from retoma_server.engine.config import Config
 from tests.support.proxy import LossyTransport, Proxy
 from tests.support.waiting import until, until_described, until_explained
@@ -148,12 +148,12 @@ async def test_a_client_gives_up_after_its_patience_and_says_what_to_do(served):
                 await client.start(waits)
 
 
-async def test_a_timer_is_not_early_on_a_worker_that_is_slow_to_read_its_first_delivery(served):
+async def test_a_timer_is_not_early_on_a_worker_that_is_slow_to_read_its_first_delivery(processes):
     renewed, marks = threading.Event(), []
 
     def stall(delivery):
         if delivery.activations and not marks:
-            renewed.wait(30)
+            assert renewed.wait(30)
             time.sleep(0.5)
             marks.append(time.time())
 
@@ -161,13 +161,14 @@ async def test_a_timer_is_not_early_on_a_worker_that_is_slow_to_read_its_first_d
     async def naps() -> None:
         await retoma.sleep(0.4)
 
-    client = await served.connect(served.main)
+    await processes.server()  # a process of its own, so that it renews while this loop is blocked
+    client = processes.client()
     lossy = LossyTransport.around(client)
     lossy.drop_reply("Renew", when=lambda _: renewed.set())
     lossy.drop_reply("Poll", when=stall)
-    run = await served.client.start(naps)
-    await served.worker(naps, client=client)
-    await run.result()
+    run = await client.start(naps)
+    async with Worker(client, naps):
+        await run.result()
     (fired,) = [event for event in await run.history() if event.kind == "timer_fired"]
     # What is left of the worker's lag is the time that a reply takes to travel.
     assert fired.at.timestamp() - marks[0] > 0.2

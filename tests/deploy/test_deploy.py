@@ -72,7 +72,7 @@ class Container:
 
 
 def new_ports():
-    return {port: str(free_port()) for port in ("7466", "7467", "7480")}
+    return {port: str(free_port()) for port in ("7466", "7467", "7468", "7480")}
 
 
 async def until_healthy(process, check):
@@ -145,10 +145,11 @@ async def test_the_compose_services_refund_an_order(image, processes, shared_pos
             await refund(processes.client(address))
 
     scrape = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yml").read_text())
-    [target] = scrape["scrape_configs"][0]["static_configs"][0]["targets"]
     async with httpx.AsyncClient(trust_env=False, timeout=30) as http:
-        where = f"http://127.0.0.1:{ports[target.removeprefix('server:')]}/metrics"
-        assert "retoma_" in (await http.get(where, headers={"Host": target})).text
+        for job in scrape["scrape_configs"]:
+            [target] = job["static_configs"][0]["targets"]
+            where = f"http://127.0.0.1:{ports[target.partition(':')[2]]}/metrics"
+            assert "retoma_" in (await http.get(where, headers={"Host": target})).text
     assert [await process.terminate() for process in reversed(running)] == [0, 0, 0]
 
 

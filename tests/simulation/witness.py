@@ -77,7 +77,7 @@ class Witness:
         )
         if state.closed_at:
             self.require(not row.items, "promise 5", f"{name} has ended, and still waits")
-            self._check_children(key)
+            self._check_children(key, now)
         elif 0 < state.cancel_stage < CANCEL_STAGE_SEEN:
             for item in (Item.FromString(item.body) for item in row.items.values()):
                 self.require(
@@ -97,7 +97,7 @@ class Witness:
             elif event.kind == KIND_RESULT:
                 self.digest.update(event.payload.json.encode())
 
-    def _check_children(self, parent):
+    def _check_children(self, parent, now):
         told = {Message.FromString(body).target for _, body in self.tables.outbox.values()}
         detached = {
             event.run_id
@@ -107,7 +107,9 @@ class Witness:
         }
         for key, child in self._states.items():
             if child.parent == parent and child.id not in detached:
-                stopping = child.closed_at or child.cancel_stage or key in told
+                # A stored deadline that has passed fires before anything else is decided.
+                expired = 0 < child.deadline <= now
+                stopping = child.closed_at or child.cancel_stage or expired or key in told
                 self.require(stopping, "promise 5", f"run {child.id} outlives its parent")
 
     def _check_slots(self):

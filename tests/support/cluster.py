@@ -40,7 +40,7 @@ class Cluster:
         return self
 
     async def __aexit__(self, *_):
-        # Workers first, so that they can say goodbye; then clients, so that no call delays a server.
+        # Workers first, to say goodbye; then clients, so that no call delays a server.
         order = {Server: 0, Client: 1, Worker: 2}
         async with AsyncExitStack() as stack:
             for thing in sorted(self._running, key=lambda thing: order[type(thing)]):

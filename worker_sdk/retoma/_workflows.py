@@ -133,7 +133,7 @@ class OtherRun:
         await self._send(history.KIND_SEND_CANCEL, "", None, preview=clip(reason, 2000))
 
     async def _send(
-        self, kind: history.Kind, name: str, data: list[bytes] | None, **fields: Any
+        self, kind: "history.Kind.ValueType", name: str, data: list[bytes] | None, **fields: Any
     ) -> None:
         instance = require_instance("a run's handle")
         step = instance.issue(kind, name, data, run_id=self.id, **fields)

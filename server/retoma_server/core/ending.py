@@ -23,7 +23,7 @@ from retoma_server.core import steps
 from retoma_server.core.decision import Decision
 
 
-def status_for(cancel: Failure) -> Status:
+def status_for(cancel: Failure) -> "Status.ValueType":
     if cancel.reason == REASON_TERMINATED:
         return STATUS_TERMINATED
     return STATUS_TIMED_OUT if cancel.reason == REASON_DEADLINE else STATUS_CANCELLED
@@ -31,7 +31,7 @@ def status_for(cancel: Failure) -> Status:
 
 def end(
     decision: Decision,
-    status: Status,
+    status: "Status.ValueType",
     *,
     result: Payload | None = None,
     failure: Failure | None = None,

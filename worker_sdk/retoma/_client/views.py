@@ -113,11 +113,11 @@ def approval_of(asked: service.Approval) -> Approval:
     )
 
 
-def status_of(number: history.Status) -> RunStatus:
+def status_of(number: "history.Status.ValueType") -> RunStatus:
     return RunStatus(history.Status.Name(number).removeprefix("STATUS_").lower())
 
 
-def kind_of(number: history.Kind) -> str:
+def kind_of(number: "history.Kind.ValueType") -> str:
     known = number in history.Kind.values()
     return history.Kind.Name(number).removeprefix("KIND_").lower() if known else f"kind_{number}"
 
