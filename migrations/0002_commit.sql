@@ -6,7 +6,7 @@
 -- The rows of a commit. Arrays of these cost the driver a fifth of what an array for each column does.
 CREATE TYPE retoma.new_run AS (
     run bytea, version bigint, created_at float8, closed_at float8, status smallint, settled boolean,
-    namespace text, id text, workflow text, parent bytea, labels text, body bytea
+    namespace text, id text, workflow text, parent bytea, labels text, body bytea, build text
 );
 CREATE TYPE retoma.changed_run AS (
     run bytea, expected bigint, version bigint, closed_at float8, status smallint, settled boolean,
@@ -70,10 +70,10 @@ BEGIN
 
     IF new_runs IS NOT NULL THEN
         INSERT INTO retoma.runs (run, version, created_at, closed_at, status, settled,
-                                 namespace, id, workflow, parent, labels, body)
+                                 namespace, id, workflow, parent, labels, body, build)
         SELECT run, version, created_at, closed_at, status, settled,
-               namespace, id, workflow, parent, labels::jsonb, body
-        FROM unnest(new_runs)
+               namespace, id, workflow, parent, labels::jsonb, body, build
+        FROM unnest(new_runs) WHERE run <> ALL (lost)
         ON CONFLICT DO NOTHING;
         GET DIAGNOSTICS written = ROW_COUNT;
         IF written < cardinality(new_runs) THEN

@@ -68,6 +68,11 @@ class Callers:
                     program, body, [], id=run_id, abandon_after=_ABANDON_AFTER
                 )
             return
+        if fate is None and dice.random() < 0.3:
+            # With no id, its first turn goes ahead of its first commit.
+            with suppress(RunFailed):
+                await self._client().execute(program, body, [], abandon_after=_ABANDON_AFTER)
+            return
         run = await self._client().start(program, body, [], id=run_id, **options)
         witness.require(witness.state_of(run_id), "promise 1", f"{run_id} is not stored")
         self._begin(self._signal(run_id))

@@ -31,7 +31,7 @@ async def test_a_sequential_step_is_one_round_trip_and_one_commit(served):
     changes = []
     served.main.engine.on_change.append(lambda run, _: changes.append(run.key))
     before = calls.copy()
-    assert await served.client.execute(count, 40) == 40
+    assert await served.client.execute(count, 40, id="counted") == 40
     # Beside the steps: the start, and the first turn.
     assert len(changes) == 40 + 2
     assert calls["Report"] - before["Report"] == 40 + 1

@@ -14,20 +14,20 @@ def payload_of(data: bytes) -> Payload:
 
 def body_of(payload: Payload) -> bytes:
     """As JSON text. Opaque bytes read as a parameter of type `bytes` does."""
-    if payload.HasField("data"):
+    if not (text := payload.json) and payload.HasField("data"):
         return codec_for(bytes).encode(payload.data, "an opaque payload")
-    return payload.json.encode()
+    return text.encode()
 
 
 def pack(arguments: Iterable[bytes]) -> bytes:
     packed = Arguments()
     for data in arguments:
-        packed.values.add(json=data)
+        packed.values.add().json = data  # type: ignore[assignment]
     return packed.SerializeToString()
 
 
 def unpack(packed: bytes) -> list[bytes]:
-    return [body_of(payload) for payload in Arguments.FromString(packed).values]
+    return [body_of(payload) for payload in Arguments.FromString(packed).values[:]]
 
 
 def schema_text(schema: Codec | dict[str, Any]) -> str:

@@ -76,8 +76,8 @@ class ReportChannel(Channel[Receipts]):
             key = report.run
             match report.WhichOneof("body"):
                 case "turn":
-                    command = ReportTurn(worker, report.id, turn := report.turn, large)
-                    ended = [TURN, *[event.step for event in turn.record.events if event.claim]]
+                    command = ReportTurn(worker, report.id, report.turn, large)
+                    ended = [TURN, *[event.step for event in command.listed if event.claim]]
                 case "outcome":
                     command, ended = ReportOutcome(report.outcome), [report.outcome.step]
                 case "emission":

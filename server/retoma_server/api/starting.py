@@ -45,8 +45,10 @@ class Starting:
         if not request.HasField("abandon_after"):
             create.abandon_after = 0.0
         attach = create.attach = waiting.attachment(engine, caller, request)
+        # Nobody else knows a generated id, and no run has it unless this call is a repeat.
+        patient = not request.id and not request.retries
         with waiting.present(engine, key, attach, rounded) as presence:
-            if await engine.apply(key, create, size=request.ByteSize()):
+            if await engine.apply(key, create, size=request.ByteSize(), patient=patient):
                 outcome = await waiting.outcome(engine, key, fresh=True)
                 presence.kept = False
                 return outcome

@@ -1,6 +1,7 @@
 """All methods by name. gRPC, HTTP and in-process callers come through here alike."""
 
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from typing import Any
 
 from retoma._errors import InvalidArgument, PermissionDenied
@@ -24,6 +25,11 @@ from retoma_server.api.steering import Steering
 from retoma_server.api.streaming import Streaming
 from retoma_server.api.workers import Workers
 from retoma_server.engine.engine import Engine
+
+
+@lru_cache(maxsize=256)
+def _anonymous(namespace: str) -> Caller:
+    return Caller(namespace=check_namespace(namespace or DEFAULT_NAMESPACE))
 
 
 class Api:
@@ -59,7 +65,7 @@ class Api:
     async def identify(self, token: str, namespace: str) -> Caller:
         """Who presents this token. Either argument may be empty."""
         if not self.authenticates:
-            return Caller(namespace=check_namespace(namespace or DEFAULT_NAMESPACE))
+            return _anonymous(namespace)
         caller = await self._authenticator.caller_of(token)
         if namespace and namespace != caller.namespace:
             raise PermissionDenied(

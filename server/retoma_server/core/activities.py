@@ -34,31 +34,31 @@ BLOCKED_PAUSE = 2.0
 
 def schedule(decision: Decision, command: Event, arguments: bytes | None) -> None:
     state = decision.state
-    item = stored.Item(step=command.step, name=command.name)
-    queue = "default"
-    if command.HasField("options"):
-        item.options.CopyFrom(command.options)
-        item.key = command.options.idempotency_key
-        queue = command.options.queue or queue
-    if not item.key:
-        item.key = steps.key_of(decision, command).hex()
+    item, step, name = stored.Item(), command.step, command.name
+    item.step, item.name = step, name
+    options = command.options if command.HasField("options") else None
+    queue, key = "default", ""
+    if options is not None:
+        item.options.CopyFrom(options)
+        queue, key = options.queue or queue, options.idempotency_key
+    item.key = key or steps.key_of(decision, command).hex()
     if command.kind == KIND_INLINE:
         item.kind, item.home = stored.ITEM_KIND_INLINE, lanes.of_code(lanes.INLINE, state)
     else:
-        item.kind, item.home = stored.ITEM_KIND_ACTIVITY, _lane(decision, queue, command.name)
-    if command.HasField("options") and command.options.limits:
+        item.kind, item.home = stored.ITEM_KIND_ACTIVITY, _lane(decision, queue, name)
+    if options is not None and options.limits:
         item.gate = gates.gate_of(item)
     deadline, expiry = steps.budget_of(decision, command)
     if expiry is not None:
         if deadline <= decision.now:
-            steps.fail(decision, command.step, expiry)
+            steps.fail(decision, step, expiry)
             return
         item.deadline = deadline
         item.expiry.CopyFrom(expiry)
     decision.run.put(item)
     if arguments is not None:
-        decision.run.set_input(command.step, arguments)
-    decision.offers.append(command.step)
+        decision.run.set_input(step, arguments)
+    decision.offers.append(step)
 
 
 def _lane(decision: Decision, queue: str, name: str) -> str:

@@ -42,7 +42,7 @@ class World(Protocol):
 
 
 class Decision:
-    __slots__ = ("followups", "mail", "now", "offers", "run", "state", "taken", "world")
+    __slots__ = ("ahead", "followups", "mail", "now", "offers", "run", "state", "taken", "world")
 
     def __init__(self, run: Run, world: World, now: float) -> None:
         self.run = run
@@ -55,6 +55,8 @@ class Decision:
         # Effects, which happen only after the commit.
         self.mail: list[tuple[str, Activation | Task | Stop]] = []
         self.followups: list[Command[object]] = []
+        # The exception: its mail, an activation, has gone already.
+        self.ahead = False
 
     def enqueue(self, event: Event, *, barrier: bool = False) -> None:
         """Accept an input. No riding result may overtake a barrier."""

@@ -40,16 +40,37 @@ def hand_out(decision: Decision) -> None:
 
 def activation(decision: Decision) -> Activation:
     state = decision.state
-    return Activation(
-        run=decision.run.key,
-        claim=state.claim,
-        turns=state.turns,
-        first_record=state.first_record,
-        records=state.records,
-        inputs=decision.run.inbox_page(),
-        start=decision.run.start,
-        taken=decision.taken,
-    )
+    run, mail = decision.run, Activation()
+    mail.run, mail.claim, mail.turns = run.key, state.claim, state.turns
+    mail.first_record, mail.records = state.first_record, state.records
+    if run.inbox:
+        mail.inputs.extend(run.inbox_page())
+    if run.start is not None:
+        mail.start.CopyFrom(run.start)
+    if decision.taken:
+        mail.taken.update(decision.taken)
+    return mail
+
+
+def ticket_turn(decision: Decision, ticket: int) -> tuple[str, Activation] | None:
+    """If the decision only asks for a turn, a worker may take that turn before the commit.
+
+    A turn has no effects, and counts only beside the item with its ticket, which is never reused.
+    """
+    run, changes = decision.run, decision.run.changes
+    if changes is None or len(decision.mail) != 1 or decision.followups:
+        return None
+    worker, mail = decision.mail[0]
+    if (
+        not isinstance(mail, Activation)
+        or (run.version and changes.records)
+        or changes.messages
+        or changes.hooks
+        or any(item.due or item.lane for item in changes.items.values())
+    ):
+        return None
+    run.items[TURN].ticket = mail.ticket = ticket
+    return worker, mail
 
 
 def release_turn(decision: Decision, *, keep_holder: bool = False) -> None:
@@ -94,13 +115,8 @@ def _give_turn(
     if worker != state.holder:
         state.claim = decision.new_claim()
         state.holder = worker
-    item.worker, item.claim, item.since, item.lane, item.due = (
-        worker,
-        state.claim,
-        decision.now,
-        "",
-        0,
-    )
+    item.worker, item.claim, item.since = worker, state.claim, decision.now
+    item.lane, item.due = "", 0
     run.put(item)
     if state.accepted > state.consumed and state.consumed + 1 not in run.inbox:
         decision.followups.append(Redeliver(worker, TURN))
@@ -110,12 +126,11 @@ def _give_turn(
 
 
 def _start_attempt(decision: Decision, item: Item, *, queued: bool = False) -> bool:
-    run = decision.run
-    if item.step not in run.inputs and item.kind != ITEM_KIND_INLINE:
+    run, step = decision.run, item.step
+    if step not in run.inputs and item.kind != ITEM_KIND_INLINE:
         return False
-    worker = decision.world.place(
-        item.home, run.key, item.step, prefer=decision.state.holder, queued=queued
-    )
+    holder = decision.state.holder
+    worker = decision.world.place(item.home, run.key, step, prefer=holder, queued=queued)
     if worker is None:
         return False
     item.worker, item.lane, item.since = worker, "", decision.now
@@ -140,17 +155,14 @@ def attempt_due(item: Item, timeout_at: float) -> float:
 
 def _task(decision: Decision, item: Item) -> Task:
     run, state = decision.run, decision.state
-    task = Task(
-        run=run.key,
-        step=item.step,
-        claim=item.claim,
-        name=item.name,
-        attempt=item.attempt,
-        idempotency_key=item.key,
-        run_id=state.id,
-        deadline=item.deadline,
-        trace=state.trace,
-    )
+    # Assigning fields costs half of what passing them to the constructor does.
+    task = Task()
+    task.run, task.step, task.claim, task.name = run.key, item.step, item.claim, item.name
+    task.attempt, task.idempotency_key, task.run_id = item.attempt, item.key, state.id
+    if deadline := item.deadline:
+        task.deadline = deadline
+    if trace := state.trace:
+        task.trace = trace
     if item.kind == ITEM_KIND_INLINE:
         task.inline.run, task.inline.turns = run.key, state.turns
         task.inline.first_record, task.inline.records = state.first_record, state.records

@@ -93,6 +93,7 @@ class Changes:
 class Run:
     __slots__ = (
         "_due",
+        "_partial",
         "absent",
         "changes",
         "due_known_until",
@@ -126,6 +127,8 @@ class Run:
         self.labels: dict[str, str] | None = None
         self.changes: Changes | None = None
         self._due: list[tuple[float, int]] = []
+        # Some of its items are not loaded.
+        self._partial = False
 
     @property
     def closed(self) -> bool:
@@ -158,29 +161,30 @@ class Run:
 
     def load_items(self, items: Iterable[Item], due_known_until: float) -> None:
         self.items = {item.step: item for item in items}
-        if len(self.items) < self.state.item_count:
+        self._partial = len(self.items) < self.state.item_count
+        if self._partial:
             self.due_known_until = due_known_until
         self._index_due()
 
     def item(self, step: int) -> Item | None:
         item = self.items.get(step)
-        if item is None and step > 0 and step not in self.absent and self._partial():
+        if item is None and step > 0 and step not in self.absent and self._partial:
             raise NotLoaded(Wanted(steps={step}))
         return item
 
     def all_items(self) -> list[Item]:
-        if self._partial():
+        if self._partial:
             raise NotLoaded(Wanted(whole=True))
         return [self.items[step] for step in sorted(self.items)]
 
     def lacks(self, wanted: Callable[[], Wanted]) -> bool:
         """Whether rows that a command is known to need are missing."""
-        if not self._partial() and len(self.receipts) == self.state.receipt_count:
+        if not self._partial and len(self.receipts) == self.state.receipt_count:
             return False
         rows = wanted()
         steps = {step for step in rows.steps if step > 0 and step not in self.items} - self.absent
         receipts = rows.receipts - self.receipts - self.unseen
-        return (self._partial() and (rows.whole or bool(steps))) or (
+        return (self._partial and (rows.whole or bool(steps))) or (
             bool(receipts) and len(self.receipts) < self.state.receipt_count
         )
 
@@ -195,7 +199,7 @@ class Run:
 
     def put(self, item: Item) -> None:
         """Store a new item, or the changes made to one."""
-        changes = self.change()
+        changes = self.changes or self.change()
         step = item.step
         if step not in self.items:
             self.state.item_count += 1
@@ -220,12 +224,12 @@ class Run:
             changes.added.remove(step)
         else:
             changes.dropped.add(step)
-        if self._partial():
+        if self._partial:
             self.absent.add(step)
 
     def pop_due(self, now: float) -> Item | None:
         """The earliest item that is due. Of two due together, the older comes first."""
-        if now > self.due_known_until and self._partial():
+        if now > self.due_known_until and self._partial:
             raise NotLoaded(Wanted())
         while self._due and self._due[0][0] <= now:
             due, step = heappop(self._due)
@@ -233,9 +237,6 @@ class Run:
             if item is not None and item.due == due:
                 return item
         return None
-
-    def _partial(self) -> bool:
-        return len(self.items) < self.state.item_count
 
     def _index_due(self) -> None:
         self._due = [(item.due, step) for step, item in self.items.items() if item.due]

@@ -52,9 +52,8 @@ def refusal(error: Exception) -> Failure:
 def budget_of(decision: Decision, command: Event) -> tuple[float, Failure | None]:
     """The deadline that a command inherits, or zero, and what running out is reported as."""
     state = decision.state
-    deadline, failure = state.deadline, state.expiry
-    if state.cleanup_until:
-        deadline = state.cleanup_until
+    deadline = state.cleanup_until or state.deadline
+    failure = state.expiry if deadline else None
     if command.scope:
         scope = decision.run.item(command.scope)
         # A scope that has fired is gone, and its length with it.
@@ -62,7 +61,7 @@ def budget_of(decision: Decision, command: Event) -> tuple[float, Failure | None
         if not deadline or due < deadline:
             what = f"deadline() scope at step {command.scope}"
             deadline, failure = due, expiry(what, seconds, state.id)
-    return (deadline, failure) if deadline else (0.0, None)
+    return deadline, failure
 
 
 def fail(decision: Decision, step: int, failure: Failure | None, attempt: int = 0) -> None:

@@ -1,7 +1,7 @@
 """Committing a turn: the inputs that a run's code consumed, and the commands that it issued."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from retoma._errors import LimitExceeded, RetomaError
 from retoma.v1 import history_pb2 as history
@@ -43,11 +43,14 @@ class ReportTurn(Command[bool]):
     large: bool = False
     # Hook tokens of this turn that a commit found other runs to own.
     taken: dict[str, str] | None = None
+    # The turn's events. Each walk over a message's own list would wrap them anew.
+    listed: list[Event] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.listed = self.turn.record.events[:]
 
     def note_taken(self, taken: dict[str, str]) -> None:
-        opened = [
-            e for e in self.turn.record.events if e.kind == history.KIND_HOOK and not e.inherited
-        ]
+        opened = [e for e in self.listed if e.kind == history.KIND_HOOK and not e.inherited]
         asked = {event.options.token for event in opened if not event.failure.type}
         self.taken = {token: owner for token, owner in taken.items() if token in asked} or None
         if self.taken:
@@ -55,7 +58,7 @@ class ReportTurn(Command[bool]):
             self.taken |= {e.options.token: e.failure.origin for e in opened if e.failure.origin}
 
     def wants(self) -> Wanted:
-        listed = self.turn.record.events
+        listed = self.listed
         return Wanted(
             steps={event.scope or event.step for event in listed if event.scope or event.claim}
             | {event.step for event in listed if event.kind == history.KIND_WITHDRAW},
@@ -64,11 +67,10 @@ class ReportTurn(Command[bool]):
 
     def apply(self, decision: Decision) -> bool:
         state, turn = decision.state, self.turn
-        record = turn.record
         if state.status >= history.STATUS_COMPLETED:
             return False
         holds = turn.claim == state.claim and self.worker == state.holder
-        if holds and self.report == state.report and record.turn == state.turns:
+        if holds and self.report == state.report and turn.record.turn == state.turns:
             return True  # a repeat, after a lost receipt
         if holds and not turn.HasField("blocked") and self._may_commit(decision):
             if (error := self._over_limit(decision)) is None:
@@ -76,7 +78,7 @@ class ReportTurn(Command[bool]):
                 return True
             _fail(decision, error)
             return False
-        for event in record.events:
+        for event in self.listed:
             if event.claim and (item := activities.running(decision, event.step, event.claim)):
                 activities.succeed(decision, item, event.payload)
         if holds and not decision.run.closed:
@@ -88,13 +90,15 @@ class ReportTurn(Command[bool]):
         return False
 
     def _may_commit(self, decision: Decision) -> bool:
-        state, record = decision.state, self.turn.record
-        if record.turn != state.turns + 1 or self.taken:
+        state = decision.state
+        if self.turn.record.turn != state.turns + 1 or self.taken:
+            return False
+        if (ticket := self.turn.ticket) and not has_ticket(decision, ticket):
             return False
         if self.large and oversize.in_results(self.turn, decision.world.limits.payload_bytes):
             return False
         consumed = state.consumed
-        for event in record.events:
+        for event in self.listed:
             if event.number:
                 consumed += 1
                 if event.number != consumed or consumed > state.accepted:
@@ -108,7 +112,7 @@ class ReportTurn(Command[bool]):
         return True
 
     def _over_limit(self, decision: Decision) -> RetomaError | None:
-        state, limits, listed = decision.state, decision.world.limits, self.turn.record.events
+        state, limits, listed = decision.state, decision.world.limits, self.listed
         if self.turn.chunks and (error := streams.over_limit(decision, self.turn.chunks)):
             return error
         if self.large and (big := oversize.in_commands(self.turn, state.id, limits.payload_bytes)):
@@ -152,9 +156,9 @@ class ReportTurn(Command[bool]):
         state.now = at = record.at
         if turn.chunks:
             streams.append(decision, streams.WORKFLOW, turn.chunks)
-        arguments = iter(turn.arguments)
+        arguments = iter(turn.arguments[:])
         last = None
-        for event in record.events:
+        for event in record.events[:]:
             kind = event.kind
             if kind < history.KIND_ACTIVITY:
                 _consume(decision, event, at)
@@ -171,6 +175,11 @@ class ReportTurn(Command[bool]):
             _finish(decision, turn, last, arguments)
         elif turn.HasField("waits"):
             _set_waits(decision, turn)
+
+
+def has_ticket(decision: Decision, ticket: int) -> bool:
+    item = decision.run.item(TURN)
+    return item is not None and item.ticket == ticket
 
 
 def _consume(decision: Decision, event: Event, at: float) -> None:

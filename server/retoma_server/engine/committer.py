@@ -12,9 +12,10 @@ from typing import Any, Protocol
 from retoma._clock import Clock
 from retoma._errors import RetomaError, RunNotFound, Unavailable
 from retoma.v1.storage_pb2 import Message, RunState
-from retoma.v1.worker_service_pb2 import Delivery
-from retoma_server.core.decide import decide
+from retoma.v1.worker_service_pb2 import Activation, Delivery
+from retoma_server.core.decide import Tick, decide
 from retoma_server.core.decision import Command, Decision, World
+from retoma_server.core.placement import ticket_turn
 from retoma_server.core.run import Changes, NotLoaded, Run, Wanted
 from retoma_server.core.starting import Create
 from retoma_server.core.turns import ReportTurn
@@ -29,6 +30,9 @@ _LOAD_RUNS = 250
 # A loaded run has all of its items that are due within this many seconds.
 _LOAD_AHEAD = 5.0
 _MOST_REJECTIONS = 3
+# How long a decision whose turn went ahead waits for that turn, to share a commit with it.
+_TURN_WAIT = 0.25
+_AHEAD_BYTES = 32 * 1024
 
 
 @dataclass(slots=True)
@@ -42,6 +46,8 @@ class Job:
     size: int = 0
     # Mail for this worker is put in this delivery, and does not wait for a poll.
     reply: tuple[str, Callable[[], Delivery]] | None = None
+    # Nobody needs to hear of its commit before the run's next turn, so that may go ahead.
+    patient: bool = False
     wanted: Wanted | None = None
     rejections: int = 0
 
@@ -62,6 +68,9 @@ class Effects(Protocol):
 
     def decided(self, job: Job, decision: Decision) -> None:
         """The decision is committed: send its mail."""
+
+    def send_ahead(self, worker: str, activation: Activation) -> bool:
+        """False if the worker does not poll this server."""
 
     def undone(self, decision: Decision) -> None:
         """The decision did not commit, or nobody knows whether it did."""
@@ -87,6 +96,8 @@ class Committer:
         self._to_load: dict[bytes, None] = {}
         self._loaded: dict[bytes, Run] = {}
         self._batch: dict[bytes, _Entry] = {}
+        # Decided and not committed. Each joins the batch with its run's next job.
+        self._ahead: dict[bytes, tuple[_Entry, asyncio.TimerHandle]] = {}
         # Never reused, by this server or another, so nothing can build on a failed commit.
         self._version = randbits(62) + 1
 
@@ -96,7 +107,7 @@ class Committer:
 
     @property
     def backlog(self) -> int:
-        return len(self._ready) + len(self._waiting) + len(self._batch)
+        return len(self._ready) + len(self._waiting) + len(self._batch) + len(self._ahead)
 
     def submit(self, job: Job) -> None:
         self._ready.append(job)
@@ -136,14 +147,31 @@ class Committer:
             except Exception as error:
                 self._effects.undone(decision)
                 self._start_over(batch.pop(job.key), job, error)
+            else:
+                if job.patient and len(entry.decided) == 1 and job.size < _AHEAD_BYTES:
+                    self._try_ahead(job, decision)
             count += 1
             size += job.size
+
+    def _try_ahead(self, job: Job, decision: Decision) -> None:
+        job.patient = False
+        self._version += 1
+        mail = ticket_turn(decision, self._version)
+        if mail is not None and self._effects.send_ahead(*mail):
+            decision.ahead = True
+            alarm = asyncio.get_running_loop().call_later(
+                _TURN_WAIT, self.submit, Job(job.key, Tick())
+            )
+            self._ahead[job.key] = self._batch.pop(job.key), alarm
 
     def _entry_for(self, job: Job) -> _Entry | None:
         key = job.key
         if key in self._waiting:
             self._waiting[key].append(job)
             return None
+        if key in self._ahead:
+            self._batch[key], alarm = self._ahead.pop(key)
+            alarm.cancel()
         entry = self._batch.get(key)
         run = entry.run if entry else self._loaded.pop(key, None) or self._cache.get(key)
         if run is None and isinstance(job.command, Create):
@@ -240,11 +268,14 @@ class Committer:
 
     def _retry(self, entry: _Entry, taken: dict[str, str] | None) -> None:
         jobs = self._undo(entry)
-        if not entry.run.version:
-            jobs.pop(0).finish(False)  # its id is in use
         for job in jobs if taken else ():
             if isinstance(job.command, ReportTurn):
                 job.command.note_taken(taken or {})
+        if not entry.run.version:
+            if taken:
+                self._ready.extendleft(reversed(jobs))
+                return
+            jobs.pop(0).finish(False)  # its id is in use
         self._reload(entry.run.key, jobs)
 
     def _act(self, entry: _Entry, version: int) -> None:
@@ -257,7 +288,7 @@ class Committer:
         else:
             self._cache.keep(run)
         for job, decision, result in entry.decided:
-            if decision.mail:
+            if decision.mail and not decision.ahead:
                 self._effects.decided(job, decision)
             for followup in decision.followups:
                 self.submit(Job(run.key, followup))

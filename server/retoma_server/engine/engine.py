@@ -158,10 +158,16 @@ class Engine:
     # What the API calls
 
     def apply(
-        self, key: bytes, command: Command[T], *, namespace: str = "", size: int = 0
+        self,
+        key: bytes,
+        command: Command[T],
+        *,
+        namespace: str = "",
+        size: int = 0,
+        patient: bool = False,
     ) -> "asyncio.Future[T]":
         """Resolves once the decision is committed. Cancelling the wait does not stop it."""
-        job = Job(key, command, namespace=namespace, size=size)
+        job = Job(key, command, namespace=namespace, size=size, patient=patient)
         return cast("asyncio.Future[T]", self.committer.apply(job))
 
     def check_staying(self) -> None:
@@ -282,7 +288,7 @@ class Engine:
     def decided(self, job: Job, decision: Decision) -> None:
         for worker, mail in decision.mail:
             session = self.dispatcher.sessions.get(worker)
-            if isinstance(mail, Stop) and session is not None:
+            if type(mail) is Stop and session is not None:
                 session.release(mail.run, mail.step)
                 self.dispatcher.room_freed()
             if job.reply is not None and job.reply[0] == worker:
@@ -297,6 +303,13 @@ class Engine:
                 self.hints.send(Hints(mail=[Mail(worker=worker, run=mail.run, stop=mail)]))
             else:
                 self.hints.send(Hints(mail=[Mail(worker=worker, run=mail.run, step=_step(mail))]))
+
+    def send_ahead(self, worker: str, activation: Activation) -> bool:
+        session = self.dispatcher.sessions.get(worker)
+        if session is None or not session.usable:
+            return False
+        session.post(activation)
+        return True
 
     def undone(self, decision: Decision) -> None:
         for worker, mail in decision.mail:

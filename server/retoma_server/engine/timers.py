@@ -44,8 +44,8 @@ class Timers:
     def changed(self, run: Run, changes: Changes) -> None:
         horizon = self._clock.now() + _HORIZON
         for step, item in changes.items.items():
-            if 0 < item.due < horizon:
-                self.wheel.add(run.key, step, item.due)
+            if 0 < (due := item.due) < horizon:
+                self.wheel.add(run.key, step, due)
             else:
                 self.wheel.remove(run.key, step)
         for step in changes.dropped:
@@ -81,4 +81,4 @@ class Timers:
 
     def _fire(self, runs: set[bytes]) -> None:
         for key in runs:
-            self._committer.submit(Job(key, _TICK))
+            self._committer.submit(Job(key, _TICK, patient=True))

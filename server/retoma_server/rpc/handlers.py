@@ -10,6 +10,7 @@ import grpc
 
 from retoma._failures import ERROR_TRAILER
 from retoma._methods import METHODS, NAMESPACE_HEADER, Method
+from retoma._yielding import after_the_work
 from retoma_server.api.caller import Caller
 from retoma_server.api.channels import Channel, as_refusal
 from retoma_server.api.statuses import grpc_code
@@ -73,6 +74,7 @@ async def _duplex(api: Api, method: Method, _: Any, context: Context) -> Any:
             while (message := await context.read()) is not grpc.aio.EOF:
                 # Asked anew for each message, so that revoking a token ends its open streams.
                 channel.take(await api.identify(*credentials), message)
+                await after_the_work()
         finally:
             writer.cancel()
             channel.close()

@@ -57,18 +57,8 @@ def rows_of(runs: Sequence[Run], version: int) -> Rows:
         else:
             names = state.namespace, state.id, state.workflow
             labels = json.dumps(run.labels) if run.labels else None
-            new.append(
-                (
-                    key,
-                    version,
-                    state.created_at,
-                    *status,
-                    *names,
-                    state.parent or None,
-                    labels,
-                    body,
-                )
-            )
+            rest = state.parent or None, labels, body, state.build or None
+            new.append((key, version, state.created_at, *status, *names, *rest))
         for number, record in enumerate(changes.records, state.records - len(changes.records)):
             records.append((key, number, record.SerializeToString()))
         for step in changes.dropped:

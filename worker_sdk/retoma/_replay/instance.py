@@ -76,8 +76,9 @@ class Instance:
         self._random: Random | None = None
         self._waits: list[Waiting] = []
         self._warned: set[str] = set()
-        self.reused = {event.step: event for event in start.fork.reused if event.step}
-        self._inheritance = Inheritance(self) if start.fork.step else None
+        forked = start.HasField("fork")
+        self.reused = {e.step: e for e in start.fork.reused if e.step} if forked else {}
+        self._inheritance = Inheritance(self) if forked and start.fork.step else None
         # Exactly one of these is set while the code runs, unless it answers a query.
         self._turn: Turn | None = None
         self._script: Script | None = None
@@ -130,7 +131,8 @@ class Instance:
         finally:
             self._turn, self.taken = None, {}
         if self.ended:
-            turn.unread.extend(self.mailbox.unread())
+            if unread := self.mailbox.unread():
+                turn.unread.extend(unread)
         elif (waits := self._current_waits()) != self._waits:
             self._waits = waits
             turn.waits.SetInParent()
@@ -143,7 +145,7 @@ class Instance:
         if not record.turn:
             return
         self._begin_turn(record.at)
-        events = list(record.events)
+        events = record.events[:]
         script = self._script = Script(events, strict, self._warned)
         try:
             fed = None
@@ -280,7 +282,7 @@ class Instance:
 
     async def _run(self) -> bytes:
         signature = self.workflow._signature
-        args, kwargs = signature.decode_args([body_of(payload) for payload in self.start.args])
+        args, kwargs = signature.decode_args([body_of(payload) for payload in self.start.args[:]])
         value = await self.workflow.fn(*args, **kwargs)
         return b"null" if self.cancelled else signature.result.encode(value, self.workflow._result)
 
@@ -334,9 +336,10 @@ class Instance:
             self._transcribe(kind, name, joined if arguments else None, fields)
         if (turn := self._turn) is None:
             return step
-        event = turn.record.events.add(
-            kind=kind, step=step, name=name, digest=digest, options=options, **fields
-        )
+        event = turn.record.events.add(**fields)
+        event.kind, event.step, event.name, event.digest = kind, step, name, digest
+        if options is not None:
+            event.options.CopyFrom(options)
         if occurrence:
             event.occurrence = occurrence
         if joined:

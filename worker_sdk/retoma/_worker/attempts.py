@@ -211,7 +211,8 @@ class Attempts:
                 self._failed(attempt, error)
             return
         if self._end(attempt, "succeeded"):
-            event = Event(kind=KIND_RESULT, step=task.step, claim=task.claim)
+            event = Event()
+            event.kind, event.step, event.claim = KIND_RESULT, task.step, task.claim
             event.payload.json = result  # type: ignore[assignment]
             finished = event, partial(self._release, attempt.key)
             if attempt.outlet is None:

@@ -9,6 +9,7 @@ from time import monotonic
 from retoma._client.connection import Backoff
 from retoma._errors import Unavailable
 from retoma._transport import Duplex, Transport
+from retoma._yielding import after_the_work
 from retoma.v1.worker_service_pb2 import Delivery, Report, Reports
 
 _MESSAGE_BYTES = 16 * 1024 * 1024
@@ -73,15 +74,15 @@ class Reporter:
     async def _write(self, duplex: Duplex) -> None:
         while True:
             await self._ready.wait()
-            message, size = Reports(worker=self._worker), 0
+            reports, size = [], 0
             while self._unsent and size < _MESSAGE_BYTES:
                 if (entry := self._open.get(self._unsent.popleft())) is not None:
-                    message.reports.append(entry[0])
+                    reports.append(entry[0])
                     size += entry[0].ByteSize()
             if not self._unsent:
                 self._ready.clear()
-            if size:
-                await duplex.write(message)
+            if reports:
+                await duplex.write(Reports(worker=self._worker, reports=reports))
 
     async def _read(self, duplex: Duplex) -> None:
         while True:
@@ -89,11 +90,12 @@ class Reporter:
             self._heard_at = monotonic()
             asked_at = 0.0
             for accepted, numbers in ((True, receipts.accepted), (False, receipts.refused)):
-                for number in numbers:
+                for number in numbers[:]:
                     if (entry := self._open.pop(number, None)) is not None:
                         _, done, asked_at = entry
                         if done is not None:
                             done(accepted)
-            for number in receipts.retry:
+            for number in receipts.retry[:]:
                 asyncio.get_running_loop().call_later(_RETRY_PAUSE, self._queue, number)
             self._deliver(receipts.delivery, asked_at)
+            await after_the_work()

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import structlog
@@ -25,6 +26,8 @@ from retoma.v1.worker_service_pb2 import Activation, Report
 _log = structlog.get_logger("retoma.worker")
 
 _RIDING_BYTES = 16 * 1024 * 1024
+# So many turns are reported before the next are taken, so that the server works meanwhile.
+_TURNS_AT_ONCE = 64
 
 # A finished attempt's result, and what to call once the server has answered for it.
 Result = tuple[Event, Done]
@@ -125,8 +128,11 @@ class Runs:
         self._stirred[slot.key] = slot
 
     def _advance_all(self) -> None:
-        stirred, self._stirred = self._stirred, {}
-        for slot in stirred.values():
+        stirred = self._stirred
+        slots = [stirred.pop(key) for key in list(islice(stirred, _TURNS_AT_ONCE))]
+        if stirred:
+            asyncio.get_running_loop().call_soon(self._advance_all)
+        for slot in slots:
             if not slot.busy:
                 self._advance(slot)
         while len(self._idle) > self._cache_size:
@@ -147,7 +153,8 @@ class Runs:
                 inputs = [event for event in activation.inputs if event.number > instance.consumed]
                 instance.taken = dict(activation.taken) if activation.taken else {}
             if inputs or slot.results or not instance.turns:
-                self._take_turn(slot, instance, inputs)
+                ticket = activation.ticket if activation is not None else 0
+                self._take_turn(slot, instance, inputs, ticket)
             elif not slot.users:
                 self._idle[slot.key] = slot
         except (WorkflowFault, Exception) as fault:
@@ -191,10 +198,12 @@ class Runs:
         slot.busy = slot.answering = False
         self._stir(slot)
 
-    def _take_turn(self, slot: _Slot, instance: Instance, inputs: list[Event]) -> None:
-        report = Report(run=slot.key)
+    def _take_turn(self, slot: _Slot, instance: Instance, inputs: list[Event], ticket: int) -> None:
+        report = Report()
         turn = report.turn
-        turn.claim = slot.claim
+        report.run, turn.claim = slot.key, slot.claim
+        if ticket:
+            turn.ticket = ticket
         if not instance.turns:
             if instance.workflow._pinned:
                 turn.build = self._build
@@ -204,10 +213,9 @@ class Runs:
         count = len(slot.results) if len(slot.results) < 2 else _fitting(slot.results)
         riding = slot.results[:count]
         slot.answering = bool(inputs) or not instance.turns
-        if not slot.answering and not any(event.step in instance.pending for event, _ in riding):
-            unused = [event for event, _ in riding]
-        else:
-            unused = instance.take_turn(turn, self._clock.now(), inputs, [e for e, _ in riding])
+        unused = [event for event, _ in riding]
+        if slot.answering or not instance.pending.keys().isdisjoint([e.step for e in unused]):
+            unused = instance.take_turn(turn, self._clock.now(), inputs, unused)
             check_repeatable(instance)
         del slot.results[:count]
         if unused:

@@ -21,6 +21,7 @@ from retoma._worker.registry import Registry
 from retoma._worker.replaying import Replayer
 from retoma._worker.reporter import Reporter
 from retoma._worker.runs import Runs
+from retoma._yielding import after_the_work
 from retoma.v1.worker_service_pb2 import (
     Delivery,
     Held,
@@ -148,6 +149,7 @@ class Shift:
             else:
                 backoff = None
                 self._deliver(delivery, asked_at)
+                await after_the_work()
 
     def _held(self) -> list[Held]:
         return self.attempts.held() + [Held(run=key) for key in self.runs.answering()]
@@ -164,13 +166,14 @@ class Shift:
             self.over.set_result(None)
             return
         self._clock.observe(delivery.now, asked_at)
-        for stop in delivery.stops:
+        # Slices, because protobuf ends a walk over its own list by raising an exception.
+        for stop in delivery.stops[:]:
             self.attempts.stop(stop)
-        for task in delivery.tasks:
+        for task in delivery.tasks[:]:
             self.attempts.accept(task)
-        for activation in delivery.activations:
+        for activation in delivery.activations[:]:
             self.runs.activate(activation)
-        for question in delivery.questions:
+        for question in delivery.questions[:]:
             self._spawn(self._answer(question))
 
     async def _answer(self, question: Question) -> None:

@@ -279,6 +279,7 @@ class Item(_message.Message):
     GATE_FIELD_NUMBER: _builtins.int
     EMITTED_FIELD_NUMBER: _builtins.int
     STREAMS_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     kind: Global___ItemKind.ValueType
     name: _builtins.str
@@ -303,6 +304,8 @@ class Item(_message.Message):
     """The lane in which it first waits for its limits, if it has any."""
     emitted: _builtins.int
     """How many chunks the running attempt has emitted, and to which streams."""
+    ticket: _builtins.int
+    """Of a turn whose activation was sent ahead of its commit."""
     @_builtins.property
     def options(self) -> _history_pb2.Options: ...
     @_builtins.property
@@ -342,10 +345,11 @@ class Item(_message.Message):
         gate: _builtins.str = ...,
         emitted: _builtins.int = ...,
         streams: _abc.Iterable[_builtins.str] | None = ...,
+        ticket: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expiry", b"expiry", "last_failure", b"last_failure", "options", b"options", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "child", b"child", "claim", b"claim", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "expiry", b"expiry", "gate", b"gate", "home", b"home", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "name", b"name", "options", b"options", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "step", b"step", "stopping", b"stopping", "streams", b"streams", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "child", b"child", "claim", b"claim", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "expiry", b"expiry", "gate", b"gate", "home", b"home", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "name", b"name", "options", b"options", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "step", b"step", "stopping", b"stopping", "streams", b"streams", "ticket", b"ticket", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

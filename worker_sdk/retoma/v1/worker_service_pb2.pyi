@@ -311,12 +311,15 @@ class Activation(_message.Message):
     INPUTS_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     TAKEN_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
     claim: _builtins.int
     turns: _builtins.int
     """How many turns are committed, in the records from `first_record` up to `records`."""
     first_record: _builtins.int
     records: _builtins.int
+    ticket: _builtins.int
+    """Set if this was sent before the start or the timers in it were committed. The turn repeats it."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Event]:
         """The head of the inbox."""
@@ -340,10 +343,11 @@ class Activation(_message.Message):
         inputs: _abc.Iterable[_history_pb2.Event] | None = ...,
         start: _history_pb2.Start | None = ...,
         taken: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        ticket: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "first_record", b"first_record", "inputs", b"inputs", "records", b"records", "run", b"run", "start", b"start", "taken", b"taken", "turns", b"turns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "first_record", b"first_record", "inputs", b"inputs", "records", b"records", "run", b"run", "start", b"start", "taken", b"taken", "ticket", b"ticket", "turns", b"turns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -533,11 +537,14 @@ class Turn(_message.Message):
     UNREAD_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     claim: _builtins.int
     build: _builtins.str
     """Set on the first turn of a pinned workflow."""
     trace: _builtins.str
     """On a first turn, the W3C `traceparent` of the run's own span."""
+    ticket: _builtins.int
+    """The activation's. The turn counts only if the decision that gave this ticket does."""
     @_builtins.property
     def record(self) -> _history_pb2.Record:
         """An input from the inbox has only its kind and number. A result with a claim instead of a
@@ -576,10 +583,11 @@ class Turn(_message.Message):
         unread: _abc.Iterable[_history_pb2.Event] | None = ...,
         chunks: _abc.Iterable[_history_pb2.Chunk] | None = ...,
         trace: _builtins.str = ...,
+        ticket: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "record", b"record", "waits", b"waits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "blocked", b"blocked", "build", b"build", "chunks", b"chunks", "claim", b"claim", "record", b"record", "trace", b"trace", "unread", b"unread", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "blocked", b"blocked", "build", b"build", "chunks", b"chunks", "claim", b"claim", "record", b"record", "ticket", b"ticket", "trace", b"trace", "unread", b"unread", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -83,10 +83,10 @@ class Tables:
             if key not in lost:
                 run = self.runs[key]
                 run.version, run.closed_at, run.status, run.settled, run.build, run.body = columns
-        for key, *columns, labels, body in rows.new:
-            columns += [json.loads(labels or "{}"), body]
+        for key, *columns, labels, body, build in rows.new:
+            columns += [json.loads(labels or "{}"), body, build]
             run = RunRow(*columns)
-            if key in self.runs or (run.namespace, run.id) in self.ids:
+            if key in lost or key in self.runs or (run.namespace, run.id) in self.ids:
                 lost.add(key)
             else:
                 self.runs[key], self.ids[run.namespace, run.id] = run, key
