@@ -17,8 +17,8 @@ from retoma_server.core.activities import ReportChunks, ReportOutcome
 from retoma_server.core.decision import Command
 from retoma_server.core.run import TURN
 from retoma_server.core.turns import ReportTurn
-from retoma_server.engine.committer import Job
 from retoma_server.engine.engine import Engine
+from retoma_server.engine.jobs import Job
 from retoma_server.engine.tasks import log
 
 M = TypeVar("M")

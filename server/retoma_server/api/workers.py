@@ -22,8 +22,8 @@ from retoma_server.core.decision import Command
 from retoma_server.core.leases import TakeBack
 from retoma_server.core.placement import Redeliver, Unblock
 from retoma_server.core.run import TURN
-from retoma_server.engine.committer import Job
 from retoma_server.engine.engine import Engine
+from retoma_server.engine.jobs import Job
 from retoma_server.engine.sessions import Session
 
 _LONG_POLL = 20.0

@@ -2,33 +2,30 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import islice
 from secrets import randbits
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 from retoma._clock import Clock
 from retoma._errors import RetomaError, RunNotFound, Unavailable
-from retoma.v1.storage_pb2 import Message, RunState
-from retoma.v1.worker_service_pb2 import Activation, Delivery
+from retoma.v1.storage_pb2 import RunState
 from retoma_server.core.decide import Tick, decide
-from retoma_server.core.decision import Command, Decision, World
+from retoma_server.core.decision import Decision, World
 from retoma_server.core.placement import ticket_turn
-from retoma_server.core.run import Changes, NotLoaded, Run, Wanted
+from retoma_server.core.run import NotLoaded, Run
 from retoma_server.core.starting import Create
 from retoma_server.core.turns import ReportTurn
 from retoma_server.engine.cache import RunCache
+from retoma_server.engine.effects import Effects
+from retoma_server.engine.jobs import Job, fail
+from retoma_server.engine.loader import Loader
 from retoma_server.engine.tasks import Tasks, log
 from retoma_server.store.base import Rejected, RunStore
 
 _SMALL_BATCH = 48
 _BATCH_JOBS = 1000
 _BATCH_BYTES = 32 * 1024 * 1024
-_LOAD_RUNS = 250
-# A loaded run has all of its items that are due within this many seconds.
-_LOAD_AHEAD = 5.0
 _MOST_REJECTIONS = 3
 # How long a decision whose turn went ahead waits for that turn, to share a commit with it.
 _TURN_WAIT = 0.25
@@ -36,49 +33,9 @@ _AHEAD_BYTES = 32 * 1024
 
 
 @dataclass(slots=True)
-class Job:
-    key: bytes
-    command: Command[Any]
-    # Called after the commit, with the command's result or with an exception.
-    done: Callable[[Any], None] | None = None
-    # If set, a run of another namespace is not found.
-    namespace: str = ""
-    size: int = 0
-    # Mail for this worker is put in this delivery, and does not wait for a poll.
-    reply: tuple[str, Callable[[], Delivery]] | None = None
-    # Nobody needs to hear of its commit before the run's next turn, so that may go ahead.
-    patient: bool = False
-    wanted: Wanted | None = None
-    rejections: int = 0
-
-    def finish(self, result: object) -> None:
-        if self.done is not None:
-            self.done(result)
-
-
-@dataclass(slots=True)
 class _Entry:
     run: Run
     decided: list[tuple[Job, Decision, object]] = field(default_factory=list)
-
-
-class Effects(Protocol):
-    def changed(self, run: Run, changes: Changes) -> None:
-        """The changes are committed."""
-
-    def decided(self, job: Job, decision: Decision) -> None:
-        """The decision is committed: send its mail."""
-
-    def send_ahead(self, worker: str, activation: Activation) -> bool:
-        """False if the worker does not poll this server."""
-
-    def undone(self, decision: Decision) -> None:
-        """The decision did not commit, or nobody knows whether it did."""
-
-    def found(self, key: bytes, messages: list[tuple[int, Message]]) -> None:
-        """A loaded run has undelivered messages, which must go before any that it sends now."""
-
-    def committed(self, decisions: int, seconds: float, conflicts: int) -> None: ...
 
 
 class Committer:
@@ -91,11 +48,8 @@ class Committer:
         self._world = world
         self._effects = effects
         self._ready: deque[Job] = deque()
-        # Jobs of runs that must be loaded first, in their order of arrival.
-        self._waiting: dict[bytes, list[Job]] = {}
-        self._to_load: dict[bytes, None] = {}
-        self._loaded: dict[bytes, Run] = {}
         self._batch: dict[bytes, _Entry] = {}
+        self._loader = Loader(store, clock, effects, self._batch, self._resume)
         # Decided and not committed. Each joins the batch with its run's next job.
         self._ahead: dict[bytes, tuple[_Entry, asyncio.TimerHandle]] = {}
         # Never reused, by this server or another, so nothing can build on a failed commit.
@@ -103,11 +57,11 @@ class Committer:
 
     def start(self, tasks: Tasks) -> None:
         self._commit_soon = tasks.when(self._commit_all)
-        self._load_soon = tasks.when(self._load_all)
+        self._loader.start(tasks)
 
     @property
     def backlog(self) -> int:
-        return len(self._ready) + len(self._waiting) + len(self._batch) + len(self._ahead)
+        return len(self._ready) + len(self._loader.waiting) + len(self._batch) + len(self._ahead)
 
     def submit(self, job: Job) -> None:
         self._ready.append(job)
@@ -166,14 +120,14 @@ class Committer:
 
     def _entry_for(self, job: Job) -> _Entry | None:
         key = job.key
-        if key in self._waiting:
-            self._waiting[key].append(job)
+        if key in self._loader.waiting:
+            self._loader.waiting[key].append(job)
             return None
         if key in self._ahead:
             self._batch[key], alarm = self._ahead.pop(key)
             alarm.cancel()
         entry = self._batch.get(key)
-        run = entry.run if entry else self._loaded.pop(key, None) or self._cache.get(key)
+        run = entry.run if entry else self._loader.loaded.pop(key, None) or self._cache.get(key)
         if run is None and isinstance(job.command, Create):
             run = Run(key, RunState())
         elif run is None or run.lacks(job.command.wants):
@@ -204,7 +158,7 @@ class Committer:
         if entry.run.version:
             self._reload(job.key, jobs)
         else:
-            self._ready.extendleft(reversed(jobs))
+            self._resume(jobs)
 
     def _undo(self, entry: _Entry) -> list[Job]:
         self._cache.drop(entry.run.key)
@@ -221,9 +175,8 @@ class Committer:
                 if self._batch:
                     await self._commit(list(self._batch.values()))
             finally:
-                self._batch = {}
-            if self._to_load:
-                self._load_soon()
+                self._batch.clear()
+            self._loader.go_on()
             # Replies go out before the next batch is decided, and that batch grows meanwhile.
             if self._ready:
                 await asyncio.sleep(0)
@@ -235,7 +188,7 @@ class Committer:
             committed = await self._store.commit([entry.run for entry in entries], version)
         except Unavailable as error:
             for entry in entries:
-                _fail(self._undo(entry), error)
+                fail(self._undo(entry), error)
             return
         except Exception as error:
             await self._split(entries, error)
@@ -260,11 +213,11 @@ class Committer:
         if jobs[0].rejections >= _MOST_REJECTIONS:
             reason = str(error) if isinstance(error, Rejected) else type(error).__name__
             log.error("a run could not be committed", run=run.state.id, reason=reason)
-            _fail(jobs, RetomaError(f"the server could not store this: {reason}"))
+            fail(jobs, RetomaError(f"the server could not store this: {reason}"))
         elif run.version:
             self._reload(run.key, jobs)
         else:
-            self._ready.extendleft(reversed(jobs))
+            self._resume(jobs)
 
     def _retry(self, entry: _Entry, taken: dict[str, str] | None) -> None:
         jobs = self._undo(entry)
@@ -273,7 +226,7 @@ class Committer:
                 job.command.note_taken(taken or {})
         if not entry.run.version:
             if taken:
-                self._ready.extendleft(reversed(jobs))
+                self._resume(jobs)
                 return
             jobs.pop(0).finish(False)  # its id is in use
         self._reload(entry.run.key, jobs)
@@ -283,7 +236,7 @@ class Committer:
         if (changes := run.changes) is not None:
             self._effects.changed(run, changes)
             run.committed(version)
-        if run.closed or run.key in self._waiting:
+        if run.closed or run.key in self._loader.waiting:
             self._cache.drop(run.key)
         else:
             self._cache.keep(run)
@@ -298,50 +251,10 @@ class Committer:
 
     def _reload(self, key: bytes, jobs: list[Job]) -> None:
         if jobs:
-            self._waiting[key] = jobs + self._waiting.get(key, [])
-            self._to_load[key] = None
+            self._loader.load(key, jobs)
             if key not in self._batch:
                 self._cache.drop(key)
-            self._load_soon()
 
-    async def _load_all(self) -> None:
-        # A run in the batch that is being committed is loaded afterwards, or it would be stale.
-        while keys := list(islice((k for k in self._to_load if k not in self._batch), _LOAD_RUNS)):
-            wanted = {key: Wanted() for key in keys}
-            for key, rows in wanted.items():
-                del self._to_load[key]
-                for job in self._waiting[key]:
-                    rows.add(job.command.wants())
-                    if job.wanted is not None:
-                        rows.add(job.wanted)
-            await self._load(wanted)
-            self._commit_soon()
-
-    async def _load(self, wanted: dict[bytes, Wanted]) -> None:
-        due_before = self._clock.now() + _LOAD_AHEAD
-        try:
-            loaded = await self._store.load(wanted, due_before)
-        except RetomaError as error:
-            for key in wanted:
-                _fail(self._waiting.pop(key), error)
-            return
-        for key, rows in wanted.items():
-            jobs = self._waiting.pop(key)
-            if key not in loaded:
-                _fail(jobs, RunNotFound("the run has been deleted"))
-                continue
-            try:
-                self._loaded[key] = loaded[key].as_run(key, rows, due_before)
-                if loaded[key].outbox:
-                    self._effects.found(key, loaded[key].messages())
-            except Exception:
-                log.exception("a stored run could not be read", execution=key.hex())
-                self._loaded.pop(key, None)
-                _fail(jobs, RetomaError("the server could not read this run: see its log"))
-            else:
-                self._ready.extendleft(reversed(jobs))
-
-
-def _fail(jobs: Iterable[Job], error: RetomaError) -> None:
-    for job in jobs:
-        job.finish(type(error)(str(error)))
+    def _resume(self, jobs: list[Job]) -> None:
+        self._ready.extendleft(reversed(jobs))
+        self._commit_soon()

@@ -11,8 +11,9 @@ from retoma_server.core import children, signals, steps
 from retoma_server.core.cancel import Cancel
 from retoma_server.core.decision import Command
 from retoma_server.core.starting import Create
-from retoma_server.engine.committer import Committer, Job
+from retoma_server.engine.committer import Committer
 from retoma_server.engine.events import Events
+from retoma_server.engine.jobs import Job
 from retoma_server.engine.tasks import RETRY_PAUSE, Tasks
 from retoma_server.store.base import RunStore
 

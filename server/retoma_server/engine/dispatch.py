@@ -14,8 +14,9 @@ from retoma._clock import Clock
 from retoma_server.core import lanes
 from retoma_server.core.placement import Claim
 from retoma_server.core.run import TURN
-from retoma_server.engine.committer import Committer, Job
+from retoma_server.engine.committer import Committer
 from retoma_server.engine.directory import Directory, KnownWorker
+from retoma_server.engine.jobs import Job
 from retoma_server.engine.sessions import Session
 from retoma_server.engine.tasks import Tasks
 from retoma_server.store.base import Queued, RunStore

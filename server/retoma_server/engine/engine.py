@@ -1,4 +1,4 @@
-"""One server's engine: its parts, and what follows from a commit."""
+"""One server's engine: its parts, and looking after what other servers have left."""
 
 import asyncio
 import os
@@ -12,31 +12,30 @@ from typing import Protocol, TypeVar, cast
 
 from retoma._clock import Clock
 from retoma._errors import Overloaded, RetomaError, RunNotFound, Unavailable
-from retoma.v1.history_pb2 import Status
-from retoma.v1.storage_pb2 import Hints, Mail, Message
-from retoma.v1.worker_service_pb2 import Activation, Stop, Task
+from retoma.v1.storage_pb2 import Hints
 from retoma_server import keys
 from retoma_server.core import lanes
 from retoma_server.core.attachments import Attach
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Command
 from retoma_server.core.leases import TakeBack
 from retoma_server.core.placement import Redeliver
-from retoma_server.core.run import TURN, Changes, Run
+from retoma_server.core.run import Changes, Run
 from retoma_server.engine.cache import RunCache
 from retoma_server.engine.catalog import Catalog
-from retoma_server.engine.committer import Committer, Job
+from retoma_server.engine.committer import Committer
 from retoma_server.engine.config import Config
 from retoma_server.engine.courier import Courier
 from retoma_server.engine.directory import Directory
 from retoma_server.engine.dispatch import Dispatcher
+from retoma_server.engine.effects import Effects
 from retoma_server.engine.events import Events
 from retoma_server.engine.followers import Followers
 from retoma_server.engine.gates import Gatekeeper
 from retoma_server.engine.hints import HintSender
+from retoma_server.engine.jobs import Job
 from retoma_server.engine.metrics import Metrics
 from retoma_server.engine.outcomes import Outcomes
 from retoma_server.engine.schedules import Scheduler
-from retoma_server.engine.sessions import put_in
 from retoma_server.engine.survey import survey
 from retoma_server.engine.tasks import Tasks, log
 from retoma_server.engine.timers import Timers
@@ -79,7 +78,7 @@ class Engine:
         self.catalog = Catalog(store.members)
         self.directory = Directory(store.members, self.clock, config, self.id)
         self.dispatcher = Dispatcher(store.runs, self.clock, self.directory)
-        self.committer = Committer(store.runs, self.clock, self.cache, self, self)
+        self.committer = Committer(store.runs, self.clock, self.cache, self, Effects(self))
         self.timers = Timers(store.runs, self.clock, self.committer, self.directory, self.metrics)
         self.events = Events(store.events, self.committer)
         self.courier = Courier(store.runs, self.committer, self.tasks, self.events)
@@ -258,75 +257,6 @@ class Engine:
     def new_key(self) -> bytes:
         return keys.new_key(self.clock.now())
 
-    # Effects, for the committer
-
-    def changed(self, run: Run, changes: Changes) -> None:
-        self.timers.changed(run, changes)
-        self.gates.changed(run, changes)
-        for lane in {item.lane for item in changes.items.values() if item.lane}:
-            if lane.startswith(lanes.GATE):
-                self.gates.look_soon()
-                self.hints.send(Hints(lanes=[lanes.GATE]))
-            elif lane.startswith((lanes.TURN, lanes.INLINE, lanes.ACTIVITY)):
-                self.dispatcher.queued_in([lane])
-                self.hints.send(Hints(lanes=[lane]))
-        if changes.chunks:
-            self.followers.changed(run, changes)
-        if changes.messages:
-            self.courier.carry(run.key, changes.messages)
-        if not run.version:
-            self.metrics.runs_started.inc()
-        if run.settled:
-            self.outcomes.settled(run, changes)
-            if self.directory.peers:
-                self.hints.send(Hints(settled=[run.key]))
-            if run.closed:
-                self.metrics.runs_ended.labels(_STATUS_LABELS[run.state.status]).inc()
-        for observer in self.on_change:
-            observer(run, changes)
-
-    def decided(self, job: Job, decision: Decision) -> None:
-        for worker, mail in decision.mail:
-            session = self.dispatcher.sessions.get(worker)
-            if type(mail) is Stop and session is not None:
-                session.release(mail.run, mail.step)
-                self.dispatcher.room_freed()
-            if job.reply is not None and job.reply[0] == worker:
-                put_in(job.reply[1](), mail)
-                continue
-            if session is not None:
-                session.post(mail)
-                if session.usable:
-                    continue
-            # The worker polls another server, or may by now.
-            if isinstance(mail, Stop):
-                self.hints.send(Hints(mail=[Mail(worker=worker, run=mail.run, stop=mail)]))
-            else:
-                self.hints.send(Hints(mail=[Mail(worker=worker, run=mail.run, step=_step(mail))]))
-
-    def send_ahead(self, worker: str, activation: Activation) -> bool:
-        session = self.dispatcher.sessions.get(worker)
-        if session is None or not session.usable:
-            return False
-        session.post(activation)
-        return True
-
-    def undone(self, decision: Decision) -> None:
-        for worker, mail in decision.mail:
-            session = self.dispatcher.sessions.get(worker)
-            if session is not None and not isinstance(mail, Stop):
-                session.release(mail.run, _step(mail))
-
-    def found(self, key: bytes, messages: list[tuple[int, Message]]) -> None:
-        self.courier.carry(key, messages)
-
-    def committed(self, decisions: int, seconds: float, conflicts: int) -> None:
-        self.metrics.commit_seconds.observe(seconds)
-        self.metrics.decisions.inc(decisions)
-        if conflicts:
-            self.metrics.conflicts.inc(conflicts)
-        self.dispatcher.committed(seconds)
-
     # Looking after what others have left
 
     async def _pulse(self) -> None:
@@ -410,10 +340,3 @@ class Engine:
                 self.committer.submit(Job(mail.run, Redeliver(mail.worker, mail.step)))
         for observer in self.on_hints:
             observer(hints)
-
-
-_STATUS_LABELS = {number: name.removeprefix("STATUS_").lower() for name, number in Status.items()}
-
-
-def _step(mail: Activation | Task) -> int:
-    return mail.step if isinstance(mail, Task) else TURN

@@ -7,7 +7,8 @@ from retoma._errors import RunNotFound
 from retoma.v1.storage_pb2 import Message
 from retoma_server.core import events
 from retoma_server.core.events import Published
-from retoma_server.engine.committer import Committer, Job
+from retoma_server.engine.committer import Committer
+from retoma_server.engine.jobs import Job
 from retoma_server.store.events import EventStore
 
 _PAGE = 500

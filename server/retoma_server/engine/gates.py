@@ -9,9 +9,10 @@ from retoma.v1.storage_pb2 import Hints
 from retoma_server.core import gates, lanes
 from retoma_server.core.placement import Admit
 from retoma_server.core.run import Changes, Run
-from retoma_server.engine.committer import Committer, Job
+from retoma_server.engine.committer import Committer
 from retoma_server.engine.dispatch import Dispatcher
 from retoma_server.engine.hints import HintSender
+from retoma_server.engine.jobs import Job
 from retoma_server.engine.tasks import Tasks
 from retoma_server.store.permits import PermitStore
 

@@ -12,8 +12,9 @@ from retoma.v1.storage_pb2 import Hints, ScheduleState
 from retoma_server import keys
 from retoma_server.core import schedules
 from retoma_server.engine.catalog import WORKFLOW, Catalog
-from retoma_server.engine.committer import Committer, Job
+from retoma_server.engine.committer import Committer
 from retoma_server.engine.hints import HintSender
+from retoma_server.engine.jobs import Job
 from retoma_server.engine.tasks import Tasks, log
 from retoma_server.store.base import Store
 from retoma_server.store.schedules import ScheduleRow

@@ -6,8 +6,9 @@ from math import inf
 from retoma._clock import Clock
 from retoma_server.core.decide import Tick
 from retoma_server.core.run import Changes, Run
-from retoma_server.engine.committer import Committer, Job
+from retoma_server.engine.committer import Committer
 from retoma_server.engine.directory import Directory
+from retoma_server.engine.jobs import Job
 from retoma_server.engine.metrics import Metrics
 from retoma_server.engine.wheel import TimerWheel
 from retoma_server.store.base import RunStore

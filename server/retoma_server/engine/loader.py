@@ -1,0 +1,87 @@
+"""Reading the runs that jobs need and the cache lacks, many to a statement."""
+
+from collections.abc import Callable, Container
+from itertools import islice
+
+from retoma._clock import Clock
+from retoma._errors import RetomaError, RunNotFound
+from retoma_server.core.run import Run, Wanted
+from retoma_server.engine.effects import Effects
+from retoma_server.engine.jobs import Job, fail
+from retoma_server.engine.tasks import Tasks, log
+from retoma_server.store.base import RunStore
+
+_LOAD_RUNS = 250
+# A loaded run has all of its items that are due within this many seconds.
+_LOAD_AHEAD = 5.0
+
+
+class Loader:
+    def __init__(
+        self,
+        store: RunStore,
+        clock: Clock,
+        effects: Effects,
+        committing: Container[bytes],
+        resume: Callable[[list[Job]], None],
+    ) -> None:
+        self._store = store
+        self._clock = clock
+        self._effects = effects
+        self._committing = committing
+        self._resume = resume
+        # Jobs of runs that must be loaded first, in their order of arrival.
+        self.waiting: dict[bytes, list[Job]] = {}
+        self.loaded: dict[bytes, Run] = {}
+        self._to_load: dict[bytes, None] = {}
+
+    def start(self, tasks: Tasks) -> None:
+        self._load_soon = tasks.when(self._load_all)
+
+    def load(self, key: bytes, jobs: list[Job]) -> None:
+        self.waiting[key] = jobs + self.waiting.get(key, [])
+        self._to_load[key] = None
+        self._load_soon()
+
+    def go_on(self) -> None:
+        """A commit has ended."""
+        if self._to_load:
+            self._load_soon()
+
+    async def _load_all(self) -> None:
+        # A run in the batch that is being committed is loaded afterwards, or it would be stale.
+        while keys := list(
+            islice((k for k in self._to_load if k not in self._committing), _LOAD_RUNS)
+        ):
+            wanted = {key: Wanted() for key in keys}
+            for key, rows in wanted.items():
+                del self._to_load[key]
+                for job in self.waiting[key]:
+                    rows.add(job.command.wants())
+                    if job.wanted is not None:
+                        rows.add(job.wanted)
+            await self._load(wanted)
+
+    async def _load(self, wanted: dict[bytes, Wanted]) -> None:
+        due_before = self._clock.now() + _LOAD_AHEAD
+        try:
+            loaded = await self._store.load(wanted, due_before)
+        except RetomaError as error:
+            for key in wanted:
+                fail(self.waiting.pop(key), error)
+            return
+        for key, rows in wanted.items():
+            jobs = self.waiting.pop(key)
+            if key not in loaded:
+                fail(jobs, RunNotFound("the run has been deleted"))
+                continue
+            try:
+                self.loaded[key] = loaded[key].as_run(key, rows, due_before)
+                if loaded[key].outbox:
+                    self._effects.found(key, loaded[key].messages())
+            except Exception:
+                log.exception("a stored run could not be read", execution=key.hex())
+                self.loaded.pop(key, None)
+                fail(jobs, RetomaError("the server could not read this run: see its log"))
+            else:
+                self._resume(jobs)
