@@ -148,6 +148,12 @@ async def test_queues_count_activities_that_wait_at_a_limit(served):
     assert 0 < lane.oldest <= found.now
 
 
+def rows_read(node, table):
+    own = node["Actual Rows"] + node.get("Rows Removed by Filter", 0)
+    own *= node["Actual Loops"] * (node.get("Relation Name") == table)
+    return own + sum(rows_read(child, table) for child in node.get("Plans", ()))
+
+
 async def test_both_read_little_of_long_lanes(database_url):
     database = await asyncpg.connect(database_url)
     await database.execute("""
@@ -156,11 +162,6 @@ async def test_both_read_little_of_long_lanes(database_url):
         ANALYZE retoma.items
     """)
 
-    def rows_read(node):
-        own = node["Actual Rows"] + node.get("Rows Removed by Filter", 0)
-        own *= node["Actual Loops"] * (node.get("Relation Name") == "items")
-        return own + sum(map(rows_read, node.get("Plans", ())))
-
     for name, arguments in (("in_lane", "'lane1', 300, '', 0, 100"), ("backlogs", "'lane', 9, 50")):
         await database.execute(f"PREPARE {name} AS {STATEMENTS[name]}")
         for mode in ("force_generic_plan", "force_custom_plan"):
@@ -168,5 +169,44 @@ async def test_both_read_little_of_long_lanes(database_url):
             plan = await database.fetchval(
                 f"EXPLAIN (ANALYZE, FORMAT JSON) EXECUTE {name}({arguments})"
             )
-            assert 100 <= rows_read(json.loads(plan)[0]["Plan"]) < 300, (name, mode)
+            assert 100 <= rows_read(json.loads(plan)[0]["Plan"], "items") < 300, (name, mode)
+    await database.close()
+
+
+async def test_searches_read_little_whether_what_they_seek_is_common_or_old(database_url):
+    database = await asyncpg.connect(database_url)
+    await database.execute("""
+        INSERT INTO retoma.runs
+            (run, version, created_at, status, settled, namespace, id, workflow, labels, body)
+        SELECT int8send(n), 1, n, 1 + n % 2 * 2, false, 'default', n, 'w' || n % 3,
+               jsonb_build_object('env', 'prod', 'day', n / 1000, 'lot', n % 500), ''
+        FROM generate_series(1, 30000) n;
+        ANALYZE retoma.runs;
+        SET enable_seqscan = off;
+        SET jit = off
+    """)
+    searches = [
+        ("runs_by_status", "''", range(29_999, 29_949, -1)),
+        ("runs_by_workflow", "'w0'", range(29_997, 29_847, -3)),
+        ("runs_by_workflow", "'w9'", []),
+        ("runs_by_label", """'', '{"env": "prod"}'""", range(29_999, 29_949, -1)),
+        ("runs_by_label", """'', '{"day": 0}'""", range(999, 949, -1)),
+        ("runs_by_label", """'', '{"lot": 0}'""", range(29_500, 4_500, -500)),
+        ("runs_by_label", """'', '{"lot": 500}'""", []),
+        ("runs_by_label", """'w0', '{"env": "prod"}'""", range(29_997, 29_847, -3)),
+        ("runs_by_label", """'w0', '{"lot": 0}'""", range(28_500, 0, -1_500)),
+        ("runs_by_label", """'w9', '{"env": "prod"}'""", []),
+    ]
+    for name in {name for name, _, _ in searches}:
+        await database.execute(f"PREPARE {name} AS {STATEMENTS[name]}")
+    common = "'default', '{1,2,3}', '', int8send(30000), 0, 'inf', 50"
+    for mode in ("force_generic_plan", "force_custom_plan"):
+        await database.execute(f"SET plan_cache_mode = {mode}")
+        for name, filters, expected in searches:
+            search = f"EXECUTE {name}({common}, {filters})"
+            found = [int.from_bytes(row["run"]) for row in await database.fetch(search)]
+            assert found == list(expected), search
+            plan = await database.fetchval(f"EXPLAIN (ANALYZE, FORMAT JSON) {search}")
+            most = 7000 if name == "runs_by_label" else 200
+            assert rows_read(json.loads(plan)[0]["Plan"], "runs") < most, (mode, search)
     await database.close()

@@ -21,10 +21,11 @@ SELECT run, body, labels FROM retoma.runs WHERE run = $1
 -- name: runs_by_status
 -- One short walk down the index for each status, however rare it is. Ordering by the namespace,
 -- which the `ANY` keeps from being a constant, rules out a walk down the primary key instead.
+-- With BETWEEN for the times, a generic plan expects one row, and so reads and sorts them all.
 SELECT r.* FROM unnest($2::smallint[]) s(status), LATERAL (
     SELECT run, body, labels FROM retoma.runs
     WHERE namespace = ANY (ARRAY[$1::text]) AND status = s.status AND run >= $3 AND run < $4
-      AND created_at BETWEEN $5 AND $6 AND ($8 = '' OR workflow = $8)
+      AND least(created_at - $5, $6 - created_at) >= 0 AND ($8 = '' OR workflow = $8)
     ORDER BY namespace DESC, run DESC LIMIT $7
 ) r
 ORDER BY run DESC LIMIT $7
@@ -32,15 +33,46 @@ ORDER BY run DESC LIMIT $7
 -- name: runs_by_workflow
 SELECT run, body, labels FROM retoma.runs
 WHERE namespace = ANY (ARRAY[$1::text]) AND status = ANY ($2::smallint[]) AND run >= $3 AND run < $4
-  AND created_at BETWEEN $5 AND $6 AND workflow = $8
+  AND least(created_at - $5, $6 - created_at) >= 0 AND workflow = $8
 ORDER BY namespace DESC, run DESC LIMIT $7
 
 -- name: runs_by_label
-SELECT run, body, labels FROM retoma.runs
-WHERE namespace = $1 AND status = ANY ($2::smallint[]) AND run >= $3 AND run < $4
-  AND created_at BETWEEN $5 AND $6 AND ($8 = '' OR workflow = $8)
-  AND labels IS NOT NULL AND labels @> $9::jsonb
-ORDER BY run DESC LIMIT $7
+-- The label's index has no order, so it reads every run with the label, and a walk by age may read
+-- every run without it. No one plan suits all labels. So the newest 2,000 runs are tried first,
+-- which serves a common label, and the label's index only if they do not fill the page.
+-- A limit that the planner cannot see makes it prefer the index that needs no sort.
+WITH newest AS MATERIALIZED (
+    SELECT r.* FROM unnest($2::smallint[]) s(status), LATERAL (
+        SELECT run, labels FROM retoma.runs
+        WHERE $8 = '' AND namespace = ANY (ARRAY[$1::text]) AND status = s.status
+          AND run >= $3 AND run < $4 AND least(created_at - $5, $6 - created_at) >= 0
+        ORDER BY namespace DESC, run DESC LIMIT (SELECT 2000)
+    ) r
+    UNION ALL (
+        SELECT run, labels FROM retoma.runs
+        WHERE $8 <> '' AND namespace = ANY (ARRAY[$1::text]) AND workflow = $8
+          AND array_position($2::smallint[], status) IS NOT NULL AND run >= $3 AND run < $4
+          AND least(created_at - $5, $6 - created_at) >= 0
+        ORDER BY namespace DESC, run DESC LIMIT (SELECT 2000)
+    )
+    ORDER BY run DESC LIMIT 2000
+), near AS MATERIALIZED (
+    SELECT run FROM newest WHERE labels @> $9::jsonb ORDER BY run DESC LIMIT $7
+), labelled AS MATERIALIZED (
+    SELECT run, namespace, status, created_at, workflow FROM retoma.runs
+    WHERE labels IS NOT NULL AND labels @> $9::jsonb
+      AND (SELECT count(*) FROM newest) = 2000 AND (SELECT count(*) FROM near) < $7
+)
+SELECT r.* FROM (
+    SELECT run FROM near
+    UNION (
+        SELECT run FROM labelled
+        WHERE namespace = $1 AND status = ANY ($2::smallint[]) AND run >= $3 AND run < $4
+          AND created_at BETWEEN $5 AND $6 AND ($8 = '' OR workflow = $8)
+        ORDER BY run DESC LIMIT $7
+    )
+) page, LATERAL (SELECT run, body, labels FROM retoma.runs WHERE run = page.run LIMIT 1) r
+ORDER BY r.run DESC LIMIT $7
 
 -- name: runs_by_parent
 SELECT run, body, labels FROM retoma.runs
