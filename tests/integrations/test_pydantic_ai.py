@@ -127,6 +127,21 @@ async def test_a_tool_that_needs_approval_waits_for_its_own_answer(app, provider
     assert paid == [1] and provider.tool_results() == ["paid", "too much"]
 
 
+async def test_long_arguments_hide_no_other_from_the_approver(served, provider):
+    agent = durable()
+
+    @agent.tool_plain(requires_approval=True)
+    async def mail(body: str, to: str, attachments: list[str]) -> None: ...
+
+    args = {"body": "b" * 9000, "to": "all@example.com", "attachments": ["a" * 9000]}
+    provider.replies = [calls(("mail", args))]
+    await start(served, agent)
+
+    [approval] = await until(lambda: read(served.client.approvals()))
+    assert 'b", "to": "all@example.com", "attachments": ["a' in approval.prompt
+    assert approval.prompt.count("characters cut") == 2
+
+
 async def test_an_approval_that_expires_is_a_denial(served, provider):
     agent, paid = durable(approval_expires=0.05), []
     agent.tool_plain(name="refund", requires_approval=True)(lambda: paid.append(1))

@@ -13,6 +13,10 @@ from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolDenied
 from pydantic_ai.durable_exec import ExternalEventError, ExternalEventWaiter
 
 from retoma import Signal, run_info, step, uuid4
+from retoma._failures import clip
+from retoma._signals import LONGEST_PROMPT
+
+_NEVER_CUT = 200
 
 
 class ToolDecision(BaseModel):
@@ -33,7 +37,7 @@ async def ask_for_approvals(
     for call in requests.approvals:
         # What the tool will receive, which may differ from what the model wrote.
         args = requests.validated_args.get(call.tool_call_id, call.args)
-        prompt = f"Allow {agent} to call {call.tool_name}({json.dumps(args, ensure_ascii=False)})?"
+        prompt = _prompt(agent, call.tool_name, args)
         hooks[call.tool_call_id] = _approval.hook(
             _new_token(), prompt=prompt, expires=expires, allow=allow or None
         )
@@ -54,6 +58,25 @@ async def ask_for_approvals(
             hook.close()
         raise
     return results
+
+
+def _prompt(agent: str, tool: str, args: Any) -> str:
+    """Long texts are cut first, so that they cannot push an amount or an address out of sight."""
+    longest = LONGEST_PROMPT
+    while True:
+        shown = json.dumps(_shortened(args, longest), ensure_ascii=False)
+        prompt = f"Allow {agent} to call {tool}({shown})?"
+        if len(prompt) <= LONGEST_PROMPT or longest <= _NEVER_CUT:
+            return prompt
+        longest = max(_NEVER_CUT, longest * 3 // 4)
+
+
+def _shortened(value: Any, longest: int) -> Any:
+    if isinstance(value, dict):
+        return {key: _shortened(each, longest) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_shortened(each, longest) for each in value]
+    return clip(value, longest) if isinstance(value, str) else value
 
 
 class HookWaiter(ExternalEventWaiter):
