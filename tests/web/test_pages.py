@@ -93,6 +93,7 @@ async def test_runs_are_filtered_and_paged(served, http):
     assert paged == [f"r{number}" for number in reversed(range(55))]
     assert ids(await http.get("/runs?status=terminated&label=odd%3D1")) == ["r3"]
     assert ids(await http.get("/runs?before=2020-01-01T10:00")) == []
+    assert ids(await http.get("/runs?after=21000131")) == []
     assert ids(await http.get("/runs?namespace=elsewhere")) == []
     assert "Nobody is polling" in (await follow(http, await http.get("/runs"), r"\.\.")).text
     assert "Nobody is polling" in (await http.get("/workers")).text

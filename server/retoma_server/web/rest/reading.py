@@ -75,8 +75,10 @@ def read_budget(request: web.Request) -> float | None:
 
 def read_time(text: str, what: str) -> float:
     """RFC 3339, in UTC unless it says otherwise; or seconds since the epoch."""
-    with suppress(ValueError):
-        return float(text)
+    # 20300131 is a date, rather than a moment of 1970.
+    if not re.fullmatch(r"[0-9]{8}", text):
+        with suppress(ValueError):
+            return float(text)
     try:
         # In a query, a `+` that was not escaped has become a space.
         moment = datetime.fromisoformat(re.sub(r"(?<=:\d\d) (?=\d\d:?\d\d$)", "+", text))
