@@ -121,6 +121,8 @@ async def test_big_integers_and_markup_are_shown_exactly_and_as_text(open_shop, 
     for path in ("/approvals", "/runs/failed", "/runs"):
         await page.goto(path)
         assert await is_text(), path
+    brand, who = [await page.locator(it).bounding_box() for it in (".brand", ".who")]
+    assert who["y"] < brand["y"] + brand["height"], "the header's first row has wrapped"
     await page.get_by_role("link", name=MARKUP, exact=True).click()
     for place in ("#input pre", "#result pre"):
         assert await page.text_content(place) == f'{{\n  "z": {BIG},\n  "a": "{MARKUP}"\n}}'
@@ -129,6 +131,7 @@ async def test_big_integers_and_markup_are_shown_exactly_and_as_text(open_shop, 
     run = await client.start(shop.talks, id="talk")
     await page.goto("/runs/talk")
     await expect(page.locator("#stream pre")).to_have_text(["A <b>whole</b> answer"])
+    await expect(page.locator("#step-1 .step")).to_be_visible()
     await page.get_by_label("Units").fill(str(BIG))
     await page.keyboard.press("Enter")
     assert await run.result() == BIG

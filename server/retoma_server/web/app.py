@@ -52,8 +52,10 @@ def application(api: Api, allowed_hosts: Sequence[str] = ()) -> web.Application:
             response.headers["Allow"] = verbs
             return response
         except web.HTTPNotFound:
-            missing = "nothing is at this path: /api/v1/openapi.json lists the API's, "
-            return _refuse(request, NotFound(missing + "and a / in a run's id is written %2F"), 404)
+            missing = "nothing is at this path"
+            if request.path.startswith(("/api", "/runs/")):
+                missing += ": /api/v1/openapi.json lists the API's routes, and a / in an id is %2F"
+            return _refuse(request, NotFound(missing), 404)
         except Exception as error:
             refusal = as_refusal(error)
             return _refuse(request, refusal, http_status(refusal))
