@@ -1,6 +1,6 @@
 """A Pydantic AI support agent that survives crashes, and asks a person before it refunds.
 
-    pip install 'retoma[pydantic-ai]' 'pydantic-ai-slim[openai]'
+    pip install '.[pydantic-ai]' 'pydantic-ai-slim[openai]'
     export OPENAI_API_KEY=...
     retoma dev examples/pydantic_ai_agent.py
     python examples/pydantic_ai_agent.py "I was charged twice for order A-1042"
