@@ -26,7 +26,7 @@ CREATE TABLE retoma.runs (
 );
 
 CREATE INDEX runs_by_status ON retoma.runs (namespace, status, run);
-CREATE INDEX runs_by_workflow ON retoma.runs (namespace, workflow, run);
+CREATE INDEX runs_by_workflow ON retoma.runs (namespace, workflow, status, run);
 CREATE INDEX runs_by_end ON retoma.runs (closed_at) WHERE closed_at IS NOT NULL;
 CREATE INDEX runs_by_parent ON retoma.runs (parent, run) WHERE parent IS NOT NULL;
 CREATE INDEX runs_by_label ON retoma.runs USING gin (labels jsonb_path_ops) WHERE labels IS NOT NULL;

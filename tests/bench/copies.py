@@ -8,10 +8,10 @@ DIGITS = 5
 
 # A copy's key and id are its original's with the copy's number written in. The id keeps its length,
 # so it can be replaced inside a stored message without encoding that again.
-_NEW_ID = f"left(o.id, -{DIGITS}) || lpad(number::text, {DIGITS}, '0')"
+_NEW_ID = f"left(o.id, -{DIGITS}) || lpad(copy_number::text, {DIGITS}, '0')"
 _ID_AT = "position(convert_to(o.id, 'UTF8') IN t.body)"
 _REPLACED = {
-    "run": "overlay(o.run PLACING int4send(number) FROM 13)",
+    "run": "overlay(o.run PLACING int4send(copy_number) FROM 13)",
     "id": _NEW_ID,
     "body": f"""CASE {_ID_AT} WHEN 0 THEN t.body
         ELSE overlay(t.body PLACING convert_to({_NEW_ID}, 'UTF8') FROM {_ID_AT}) END""",
@@ -24,7 +24,7 @@ _COLUMNS = """
 _ORIGINALS = "SELECT run, id FROM retoma.runs WHERE namespace = 'default' AND id = ANY ($1)"
 _WAITING = f"""
     SELECT count(*) FROM ({_ORIGINALS}) o
-    WHERE (SELECT bool_or(due IS NOT NULL) AND bool_and(worker IS NULL AND lane IS NULL)
+    WHERE (SELECT bool_or(due IS NOT NULL) AND bool_and(worker IS NULL AND step <> 0)
            FROM retoma.items WHERE run = o.run)
 """
 
@@ -46,7 +46,8 @@ async def multiply(target, ids, copies):
         statement = f"""
             WITH originals AS MATERIALIZED ({_ORIGINALS} ORDER BY run)
             INSERT INTO retoma.{table} SELECT {values}
-            FROM originals o JOIN retoma.{table} t USING (run), generate_series(1, $2::int) number
+            FROM originals o JOIN retoma.{table} t USING (run),
+                 generate_series(1, $2::int) copy_number
         """
         async with connect(target) as connection:
             await connection.execute(statement, ids, copies)

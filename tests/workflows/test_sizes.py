@@ -106,21 +106,21 @@ async def test_a_chat_that_passes_its_whole_conversation_has_a_linear_history(se
 
     @activity
     async def reply(conversation: list[str]) -> str:
-        return noise.randbytes(1000).hex()
+        return noise.randbytes(2500).hex()
 
     @workflow
     async def chat() -> int:
         conversation = []
         for _ in range(150):
-            conversation += [await reply(conversation)] * 2
+            conversation.append(await reply(conversation))
         return sum(map(len, conversation))
 
     await served.worker(chat, reply)
-    assert await served.client.execute(chat) == 600_000
+    assert await served.client.execute(chat) == 750_000
     stored = """
         SELECT (SELECT sum(octet_length(body)) FROM retoma.history),
                (SELECT count(*) FROM retoma.items)
     """
     ((history_bytes, items),) = await fetch(served.database_url, stored)
-    # Its inputs add up to 45 MB, and its results to 300 KB.
-    assert 300_000 < history_bytes < 400_000 and items == 0
+    # Its inputs add up to 56 MB, and its results to 750 KB.
+    assert 750_000 < history_bytes < 850_000 and items == 0

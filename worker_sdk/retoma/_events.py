@@ -26,7 +26,7 @@ async def wait_for_event(
     `match` maps dotted field paths to values. Waiting again with the same match gives the next.
     """
     instance = require_instance("wait_for_event()")
-    options = Options(match=_checked(as_json({} if match is None else match)))
+    options = Options(match=_checked(as_json({} if match is None else match, signal._codec)))
     limit = optional_seconds(timeout, "timeout")
     until = None if limit is None else instance.turn_at + limit
     while True:

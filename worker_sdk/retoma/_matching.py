@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from retoma._errors import InvalidArgument
-from retoma._payloads import encode_loose
+from retoma._payloads import Codec, encode_loose
 
 MISSING = object()
 
@@ -13,12 +13,14 @@ MISSING = object()
 Matcher = Callable[[str, Any], bool]
 
 
-def matcher(match: Mapping[str, Any] | Callable[[Any], bool] | None) -> Matcher | None:
+def matcher(
+    match: Mapping[str, Any] | Callable[[Any], bool] | None, codec: Codec
+) -> Matcher | None:
     if match is None:
         return None
     if callable(match):
         return lambda _, value: match(value)
-    wanted = as_json(match)
+    wanted = as_json(match, codec)
 
     def fits(text: str, _: Any) -> bool:
         document = json.loads(text or "null")
@@ -27,9 +29,14 @@ def matcher(match: Mapping[str, Any] | Callable[[Any], bool] | None) -> Matcher 
     return fits
 
 
-def as_json(match: Mapping[str, Any]) -> dict[str, Any]:
+def as_json(match: Mapping[str, Any], codec: Codec) -> dict[str, Any]:
     if not isinstance(match, Mapping) or not all(isinstance(path, str) and path for path in match):
         raise InvalidArgument('match must map field paths to values, as in {"order.id": "A-1"}')
+    for path in filter(codec.lacks, match):
+        raise InvalidArgument(
+            f"match names the field {path!r}, which the signal's type does not have: "
+            "correct the path, or add the field to the type"
+        )
     return dict(json.loads(encode_loose(dict(match), "match")))
 
 

@@ -119,6 +119,13 @@ class Codec:
     def _schema(self) -> dict[str, Any]:
         return _schemas.schema_of(self._adapter)
 
+    def lacks(self, path: str) -> bool:
+        """Whether no value of this type has a field at this dotted path, by name or by alias."""
+        names = path.split(".")
+        return _schemas.lacks_path(self._schema, names) and _schemas.lacks_path(
+            _schemas.schema_of(self._adapter, by_alias=False), names
+        )
+
     def _write(self, value: Any, what: str) -> bytes:
         flaws = []
         for spelling in _SPELLINGS:

@@ -62,14 +62,30 @@ class _Generator(GenerateJsonSchema):
             self._loosen(list(node.get(keyword, {}).values()))
 
 
-def schema_of(adapter: TypeAdapter[Any]) -> dict[str, Any]:
+def schema_of(adapter: TypeAdapter[Any], *, by_alias: bool = True) -> dict[str, Any]:
     """The schema in validation mode, or `{}` where none can be made."""
     try:
-        schema = adapter.json_schema(schema_generator=_Generator)
+        schema = adapter.json_schema(by_alias=by_alias, schema_generator=_Generator)
         json.dumps(schema, allow_nan=False)
     except Exception:  # a type's own schema hooks may raise anything
         return {}
     return schema
+
+
+def lacks_path(root: dict[str, Any], path: list[str], node: Any = None) -> bool:
+    """Whether the path certainly leads to a field that the schema does not list."""
+    node = root if node is None else node
+    if not path or not isinstance(node, dict):
+        return False
+    if "$ref" in node:
+        target = root.get("$defs", {}).get(node["$ref"].rpartition("/")[2], {})
+        return lacks_path(root, path, target)
+    if "anyOf" in node:
+        options = [option for option in node["anyOf"] if option.get("type") != "null"]
+        return all(lacks_path(root, path, option) for option in options)
+    if path[0] in node.get("properties", ()):
+        return lacks_path(root, path[1:], node["properties"][path[0]])
+    return "properties" in node and not node.get("additionalProperties")
 
 
 def never_fetch(uri: str) -> NoReturn:

@@ -86,7 +86,8 @@ class Signal(Generic[T]):
         limit = optional_seconds(timeout, "timeout")
         until = 0.0 if limit is None else instance.turn_at + limit
         future = instance.loop.create_future()
-        receiver = Receiver(self, matcher(match), future, clip(prompt, LONGEST_PROMPT), until)
+        fits = matcher(match, self._codec)
+        receiver = Receiver(self, fits, future, clip(prompt, LONGEST_PROMPT), until)
         instance.mailbox.add(receiver)
         try:
             received = await wait_for(instance, future, limit)

@@ -59,6 +59,8 @@ def start_child(decision: Decision, command: Event, arguments: bytes, reached_at
             parent=decision.run.key,
             parent_id=state.id,
             parent_step=command.step,
+            # From when it was asked for, as its key is: lists find a time by the key.
+            created_at=decision.now,
             depth=depth,
             key_base=seed,
             deadline=deadline,

@@ -46,7 +46,7 @@ class Create(Command[bool]):
             state.MergeFrom(self.inherited)
         state.namespace, state.id = start.namespace, start.id
         state.workflow, state.queue, state.trace = start.workflow, start.queue, start.trace
-        state.status, state.created_at = STATUS_RUNNING, now
+        state.status, state.created_at = STATUS_RUNNING, state.created_at or now
         if start.labels:
             run.labels = dict(start.labels)
         if self.budget is not None:

@@ -6,7 +6,7 @@ from math import inf
 
 import asyncpg
 
-from retoma.v1.history_pb2 import STATUS_BLOCKED, STATUS_COMPLETED, Status
+from retoma.v1.history_pb2 import Status
 from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.core.run import PAGE_BYTES, PAGE_SIZE, SMALL_INPUT, Run, Wanted
@@ -26,7 +26,7 @@ from retoma_server.store.postgres.database import Database
 from retoma_server.store.rows import rows_of
 
 # A run's key is made a little before the run is. Searches by time widen the keys by this much.
-_KEY_LEAD = 3600.0
+_KEY_LEAD = 60.0
 
 
 class PostgresRuns:
@@ -107,7 +107,7 @@ class PostgresRuns:
             rows = await self._fetch("runs_by_parent", *common, labels, parent)
         elif request.labels:
             rows = await self._fetch("runs_by_label", *common, labels)
-        elif request.workflow and any(_is_common(status) for status in statuses):
+        elif request.workflow:
             rows = await self._fetch("runs_by_workflow", *common)
         else:
             rows = await self._fetch("runs_by_status", *common)
@@ -144,11 +144,6 @@ class PostgresRuns:
 
     async def delivered(self, messages: Iterable[tuple[bytes, int]]) -> None:
         await self._fetch("delivered", *zip(*sorted(messages), strict=True))
-
-
-def _is_common(status: int) -> bool:
-    """Most runs are running or completed. For the others, the status narrows a search most."""
-    return status <= STATUS_COMPLETED and status != STATUS_BLOCKED
 
 
 def listed(row: asyncpg.Record) -> Listed:

@@ -31,10 +31,14 @@ SELECT r.* FROM unnest($2::smallint[]) s(status), LATERAL (
 ORDER BY run DESC LIMIT $7
 
 -- name: runs_by_workflow
-SELECT run, body, labels FROM retoma.runs
-WHERE namespace = ANY (ARRAY[$1::text]) AND status = ANY ($2::smallint[]) AND run >= $3 AND run < $4
-  AND least(created_at - $5, $6 - created_at) >= 0 AND workflow = $8
-ORDER BY namespace DESC, run DESC LIMIT $7
+SELECT r.* FROM unnest($2::smallint[]) s(status), LATERAL (
+    SELECT run, body, labels FROM retoma.runs
+    WHERE namespace = ANY (ARRAY[$1::text]) AND workflow = $8
+      AND status = s.status AND run >= $3 AND run < $4
+      AND least(created_at - $5, $6 - created_at) >= 0
+    ORDER BY namespace DESC, run DESC LIMIT $7
+) r
+ORDER BY run DESC LIMIT $7
 
 -- name: runs_by_label
 -- The label's index has no order, so it reads every run with the label, and a walk by age may read
@@ -48,13 +52,14 @@ WITH newest AS MATERIALIZED (
           AND run >= $3 AND run < $4 AND least(created_at - $5, $6 - created_at) >= 0
         ORDER BY namespace DESC, run DESC LIMIT (SELECT 2000)
     ) r
-    UNION ALL (
+    UNION ALL
+    SELECT r.* FROM unnest($2::smallint[]) s(status), LATERAL (
         SELECT run, labels FROM retoma.runs
         WHERE $8 <> '' AND namespace = ANY (ARRAY[$1::text]) AND workflow = $8
-          AND array_position($2::smallint[], status) IS NOT NULL AND run >= $3 AND run < $4
+          AND status = s.status AND run >= $3 AND run < $4
           AND least(created_at - $5, $6 - created_at) >= 0
         ORDER BY namespace DESC, run DESC LIMIT (SELECT 2000)
-    )
+    ) r
     ORDER BY run DESC LIMIT 2000
 ), near AS MATERIALIZED (
     SELECT run FROM newest WHERE labels @> $9::jsonb ORDER BY run DESC LIMIT $7
