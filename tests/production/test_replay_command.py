@@ -65,6 +65,25 @@ async def test_replay_export_and_builds(served, tmp_path):
     assert not (tmp_path / "an-activity-ran").exists()
 
 
+async def test_a_renamed_workflow_fails_the_check_unless_another_app_has_it(served, tmp_path):
+    def cli(*words):
+        env = {"RETOMA_ADDRESS": served.main.address, "RETOMA_PATIENCE": 30}
+        return run_cli(*words, env=env, cwd=tmp_path)
+
+    (tmp_path / "app.py").write_text(APP.format(name="first").replace("job", "task"))
+    await served.worker(old, first)
+    await waiting(served.client, old, id="open")
+    whole, partial, exported = await asyncio.gather(
+        cli("replay", "app.py"),
+        cli("replay", "app.py", "--partial"),
+        cli("export", "open", "--output", "a/new/folder.json"),
+    )
+    assert whole.status == 1 and "open (job): The app has no workflow 'job'" in whole.out
+    assert partial.status == 0 and "Passed over 1: the app has no workflow job" in partial.out
+    assert exported.status == 0, exported.err
+    assert _histories.read(tmp_path / "a/new/folder.json").start.workflow == "job"
+
+
 @pytest.fixture
 async def history(served):
     await served.worker(old, first)

@@ -52,7 +52,7 @@ async def export(id: str, /, *, output: Path | None = None, connect: Connect = L
     id
         The run's id.
     output
-        The file to write, instead of standard output.
+        The file to write, instead of standard output. Its folder is made if need be.
     """
     async with connect.client() as client:
         history = await _histories.fetch(client._connection, check_name(id, "the run's id"))
@@ -64,6 +64,7 @@ async def export(id: str, /, *, output: Path | None = None, connect: Connect = L
 
 def _write(path: Path, text: str) -> None:
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="ascii")
     except OSError as error:
         raise InvalidArgument(f"{path} cannot be written ({error.strerror})") from None
@@ -81,13 +82,14 @@ def replay(
     *sources: Annotated[str, Parameter(name="APP")],
     history: list[Path] | None = None,
     build: str | None = None,
+    partial: Annotated[bool, Parameter(negative=(), show_default=False)] = False,
     json: Json = False,
     connect: Connect = LOCAL,
     logs: Logs = USUAL_LOGS,
 ) -> Coroutine[Any, Any, int]:
     """Check that an app fits the server's open runs, or exported histories. No activity runs.
 
-    The exit status is 1 if the app would block any of them.
+    The exit status is 1 if the app would block any of them, or lacks the workflow of one.
 
     Parameters
     ----------
@@ -97,6 +99,8 @@ def replay(
         An exported history, or a folder of them. The server is then not asked.
     build
         The build that the app will run as. Runs pinned to another are passed over.
+    partial
+        Other apps serve this namespace too: pass over the runs of workflows that this one lacks.
     """
     apps = [name for name in sources if not name.lower().endswith(".json")]
     if not apps:
@@ -109,23 +113,31 @@ def replay(
     def judge(one: History, source: str) -> None:
         name = one.start.workflow
         if name not in workflows:
-            problem: str | None = f"The app has no workflow {name!r}."
-        else:
-            problem = _histories.mismatch(one, workflows[name])
-        if problem is None:
+            lack(name, source)
+        elif (problem := _histories.mismatch(one, workflows[name])) is None:
             verdict.fitting += 1
         else:
             verdict.mismatches.append({"source": source, "workflow": name, "message": problem})
+
+    def lack(name: str, source: str) -> None:
+        if partial:
+            skip(f"the app has no workflow {name}")
+            return
+        problem = (
+            f"The app has no workflow {name!r}, so this run would wait for good. If it was "
+            "renamed, keep its old name with name=. If another app has it, pass --partial."
+        )
+        verdict.mismatches.append({"source": source, "workflow": name, "message": problem})
 
     def skip(reason: str) -> None:
         verdict.skipped[reason] = verdict.skipped.get(reason, 0) + 1
 
     async def judge_open_runs(connection: Connection) -> None:
         async for run in _open_runs(connection):
-            if run.workflow not in workflows:
-                skip(f"the app has no workflow {run.workflow}")
-            elif run.build and run.build != build:
+            if run.build and run.build != build:
                 skip(f"pinned to build {run.build}")
+            elif run.workflow not in workflows:
+                lack(run.workflow, run.id)
             else:
                 try:
                     judge(await _histories.fetch(connection, run.id), run.id)
