@@ -8,6 +8,7 @@ from retoma import InvalidArgument, Unavailable
 from retoma_server import server as server_module
 from retoma_server.exposure import is_loopback
 from tests.security import app
+from tests.support.processes import run_cli
 
 SECRET = "s" * 24
 
@@ -73,6 +74,13 @@ async def test_both_ports_speak_tls_and_nothing_else(cluster, pem):
             assert (await http.get(f"{server.http_url}/{path}")).status_code == 200
         with pytest.raises(httpx.TransportError):
             await http.get(f"http://127.0.0.1:{server.http_port}/healthz")
+
+
+async def test_an_untrusted_certificate_gets_one_message(cluster, pem):
+    server = await cluster.server(tls_cert=pem / "cert", tls_key=pem / "key")
+    refused = await run_cli("runs", "--address", server.address, "--tls", pem / "other")
+    (message,) = refused.err.splitlines()
+    assert refused.status == 1 and message.startswith("error: ") and "TLS" in message
 
 
 @pytest.mark.parametrize(

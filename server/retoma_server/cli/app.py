@@ -61,6 +61,8 @@ def build_app() -> App:
 
 
 def main() -> NoReturn:
+    # Else gRPC's core writes a line of its own to standard error for every failed TLS handshake.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that are not UTF-8
     try:
