@@ -194,7 +194,7 @@ async def test_a_clock_that_steps_back_loses_no_timer_and_fires_none_early(clust
         assert times[2] - times[1] >= seconds
 
 
-FAR_TIMERS = 100_000
+FAR_TIMERS = 1_000_000
 
 
 async def test_claims_stay_on_their_index_beside_an_old_transaction(cluster, database_url):

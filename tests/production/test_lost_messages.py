@@ -10,7 +10,7 @@ import pytest
 import retoma
 from retoma import Unavailable, activity, workflow
 from retoma_server.engine.config import Config
-from tests.production.common import TALLY, add, doubling, seen, tally
+from tests.production.common import TALLY, add, double, doubling, seen, tally
 from tests.support.proxy import LossyTransport
 from tests.support.waiting import until, until_explained
 
@@ -93,6 +93,32 @@ async def test_each_call_of_a_client_has_one_effect(served, loss):
         assert (await kinds(run))["closed"] == 1
     started = Counter([run.workflow async for run in client.runs()])
     assert started == {"tally": 3, "doubling": 5, "question": 1}
+
+
+@pytest.mark.parametrize("loss", ["request", "reply"])
+async def test_publishing_scheduling_and_deleting_have_one_effect(served, loss):
+    @workflow
+    async def listening() -> list[int | None]:
+        return [await retoma.wait_for_event(add), await retoma.wait_for_event(add)]
+
+    await served.worker(doubling, double, listening)
+    client = await served.connect(served.main)
+    lossy = LossyTransport.around(client)
+    methods = ("Publish", "Schedule", "TriggerSchedule", "DeleteSchedule", "Delete")
+    for method in methods:
+        getattr(lossy, f"drop_{loss}")(method)
+
+    run = await client.start(listening)
+    await client.publish(add, 1)
+    await client.publish(add, 2)
+    assert await run.result() == [1, 2]
+    await run.delete()
+    schedule = await client.schedule("yearly", doubling, 4, cron="0 0 1 1 *", overlap="allow")
+    assert await (await schedule.trigger()).result() == 8
+    await schedule.delete()
+    assert [run.workflow async for run in client.runs()] == ["doubling"]
+    assert [each async for each in client.schedules()] == []
+    assert lossy.dropped == dict.fromkeys(methods, 1)
 
 
 async def _quiet(served):
