@@ -1,7 +1,8 @@
 """A FastAPI endpoint in front of three agents, the last of which calls a gRPC service.
 
 Each agent gives the next 30 seconds, but none gets more than the HTTP caller has left, and all of
-them stop when that caller goes. From the repository's root, each in its own terminal:
+them stop when that caller goes. After `pip install fastapi uvicorn`, from the repository's root,
+each in its own terminal:
 
     python examples/model_service.py
     retoma dev examples/agent_chain.py

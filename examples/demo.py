@@ -117,7 +117,9 @@ def refund(folder: Path, stack: ExitStack) -> None:
     retoma("signal", ORDER, "approve", json.dumps({"approved": approved}))
     until(lambda: run.describe().closed_at)
 
-    heading("5. The timeline. The payments service takes the first call's money, and answers 503")
+    heading("5. The timeline")
+    if approved:
+        print("The payments service takes the first call's money, and answers 503.")
     retoma("show", ORDER)
     ledger = fetch_ledger(payments_url)
     calls, refunds = ledger["calls"], ledger["refunds"]
