@@ -1,4 +1,5 @@
 import os
+import platform
 import shutil
 import signal
 import socket
@@ -15,7 +16,8 @@ import pytest
 
 from retoma_server import embedded
 from retoma_server.embedded import EmbeddedPostgres, EmbeddedPostgresError
-from retoma_server.embedded.binaries import FETCHED_MAJOR, SOURCE_VARIABLE
+from retoma_server.embedded.account import Account
+from retoma_server.embedded.binaries import FETCHED_MAJOR, SOURCE_VARIABLE, find_binaries
 from tests.support.postgres import drop_database, new_database, temporary_postgres
 
 OWNER = """
@@ -201,3 +203,20 @@ async def test_runs_fetched_binaries(monkeypatch):
         copy = await new_database(postgres, template=url)
         await drop_database(postgres, url)
         assert await query(copy, "TABLE kept") == 5
+
+
+@pytest.mark.skipif(
+    os.geteuid() != 0 or platform.libc_ver()[0] != "glibc", reason="only root changes user"
+)
+def test_starts_without_running_fork_handlers(tmp_path):
+    """Those of gRPC can crash a fork of a process that is serving. This one always does."""
+    code = """
+import ctypes, sys
+from retoma_server.embedded import EmbeddedPostgres
+libc = ctypes.CDLL(None)
+libc["__register_atfork"](None, None, libc.abort, None)
+EmbeddedPostgres(sys.argv[1]).start().stop()
+"""
+    binaries = find_binaries(Account.for_cluster(tmp_path / "cluster"), None)
+    env = os.environ | {"RETOMA_POSTGRES_BINARIES": str(binaries)}
+    subprocess.run([sys.executable, "-c", code, tmp_path], env=env, check=True)

@@ -3,12 +3,24 @@
 import os
 import pwd
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 _CONVENTIONAL_NOBODY = 65534
+# With `user=`, subprocess makes a full fork, in which gRPC's fork handlers can crash the child.
+_SWITCH_USER = """
+import os, sys
+try:
+    os.setgroups([])
+    os.setgid(int(sys.argv[2]))
+    os.setuid(int(sys.argv[1]))
+    os.execv(sys.argv[3], sys.argv[3:])
+except OSError as error:
+    sys.exit(f"{sys.argv[3]}: {error}")
+"""
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,9 @@ class Account:
     def run(
         self, command: Sequence[str | Path], *, stdin: str = "", pass_fds: Sequence[int] = ()
     ) -> subprocess.CompletedProcess[str]:
+        if self.uid is not None:
+            ids = str(self.uid), str(self.gid)
+            command = [sys.executable, "-I", "-S", "-c", _SWITCH_USER, *ids, *command]
         return subprocess.run(
             command,
             input=stdin,
@@ -66,9 +81,6 @@ class Account:
             cwd="/",
             env=postgres_environment(),
             pass_fds=pass_fds,
-            user=self.uid,
-            group=self.gid,
-            extra_groups=None if self.uid is None else [],
         )
 
 
