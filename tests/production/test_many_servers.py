@@ -191,6 +191,24 @@ async def test_a_server_without_its_database_sends_everybody_on(cluster, databas
         assert await attached == 1
 
 
+async def test_one_balanced_address_leads_away_from_a_stranded_server(cluster, database_url):
+    with Proxy.for_database(database_url) as database:
+        other = await cluster.server()
+        stranded = await cluster.server(database_url=database.url, engine=Config(lease=2))
+        with Proxy(stranded.address) as balancer:
+            async with (
+                retoma.Client(balancer.address, patience=10) as client,
+                retoma.Worker(client, *TALLY, grace=0),
+            ):
+                assert await client.execute(doubling, 1) == 2
+                database.cut(refuse=True)
+                await until_ready(stranded, False)
+                balancer.target = other.address  # as a Service does: old connections stay
+                assert await client.execute(doubling, 4, deadline=15) == 8
+                assert await client.execute(doubling, 5) == 10  # over the session's stream
+                await until(lambda: len(client._connection.transport._channels) <= 2)
+
+
 async def test_a_proxy_that_cuts_long_calls_loses_nothing(cluster):
     server = await cluster.server(engine=SHORT)
     with Proxy(server.address) as proxy:

@@ -3,11 +3,12 @@
 import asyncio
 import os
 import ssl
+from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import grpc
 
@@ -94,7 +95,10 @@ class GrpcTransport:
             self._metadata += (("authorization", f"Bearer {token}"),)
         if namespace:
             self._metadata += ((NAMESPACE_HEADER, check_namespace(namespace)),)
+        # Which address is in use. With only one, it counts the connections made to that.
         self._current = 0
+        self._calls: defaultdict[int, WeakSet[Any]] = defaultdict(WeakSet)
+        self._retiring: set[asyncio.Task[None]] = set()
         # The open calls that follow when the transport moves on, each with its address's index.
         self._following: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -117,7 +121,7 @@ class GrpcTransport:
                 if (channel := self._channels.get((index, False))) is not None:
                     await _flush(channel)
                 raise
-            raise errors.Unavailable(f"{self._addresses[index]} has stopped answering") from None
+            raise errors.Unavailable(f"{self._address(index)} has stopped answering") from None
 
     def call_blocking(self, method: str, request: Any, timeout: float) -> Any:
         index = self._current
@@ -134,6 +138,7 @@ class GrpcTransport:
     async def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
         index = self._current
         call = self._callable(index, method)(request, metadata=self._metadata)
+        self._follow(index, method, call)
         try:
             while (response := await call.read()) is not grpc.aio.EOF:
                 yield response
@@ -149,6 +154,8 @@ class GrpcTransport:
 
     async def close(self) -> None:
         self._forget_other_loops()
+        for task in self._retiring:
+            task.cancel()
         channels, self._channels, self._callables = self._channels, {}, {}
         for (_, blocking), channel in channels.items():
             if blocking:
@@ -162,7 +169,7 @@ class GrpcTransport:
         result: errors.RetomaError
         details = "it closed the connection" if error is None else error.details() or ""
         trailers = {} if error is None else dict(tuple(error.trailing_metadata() or ()))
-        address = self._addresses[index]
+        address = self._address(index)
         if ERROR_TRAILER in trailers:
             result = refusal(trailers[ERROR_TRAILER], details)
         elif error is not None and error.code() in _BY_CODE:
@@ -175,18 +182,26 @@ class GrpcTransport:
                 "start one with `retoma dev`, or check the address and whether it uses TLS"
             )
         if isinstance(result, errors.Unavailable) and not isinstance(result, errors.Overloaded):
-            self._move_on(index)
+            self._move_on(index, refused=ERROR_TRAILER in trailers)
         return result
 
-    def _move_on(self, index: int) -> None:
+    def _address(self, index: int) -> str:
+        return self._addresses[index % len(self._addresses)]
+
+    def _move_on(self, index: int, *, refused: bool = False) -> None:
         if self._current == index:
-            self._current = (index + 1) % len(self._addresses)
+            if len(self._addresses) > 1:
+                self._current = (index + 1) % len(self._addresses)
+            elif refused:
+                # The address may be a balancer's, and only a new connection reaches another server.
+                self._current += 1
             if self._loop is not None and self._current != index:
                 with suppress(RuntimeError):  # the loop has closed
                     self._loop.call_soon_threadsafe(self._recall)
 
     def _follow(self, index: int, method: str, call: Any) -> Any:
-        if len(self._addresses) > 1 and method in _FOLLOWING:
+        self._calls[index].add(call)
+        if method in _FOLLOWING:
             self._following[call] = index
         return call
 
@@ -195,6 +210,24 @@ class GrpcTransport:
             if index != self._current and not call.done():
                 self._following[call] = _RECALLED
                 call.cancel()
+        if len(self._addresses) == 1:
+            task = asyncio.create_task(self._retire(self._current))
+            self._retiring.add(task)
+            task.add_done_callback(self._retiring.discard)
+
+    async def _retire(self, current: int) -> None:
+        """Close earlier connections once idle: to their server, a cut call is a hang-up."""
+        for key in [key for key in list(self._channels) if key[0] < current]:
+            while any(not call.done() for call in self._calls[key[0]]):  # noqa: ASYNC110
+                await asyncio.sleep(1)
+            del self._calls[key[0]]
+            self._callables = {at: it for at, it in list(self._callables.items()) if at[:2] != key}
+            if (channel := self._channels.pop(key, None)) is None:
+                continue
+            if key[1]:
+                channel.close()
+            else:
+                await channel.close()
 
     def _forget_other_loops(self) -> None:
         """An aio channel belongs to one event loop, and `asyncio.run` makes a new one each time."""
@@ -209,7 +242,7 @@ class GrpcTransport:
         if (known := self._callables.get((index, blocking, name))) is not None:
             return known
         if (index, blocking) not in self._channels:
-            self._channels[index, blocking] = self._connect(self._addresses[index], blocking)
+            self._channels[index, blocking] = self._connect(self._address(index), blocking)
         method = METHODS[name]
         shape = ("stream" if method.streams_in else "unary") + (
             "_stream" if method.streams_back else "_unary"
