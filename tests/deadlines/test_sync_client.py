@@ -7,12 +7,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from fastapi import FastAPI
 
 import retoma
 from retoma import Client, Run, RunFailed, SyncClient, SyncRun, activity, workflow
 from retoma._budget import limited_to
 from retoma._client.blocking import Twin
-from tests.deadlines.stage import budgets, go, hanging, note, seen
+from retoma.propagation import DeadlineMiddleware
+from tests.deadlines.stage import budgets, ended, go, hanging, note, seen
 from tests.support.processes import run_cli
 
 
@@ -185,3 +187,23 @@ async def blocks(address: str) -> None:
 async def test_a_workflow_may_not_use_it(once):
     with pytest.raises(RunFailed, match="move the call to an activity"):
         await once.client.execute(blocks, once.main.address)
+
+
+async def test_a_disconnect_reaches_a_sync_client_in_a_threaded_handler(once):
+    api, gone = FastAPI(), asyncio.Event()
+
+    @api.get("/")
+    def handler():
+        with SyncClient(once.main.address) as client:
+            client.execute(hanging, "r", id="r")
+
+    async def receive():
+        await gone.wait()
+        return {"type": "http.disconnect"}
+
+    scope = {"type": "http", "method": "GET", "path": "/", "headers": [], "query_string": b""}
+    request = asyncio.create_task(DeadlineMiddleware(api, default=10)(scope, receive, None))
+    await seen("r started")
+    gone.set()
+    assert (await ended(once.client.run("r"))).reason == "the caller of run 'r' hung up"
+    await request

@@ -4,9 +4,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from threading import Event
 
 # An absolute time on `time.monotonic()`. Threads see it only through a copied context.
 current_deadline: ContextVar[float | None] = ContextVar("retoma_deadline", default=None)
+# Set once the HTTP client that is being served has gone, for threads, which no cancel reaches.
+caller_gone: ContextVar[Event | None] = ContextVar("retoma_caller_gone", default=None)
 
 
 def time_left() -> float | None:

@@ -9,11 +9,12 @@ import threading
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, ClassVar
 
+from retoma._budget import caller_gone
 from retoma._context import current_activity, running_instance
 from retoma._errors import RetomaError
 from retoma._transport import check_not_forked
 
-# How often a thread that waits inside an activity looks whether that has been cancelled.
+# How often a thread that waits in an activity or a handler looks whether that has been cancelled.
 _GLANCE = 0.01
 _END = object()
 
@@ -89,6 +90,10 @@ def _wait(call: Coroutine[Any, Any, Any]) -> Any:
             while not concurrent.futures.wait([future], _GLANCE).done and not future.done():
                 if activity.cancelled:
                     raise asyncio.CancelledError("the activity was cancelled")
+        elif (gone := caller_gone.get()) is not None and not gone.is_set():
+            while not concurrent.futures.wait([future], _GLANCE).done and not future.done():
+                if gone.is_set():
+                    raise asyncio.CancelledError("the HTTP client has gone")
         return future.result()
     except concurrent.futures.CancelledError:
         raise RetomaError("the client was closed") from None

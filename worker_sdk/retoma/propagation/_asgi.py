@@ -3,11 +3,12 @@
 import asyncio
 import json
 import re
+import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from retoma._budget import current_deadline, limited_to, time_left
+from retoma._budget import caller_gone, current_deadline, limited_to, time_left
 from retoma._durations import MAX_SECONDS, Duration, seconds
 from retoma._errors import DeadlineExceeded
 from retoma.propagation._wire import BUDGET_KEY, SMALLEST_BUDGET
@@ -67,12 +68,17 @@ class _Exchange:
         self._unread_bytes = 0
         self._arrived = asyncio.Event()
         self._wanted = asyncio.Event()
+        self._hung_up = threading.Event()
         self._gone = self._started = self._complete = self._abandoned = False
 
     async def serve(self, app: App) -> None:
         if _spent():
             return await _answer(self._send, 504, _EXPIRED)
-        handler = asyncio.ensure_future(app(self._scope, self._next_message, self._forward))
+        token = caller_gone.set(self._hung_up)
+        try:
+            handler = asyncio.ensure_future(app(self._scope, self._next_message, self._forward))
+        finally:
+            caller_gone.reset(token)
         listener = asyncio.create_task(self._listen())
         try:
             await self._supervise(handler, listener)
@@ -100,6 +106,7 @@ class _Exchange:
         self._abandoned = True
         handler.cancel()
         if listener.done():
+            self._hung_up.set()
             return listener.result()
         if self._started:
             raise DeadlineExceeded(f"{_EXPIRED} in the middle of its response")
