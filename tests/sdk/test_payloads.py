@@ -356,3 +356,14 @@ def test_unusable_signatures_are_explained():
     ]:
         with pytest.raises(InvalidPayload, match=message):
             Signature(fn, "fn").parameters()
+
+
+def test_a_forgotten_await_is_named():
+    async def call():
+        return 1
+
+    forgotten = call()
+    for annotation in (int, Any):
+        with pytest.raises(InvalidPayload, match="never awaited"):
+            codec_for(annotation).encode(forgotten, "the result")
+    forgotten.close()

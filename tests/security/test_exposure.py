@@ -4,7 +4,7 @@ import httpx
 import pytest
 import trustme
 
-from retoma import InvalidArgument, Unavailable
+from retoma import Client, InvalidArgument, Unavailable
 from retoma_server import server as server_module
 from retoma_server.exposure import is_loopback
 from tests.security import app
@@ -95,3 +95,9 @@ async def test_an_untrusted_certificate_gets_one_message(cluster, pem):
 async def test_bad_certificates_are_refused_at_start(cluster, pem, certificate, key, complaint):
     with pytest.raises(InvalidArgument, match=complaint):
         await cluster.server(tls_cert=pem / certificate, tls_key=key and pem / key)
+
+
+def test_a_client_refuses_roots_that_are_not_pem(tmp_path):
+    (roots := tmp_path / "roots.der").write_bytes(b"\x30\x82\x01\x0a")
+    with pytest.raises(InvalidArgument, match="no certificate in PEM form"):
+        Client(tls=roots)

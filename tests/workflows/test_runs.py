@@ -103,6 +103,7 @@ async def test_describe_and_history_tell_what_happened(app):
     with pytest.raises(retoma.RunFailed, match="ValueError: negative amount") as caught:
         await failing.result()
     assert "in refund_agent" in caught.value.traceback
+    assert "run_step" not in caught.value.traceback  # only the user's frames
     assert "with ValueError: negative amount" in (await failing.describe()).explanation
 
 

@@ -36,7 +36,7 @@ def failure_of(error: BaseException, depth: int = 0) -> Failure:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     failure = Failure(type=type(error).__name__, message=_message(error))
-    trace = "".join(traceback.format_tb(_without_our_frames(error.__traceback__), limit=-50))
+    trace = _users_frames(error.__traceback__)
     if isinstance(error, errors.RemoteError) and depth:
         failure.type, trace = clip(error.type, 200), error.traceback
     elif isinstance(error, errors.RemoteError):
@@ -113,9 +113,10 @@ def _attach_details(failure: Failure, details: Any) -> None:
         failure.message += f" (its details were dropped: {clip(str(problem), 300)})"
 
 
-def _without_our_frames(frames: TracebackType | None) -> TracebackType | None:
-    while frames is not None and frames.tb_frame.f_globals.get("__name__", "").startswith(
-        "retoma."
-    ):
-        frames = frames.tb_next
-    return frames
+def _users_frames(trace: TracebackType | None) -> str:
+    frames = (
+        (frame, line)
+        for frame, line in traceback.walk_tb(trace)
+        if not str(frame.f_globals.get("__name__")).startswith("retoma.")
+    )
+    return "".join(traceback.StackSummary.extract(frames, limit=-50).format())

@@ -177,6 +177,8 @@ def _brief(error: Exception) -> str:
 
 def _diagnose(value: Any, error: Exception) -> Flaw:
     """The root cause: pydantic turns NaN into null, and says not where a bad string is."""
+    if inspect.isawaitable(value):
+        return Flaw("is a call that was never awaited: put `await` before it")
     try:
         require_storable(value)
     except Flaw as flaw:

@@ -315,8 +315,11 @@ def _credentials(tls: Tls) -> grpc.ChannelCredentials | None:
         system = ssl.get_default_verify_paths().cafile
         return grpc.ssl_channel_credentials(Path(system).read_bytes() if system else None)
     try:
-        return grpc.ssl_channel_credentials(Path(tls).read_bytes())
+        roots = Path(tls).read_bytes()
     except OSError as error:
         raise errors.InvalidArgument(
             f"the certificates in {tls} cannot be read ({error.strerror}): name a PEM file"
         ) from None
+    if b"CERTIFICATE-----" not in roots:
+        raise errors.InvalidArgument(f"{tls} holds no certificate in PEM form: name a PEM file")
+    return grpc.ssl_channel_credentials(roots)

@@ -19,6 +19,7 @@ from retoma_server.core.run import TURN
 from retoma_server.core.turns import ReportTurn
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.jobs import Job
+from retoma_server.engine.sessions import Mail, Session, put_in
 from retoma_server.engine.tasks import log
 
 M = TypeVar("M")
@@ -61,12 +62,18 @@ class ReportChannel(Channel[Receipts]):
         super().__init__(Receipts)
         self._engine = engine
         self._answered = answered
+        self._session: Session | None = None
 
     def take(self, caller: Caller, message: Reports) -> None:
         engine, worker = self._engine, message.worker
         session = engine.dispatcher.sessions.get(worker)
         if session is not None and session.namespace != caller.namespace:
             session = None
+        if session is not self._session:
+            self.close()
+            self._session = session
+            if session is not None:
+                session.with_receipts = self._post
         reply = worker, self._delivery
         size = message.ByteSize()
         large = size > engine.limits.payload_bytes
@@ -92,10 +99,17 @@ class ReportChannel(Channel[Receipts]):
             done = partial(self._done, report.id, size)
             engine.committer.submit(Job(key, command, done, caller.namespace, size, reply))
 
+    def close(self) -> None:
+        if self._session is not None and self._session.with_receipts == self._post:
+            self._session.with_receipts = None
+
     async def next(self) -> Receipts:
         receipts = await super().next()
         receipts.delivery.now = self._engine.clock.now()
         return receipts
+
+    def _post(self, mail: Mail) -> None:
+        put_in(self._outgoing(mail.ByteSize()).delivery, mail)
 
     def _delivery(self) -> Delivery:
         return self._outgoing().delivery

@@ -48,7 +48,7 @@ def settle() -> None:
     gc.collect()
     gc.freeze()
     # Most objects live for one commit, and a collection every 700 would find them still alive.
-    gc.set_threshold(20_000, 10, 10)
+    gc.set_threshold(50_000, 10, 10)
 
 
 async def forever() -> None:

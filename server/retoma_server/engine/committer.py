@@ -9,6 +9,7 @@ from typing import Any
 
 from retoma._clock import Clock
 from retoma._errors import RetomaError, RunNotFound, Unavailable
+from retoma._yielding import after_the_work
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.core.decide import Tick, decide
 from retoma_server.core.decision import Decision, World
@@ -23,12 +24,15 @@ from retoma_server.engine.loader import Loader
 from retoma_server.engine.tasks import Tasks, log
 from retoma_server.store.base import Rejected, RunStore
 
-_SMALL_BATCH = 48
+# In large batches runs would move as one block, and workers, this server and Postgres would take
+# turns instead of working at once. So batches grow only with a long backlog.
+_SMALL_BATCH = 64
+_BACKLOG_SHARE = 16
 _BATCH_JOBS = 1000
 _BATCH_BYTES = 32 * 1024 * 1024
 _MOST_REJECTIONS = 3
 # How long a decision whose turn went ahead waits for that turn, to share a commit with it.
-_TURN_WAIT = 0.25
+_TURN_WAIT = 0.4
 _AHEAD_BYTES = 32 * 1024
 
 
@@ -36,6 +40,8 @@ _AHEAD_BYTES = 32 * 1024
 class _Entry:
     run: Run
     decided: list[tuple[Job, Decision, object]] = field(default_factory=list)
+    # It is being committed, so its run's next jobs must wait.
+    sealed: bool = False
 
 
 class Committer:
@@ -48,10 +54,14 @@ class Committer:
         self._world = world
         self._effects = effects
         self._ready: deque[Job] = deque()
+        # The runs of the commit that is under way, and of the next.
         self._batch: dict[bytes, _Entry] = {}
+        self._jobs = self._bytes = 0
         self._loader = Loader(store, clock, effects, self._batch, self._resume)
         # Decided and not committed. Each joins the batch with its run's next job.
-        self._ahead: dict[bytes, tuple[_Entry, asyncio.TimerHandle]] = {}
+        self._ahead: dict[bytes, _Entry] = {}
+        # Those that went ahead since the last alarm was set.
+        self._recent: list[bytes] = []
         # Never reused, by this server or another, so nothing can build on a failed commit.
         self._version = randbits(62) + 1
 
@@ -87,12 +97,15 @@ class Committer:
     def _decide_batch(self) -> None:
         now = self._clock.now()
         batch, ready = self._batch, self._ready
-        count = size = 0
-        # A share of what waits, not all: runs would then move as one block, and workers, this
-        # server and Postgres would take turns instead of working at once.
-        most = min(_BATCH_JOBS, max(_SMALL_BATCH, len(ready) // 3))
-        while ready and count < most and size < _BATCH_BYTES:
+        behind: list[Job] = []
+        count = self._jobs
+        most = min(_BATCH_JOBS, max(_SMALL_BATCH, len(ready) // _BACKLOG_SHARE))
+        while ready and count < most and self._bytes < _BATCH_BYTES:
             job = ready.popleft()
+            if (entry := batch.get(job.key)) is not None and entry.sealed:
+                behind.append(job)
+                count += 1
+                continue
             if (entry := self._entry_for(job)) is None:
                 continue
             decision = Decision(entry.run, self._world, max(now, job.command.not_before))
@@ -102,21 +115,34 @@ class Committer:
                 self._effects.undone(decision)
                 self._start_over(batch.pop(job.key), job, error)
             else:
-                if job.patient and len(entry.decided) == 1 and job.size < _AHEAD_BYTES:
-                    self._try_ahead(job, decision)
+                alone = job.patient and len(entry.decided) == 1 and job.size < _AHEAD_BYTES
+                if not (alone and self._went_ahead(job, decision)):
+                    self._jobs += 1
+                    self._bytes += job.size
             count += 1
-            size += job.size
+        ready.extendleft(reversed(behind))
+        if self._recent:
+            asyncio.get_running_loop().call_later(_TURN_WAIT, self._stop_waiting, self._recent)
+            self._recent = []
 
-    def _try_ahead(self, job: Job, decision: Decision) -> None:
+    def _decide_meanwhile(self) -> None:
+        if len(self._ready) >= _SMALL_BATCH // 2:
+            self._decide_batch()
+
+    def _went_ahead(self, job: Job, decision: Decision) -> bool:
         job.patient = False
         self._version += 1
         mail = ticket_turn(decision, self._version)
         if mail is not None and self._effects.send_ahead(*mail):
             decision.ahead = True
-            alarm = asyncio.get_running_loop().call_later(
-                _TURN_WAIT, self.submit, Job(job.key, Tick())
-            )
-            self._ahead[job.key] = self._batch.pop(job.key), alarm
+            self._ahead[job.key] = self._batch.pop(job.key)
+            self._recent.append(job.key)
+        return decision.ahead
+
+    def _stop_waiting(self, keys: list[bytes]) -> None:
+        for key in keys:
+            if key in self._ahead:
+                self.submit(Job(key, Tick()))
 
     def _entry_for(self, job: Job) -> _Entry | None:
         key = job.key
@@ -124,8 +150,7 @@ class Committer:
             self._loader.waiting[key].append(job)
             return None
         if key in self._ahead:
-            self._batch[key], alarm = self._ahead.pop(key)
-            alarm.cancel()
+            self._batch[key] = self._ahead.pop(key)
         entry = self._batch.get(key)
         run = entry.run if entry else self._loader.loaded.pop(key, None) or self._cache.get(key)
         if run is None and isinstance(job.command, Create):
@@ -169,17 +194,29 @@ class Committer:
     # Committing
 
     async def _commit_all(self) -> None:
-        while self._ready:
+        while self._ready or self._batch:
             self._decide_batch()
-            try:
-                if self._batch:
-                    await self._commit(list(self._batch.values()))
-            finally:
-                self._batch.clear()
+            self._jobs = self._bytes = 0
+            if self._batch:
+                await self._commit_batch()
             self._loader.go_on()
-            # Replies go out before the next batch is decided, and that batch grows meanwhile.
-            if self._ready:
+            # Replies go out before the next batch does, and that batch grows meanwhile.
+            if self._batch:
                 await asyncio.sleep(0)
+            elif self._ready:
+                await after_the_work()
+
+    async def _commit_batch(self) -> None:
+        entries = list(self._batch.values())
+        for entry in entries:
+            entry.sealed = True
+        meanwhile = asyncio.get_running_loop().call_soon(self._decide_meanwhile)
+        try:
+            await self._commit(entries)
+        finally:
+            meanwhile.cancel()
+            for entry in entries:
+                del self._batch[entry.run.key]
 
     async def _commit(self, entries: list[_Entry]) -> None:
         self._version += 1
@@ -200,7 +237,9 @@ class Committer:
             else:
                 self._act(entry, version)
         decisions = sum(len(entry.decided) for entry in entries)
-        self._effects.committed(decisions, monotonic() - began, len(committed.lost))
+        decided_at = min(entry.decided[0][1].now for entry in entries)
+        age = self._clock.now() - decided_at
+        self._effects.committed(decisions, monotonic() - began, len(committed.lost), age)
 
     async def _split(self, entries: list[_Entry], error: Exception) -> None:
         """One bad run, or a deadlock, must not fail the runs beside it."""

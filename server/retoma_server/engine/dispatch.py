@@ -158,8 +158,8 @@ class Dispatcher:
         """Scan each lane from its beginning next. Work may have been stored behind its head."""
         self._heads, self._heads_since = {}, monotonic()
 
-    def committed(self, seconds: float) -> None:
-        if seconds > _OVERLAP / 2:
+    def committed(self, age: float) -> None:
+        if age > _OVERLAP / 2:
             self.rewind()
         self.room_freed()
 

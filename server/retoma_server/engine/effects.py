@@ -89,13 +89,14 @@ class Effects:
         """A loaded run has undelivered messages, which must go before any that it sends now."""
         self._engine.courier.carry(key, messages)
 
-    def committed(self, decisions: int, seconds: float, conflicts: int) -> None:
+    def committed(self, decisions: int, seconds: float, conflicts: int, age: float) -> None:
+        """`age` is that of the oldest decision, which may have waited for an earlier commit."""
         engine = self._engine
         engine.metrics.commit_seconds.observe(seconds)
         engine.metrics.decisions.inc(decisions)
         if conflicts:
             engine.metrics.conflicts.inc(conflicts)
-        engine.dispatcher.committed(seconds)
+        engine.dispatcher.committed(age)
 
 
 def _step(mail: Activation | Task) -> int:

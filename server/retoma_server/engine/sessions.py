@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from time import monotonic
 
 from retoma.v1.worker_service_pb2 import Activation, Delivery, Question, Stop, Task
@@ -37,6 +38,8 @@ class Session:
         # What it was given and has not reported, with when it was given.
         self.turns: dict[tuple[bytes, int], float] = {}
         self.tasks: dict[tuple[bytes, int], float] = {}
+        # Adds mail to the receipts on its open report stream.
+        self.with_receipts: Callable[[Mail], None] | None = None
         self._mailbox: deque[Mail] = deque()
         self._poll: asyncio.Future[None] | None = None
         self._there_until = 0.0
@@ -61,8 +64,11 @@ class Session:
         (self.turns if step == TURN else self.tasks).pop((run, step), None)
 
     def post(self, mail: Mail) -> None:
-        self._mailbox.append(mail)
-        self.wake()
+        if self._poll is None and self.with_receipts and not self._mailbox and self.usable:
+            self.with_receipts(mail)  # it is between two polls
+        else:
+            self._mailbox.append(mail)
+            self.wake()
 
     def wake(self) -> None:
         if self._poll is not None and not self._poll.done():

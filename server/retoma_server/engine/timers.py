@@ -39,7 +39,7 @@ class Timers:
         self._directory = directory
         self.wheel = TimerWheel(clock, self._fire, metrics.timer_lateness.observe)
         self._late = metrics.timer_lateness.observe
-        self._after = 0.0
+        self._after = self._fired_at = 0.0
         self._scans = 0
 
     def changed(self, run: Run, changes: Changes) -> None:
@@ -63,7 +63,8 @@ class Timers:
             overdue = {key for due, key, _ in rows if due < now - _TAKEOVER}
             for due, key, step in rows:
                 if key not in overdue:
-                    mine = self._directory.is_mine(key)
+                    # What the wheel has just fired is still stored until its commit.
+                    mine = due > self._fired_at and self._directory.is_mine(key)
                     self.wheel.offer(key, step, due if mine else due + _TAKEOVER)
             self.wheel.wind()
             if overdue:
@@ -81,5 +82,6 @@ class Timers:
         await self.scan()
 
     def _fire(self, runs: set[bytes]) -> None:
+        self._fired_at = self._clock.now()
         for key in runs:
             self._committer.submit(Job(key, _TICK, patient=True))

@@ -74,7 +74,7 @@ async def _duplex(api: Api, method: Method, _: Any, context: Context) -> Any:
             while (message := await context.read()) is not grpc.aio.EOF:
                 # Asked anew for each message, so that revoking a token ends its open streams.
                 channel.take(await api.identify(*credentials), message)
-                await after_the_work()
+                await after_the_work(api.engine.committer.backlog)
         finally:
             writer.cancel()
             channel.close()

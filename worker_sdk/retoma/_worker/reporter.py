@@ -98,4 +98,4 @@ class Reporter:
             for number in receipts.retry[:]:
                 asyncio.get_running_loop().call_later(_RETRY_PAUSE, self._queue, number)
             self._deliver(receipts.delivery, asked_at)
-            await after_the_work()
+            await after_the_work(len(receipts.accepted) + len(self._open))

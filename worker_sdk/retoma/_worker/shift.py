@@ -149,7 +149,7 @@ class Shift:
             else:
                 backoff = None
                 self._deliver(delivery, asked_at)
-                await after_the_work()
+                await after_the_work(len(delivery.activations) + len(delivery.tasks))
 
     def _held(self) -> list[Held]:
         return self.attempts.held() + [Held(run=key) for key in self.runs.answering()]
