@@ -20,9 +20,9 @@ CREATE TABLE retoma.runs (
     body       bytea NOT NULL,
     UNIQUE (namespace, id)
 ) WITH (
-    -- Runs that start together step together. With room for a second copy of each on its page, a
-    -- step's update stays out of the indexes.
-    fillfactor = 45
+    -- Runs that start together step together. With room for new copies on their page, most
+    -- steps' updates stay out of the indexes.
+    fillfactor = 60
 );
 
 CREATE INDEX runs_by_status ON retoma.runs (namespace, status, run);

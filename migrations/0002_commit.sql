@@ -2,6 +2,7 @@
 -- and can be pinned: these tables start empty and grow fast, and a plan made for an empty table
 -- would scan the full one. For the same reason joins say `= ANY (ARRAY[x])` or use LATERAL: given a
 -- plain `=`, the planner walks the whole index of a table that was empty when last analysed.
+-- A second column says BETWEEN, since the planner may check a second `= ANY` row by row.
 
 -- The rows of a commit. Arrays of these cost the driver a fifth of what an array for each column does.
 CREATE TYPE retoma.new_run AS (
@@ -102,7 +103,8 @@ BEGIN
 
     IF dropped_items IS NOT NULL THEN
         DELETE FROM retoma.items i USING unnest(dropped_items) d
-        WHERE i.run = ANY (ARRAY[d.run]) AND i.step = ANY (ARRAY[d.number]) AND d.run <> ALL (lost);
+        WHERE i.run = ANY (ARRAY[d.run]) AND i.step BETWEEN d.number AND d.number
+          AND d.run <> ALL (lost);
     END IF;
 
     IF new_items IS NOT NULL THEN
@@ -250,7 +252,7 @@ BEGIN
         ) i
     )
     UPDATE retoma.items i SET reserved = moment + reserve_for
-    FROM found WHERE i.run = ANY (ARRAY[found.run]) AND i.step = ANY (ARRAY[found.step])
+    FROM found WHERE i.run = ANY (ARRAY[found.run]) AND i.step BETWEEN found.step AND found.step
     RETURNING i.lane COLLATE "default", i.run, i.step, i.since;
 END
 $$;

@@ -1,5 +1,4 @@
 import asyncio
-from contextlib import aclosing
 
 import pytest
 
@@ -29,8 +28,8 @@ async def error_of(client, name):
             await duplex.read()
             duplex.close()
         elif method.streams_back:
-            async with aclosing(transport.stream(name, method.request())) as pages:
-                await anext(pages)
+            call = transport._callable(0, name)(method.request(), metadata=transport._metadata)
+            await transport.answer(0, call, call.read())
         else:
             await transport.call(name, method.request(), 30)
     except RetomaError as error:

@@ -1,7 +1,7 @@
 """A network that delays, loses, repeats and reorders messages, and breaks connections."""
 
 import asyncio
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from contextvars import Context
 
 from retoma._errors import DeadlineExceeded, RetomaError, Unavailable
@@ -41,15 +41,6 @@ class Network:
             if method == "Renew":
                 self.move_on(index)
             raise DeadlineExceeded(f"{method} was not answered in time") from None
-
-    async def stream(self, method, request):
-        index = self._current
-        server = self._servers[index]
-        await self._travel(index, server)
-        async with aclosing(server.transport.stream(method, request)) as pages:
-            while (page := await self._served(index, server, _next(pages))) is not None:
-                await self._travel(index, server)
-                yield page
 
     def duplex(self, method):
         return _Duplex(self, self._current, self._servers[self._current], method)
@@ -185,10 +176,6 @@ class ThreadlessKeeper(LeaseKeeper):
                 delivery = await self._transport.call("Renew", request, self._lease / 3)
                 self._deliver(delivery, asked_at)
                 pause = self._lease / 6
-
-
-async def _next(pages):
-    return await anext(pages, None)
 
 
 def _copy(message):

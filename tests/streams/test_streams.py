@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 
 import asyncpg
+import grpc
 import pytest
 from pydantic import BaseModel
 
@@ -29,9 +30,12 @@ from retoma import (
     step,
     workflow,
 )
+from retoma.v1.run_service_pb2 import StreamRequest
+from retoma.v1.run_service_pb2_grpc import RunServiceStub
 from retoma_server.core.limits import Limits
 from retoma_server.engine.config import Config
 from tests.streams.reading import RESET, read, values
+from tests.support.proxy import LossyTransport
 from tests.support.waiting import until, until_status
 
 go = Signal("go")
@@ -356,3 +360,37 @@ async def test_a_sync_client_reads_a_stream(served):
 
     await served.worker(ask, say)
     assert await asyncio.to_thread(read_it) == ["a", "b"]
+
+
+async def test_a_plain_grpc_client_reads_a_stream(served):
+    @workflow
+    async def greets() -> None:
+        await emit("hello")
+
+    await served.worker(greets)
+    run = await served.client.start(greets)
+    async with grpc.aio.insecure_channel(served.main.address) as channel:
+        pages = [page async for page in RunServiceStub(channel).Stream(StreamRequest(id=run.id))]
+    assert [chunk.value.json for page in pages for chunk in page.chunks] == ['"hello"']
+    assert pages[-1].outcome.id == run.id
+
+
+async def test_a_reader_that_stops_reading_is_sent_one_more_page_and_holds_up_no_call(served):
+    @workflow
+    async def counts() -> None:
+        for number in range(5):
+            await emit(number)
+            await go.receive()
+
+    client = await served.connect(served.main)
+    lossy, pages = LossyTransport.around(client), []
+    lossy.drop_reply("Stream", when=pages.append)
+    await served.worker(counts)
+    run = await client.start(counts)
+    stream = run.stream()
+    assert (await anext(stream)).value == 0
+    for _ in range(5):
+        await run.signal(go)
+    await run.result()
+    assert sum(bool(page.chunks) for page in pages) == 2
+    assert [chunk.value async for chunk in stream] == [1, 2, 3, 4]

@@ -197,14 +197,6 @@ class LossyTransport:
         self._passed("request", method, request)
         return self._passed("reply", method, self._inner.call_blocking(method, request, timeout))
 
-    async def stream(self, method, request):
-        messages = self._inner.stream(method, self._passed("request", method, request))
-        try:
-            async for message in messages:
-                yield self._passed("reply", method, message)
-        finally:
-            await messages.aclose()
-
     def duplex(self, method):
         return _LossyDuplex(self._passed, method, self._inner.duplex(method))
 
@@ -246,7 +238,7 @@ class _LossyDuplex:
             raise self._broken.result()
         message = self._passed("reply", self._method, reading.result())
         for reply in message.replies if self._method == "Session" else ():
-            if method := self._calls.pop(reply.id, None):
+            if method := self._calls.get(reply.id):
                 self._passed("reply", method, METHODS[method].response.FromString(reply.response))
         return message
 

@@ -79,6 +79,31 @@ async def live_one_run(runs, number):
         await runs.search("default", request, None, LAST_KEY, 5)
 
 
+async def test_a_step_of_a_wide_run_reads_no_siblings(database_url):
+    connection = await Database(database_url)._take()
+    counting = CountingDatabase(connection)
+    runs = PostgresRuns(counting)
+    rig = Rig(commits=False)
+    try:
+        # By these statistics a run has one item, so that its key alone seems to find the row.
+        await connection.execute(FILL + "ANALYZE")
+        rig.turn(*map(activity, range(1, 1001)))
+        await runs.commit([rig.run], 1)
+        rig.run.committed(1)
+        await connection.execute(
+            "INSERT INTO retoma.outbox SELECT n, 1e10, $1, '' FROM generate_series(1, 1000) n",
+            rig.run.key,
+        )
+        await connection.execute("UPDATE retoma.items SET lane = 'wide' WHERE step > 1")
+        rig.turn(riding(rig.tasks[0]))
+        assert not (await runs.commit([rig.run], 2)).lost
+        await runs.delivered([(rig.run.key, 1)])
+        assert len(await runs.queued([("wide", 0, 5)], 0.5)) == 5
+    finally:
+        await connection.close()
+    assert max(counting.most_read.values()) < 300, counting.most_read
+
+
 @pytest.mark.parametrize("vacuumed", [False, True], ids=["new", "vacuumed while idle"])
 async def test_no_hot_statement_reads_other_runs_rows(database_url, vacuumed):
     database = Database(database_url)

@@ -104,10 +104,9 @@ class Activity(Generic[P, R]):
             options = with_limits(options, self._limits, *self._in_full(args, kwargs))
         step = instance.issue(KIND_ACTIVITY, self.name, arguments, options)
         shielded = options is not None and options.shielded
-        result = self._signature.result
-        return cast(
-            R, await run_step(instance, step, result, self._result, ActivityError, shielded)
-        )
+        codec = self._signature.result
+        result: R = await run_step(instance, step, codec, self._result, ActivityError, shielded)
+        return result
 
     def _in_full(self, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """By position and with defaults, so that a limit's functions may name them as they like."""

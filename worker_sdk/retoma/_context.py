@@ -3,7 +3,7 @@
 from asyncio import _get_running_loop
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from retoma._errors import RetomaError
 from retoma._failures import untyped
@@ -81,7 +81,7 @@ def running_instance() -> "Instance | None":
         return None
     if loop.sealed:
         raise GeneratorExit  # the run is being evicted, and its `finally` may issue nothing
-    return cast("Instance", loop.host)
+    return loop.host  # type: ignore[return-value]
 
 
 def require_instance(what: str) -> "Instance":

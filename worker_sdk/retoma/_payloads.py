@@ -287,7 +287,7 @@ class Signature:
         self._fn = fn
         self._name = name
 
-    @property
+    @cached_property
     def result(self) -> Codec:
         return self._shape.result
 
@@ -306,14 +306,18 @@ class Signature:
         shape = self._shape
         if kwargs or not shape.fewest <= len(args) <= shape.positional:
             args = self._bind(args, kwargs)
-        return [
-            parameter.codec.encode(value, parameter.what)
-            for parameter, value in zip(self._slots(len(args)), args, strict=False)
-        ]
+        slots = shape.fixed if len(args) <= len(shape.fixed) else self._slots(len(args))
+        encoded = []
+        for index, value in enumerate(args):
+            parameter = slots[index]
+            encoded.append(parameter.codec.encode(value, parameter.what))
+        return encoded
 
     def decode_args(self, payloads: typing.Sequence[bytes]) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = [], {}
-        for parameter, data in zip(self._slots(len(payloads)), payloads, strict=False):
+        slots = self._slots(len(payloads))
+        for index, data in enumerate(payloads):
+            parameter = slots[index]
             value = parameter.codec.decode(data, parameter.what)
             if parameter.keyword_only:
                 kwargs[parameter.name] = value

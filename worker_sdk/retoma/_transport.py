@@ -4,7 +4,6 @@ import asyncio
 import os
 import ssl
 from collections import defaultdict
-from collections.abc import AsyncGenerator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -77,8 +76,6 @@ class Transport(Protocol):
     def call_blocking(self, method: str, request: Any, timeout: float) -> Any:
         """For a thread of its own, so that it works while the event loop is blocked."""
 
-    def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]: ...
-
     def duplex(self, method: str) -> Duplex: ...
 
     async def close(self) -> None: ...
@@ -134,18 +131,6 @@ class GrpcTransport:
             raise self.failure(index, error) from None
         except ValueError:
             raise errors.Unavailable("the client is closed") from None
-
-    async def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
-        index = self._current
-        call = self._callable(index, method)(request, metadata=self._metadata)
-        self._follow(index, method, call)
-        try:
-            while (response := await call.read()) is not grpc.aio.EOF:
-                yield response
-        except grpc.RpcError as error:
-            raise self.failure(index, error) from None
-        finally:
-            call.cancel()
 
     def duplex(self, method: str) -> Duplex:
         index = self._current

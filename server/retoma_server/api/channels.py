@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -10,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from retoma._errors import InvalidArgument, RetomaError, RunNotFound
 from retoma._failures import error_message
+from retoma._methods import METHODS
 from retoma.v1.run_service_pb2 import Calls, Replies
 from retoma.v1.worker_service_pb2 import Answer, Delivery, Receipts, Reports
 from retoma_server.api.caller import Caller
@@ -125,18 +127,22 @@ class ReportChannel(Channel[Receipts]):
 
 
 class CallChannel(Channel[Replies]):
-    def __init__(
-        self, engine: Engine, call: Callable[[str, Caller, bytes], Awaitable[bytes]]
-    ) -> None:
+    def __init__(self, engine: Engine, call: Callable[[str, Caller, Any], Any]) -> None:
         super().__init__(Replies)
         self._engine = engine
         self._call = call
         self._running: dict[int, asyncio.Task[None]] = {}
+        # The calls that stream back, and wait to be asked for their next page.
+        self._paused: dict[int, asyncio.Future[None]] = {}
 
     def take(self, caller: Caller, message: Calls) -> None:
         self._engine.check_connected()  # only the stream's end sends a client to another server
         create_task = asyncio.get_running_loop().create_task
         for call in message.calls:
+            if call.more:
+                if (paused := self._paused.get(call.id)) is not None and not paused.done():
+                    paused.set_result(None)
+                continue
             if (earlier := self._running.pop(call.id, None)) is not None:
                 earlier.cancel()
             if call.method:
@@ -148,14 +154,34 @@ class CallChannel(Channel[Replies]):
         for task in self._running.values():
             task.cancel()
 
-    async def _serve(self, number: int, method: str, caller: Caller, request: bytes) -> None:
+    async def _serve(self, number: int, name: str, caller: Caller, request: bytes) -> None:
         try:
-            response = await self._call(method, caller, request)
+            if (method := METHODS.get(name)) is None or method.streams_in:
+                raise InvalidArgument(f"this server has no method {name!r:.80}: upgrade it")
+            answer = self._call(name, caller, method.request.FromString(request))
+            if method.streams_back:
+                await self._page_through(number, answer)
+            else:
+                self._reply(number, await answer)
         except Exception as error:
             self._outgoing().replies.add(id=number, error=error_message(as_refusal(error)))
-        else:
-            self._outgoing(len(response)).replies.add(id=number, response=response)
         self._running.pop(number, None)
+
+    async def _page_through(self, number: int, pages: AsyncGenerator[Any, None]) -> None:
+        """A page at a time, so that a slow reader costs no memory and holds up no other call."""
+        async with aclosing(pages):
+            async for page in pages:
+                self._reply(number, page)
+                paused = self._paused[number] = asyncio.get_running_loop().create_future()
+                try:
+                    await paused
+                finally:
+                    if self._paused.get(number) is paused:
+                        del self._paused[number]
+
+    def _reply(self, number: int, message: Any) -> None:
+        response = message.SerializeToString()
+        self._outgoing(len(response)).replies.add(id=number, response=response)
 
 
 def as_refusal(error: Exception) -> RetomaError:

@@ -1,10 +1,10 @@
 """All methods by name. gRPC, HTTP and in-process callers come through here alike."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from retoma._errors import InvalidArgument, PermissionDenied
+from retoma._errors import PermissionDenied
 from retoma._methods import METHODS
 from retoma._names import check_namespace
 from retoma_server.api.approvals import Approvals
@@ -84,11 +84,4 @@ class Api:
         authorise(caller, method)
         if method == "Report":
             return ReportChannel(self.engine, self._queries.answered)
-        return CallChannel(self.engine, self._call_serialized)
-
-    async def _call_serialized(self, name: str, caller: Caller, request: bytes) -> bytes:
-        method = METHODS.get(name)
-        if method is None or method.streams_back:
-            raise InvalidArgument(f"this server has no unary method {name!r:.80}: upgrade it")
-        response: Awaitable[Any] = self.call(name, caller, method.request.FromString(request))
-        return bytes((await response).SerializeToString())
+        return CallChannel(self.engine, self.call)

@@ -27,7 +27,7 @@ from retoma_server.engine.jobs import Job
 from retoma_server.engine.sessions import Session
 
 _LONG_POLL = 20.0
-_REPLAY_PAGE = 5000
+_REPLAY_PAGE = 1000
 # A turn is taken back after this many turn timeouts even from a worker that says it is at it.
 _TURN_PATIENCE = 30
 _REDELIVERIES = 200

@@ -247,16 +247,18 @@ class ReportChunks(Command[bool]):
         item = running(decision, batch.step, batch.claim)
         if item is None or batch.after != item.emitted:
             return item is not None and batch.after < item.emitted
-        names = sorted({chunk.stream for chunk in batch.chunks}.union(item.streams))
-        if (error := streams.over_limit(decision, batch.chunks, len(names))) is not None:
+        chunks, known = batch.chunks[:], item.streams[:]
+        names = {chunk.stream for chunk in chunks}.union(known)
+        if (error := streams.over_limit(decision, chunks, len(names))) is not None:
             steps.stop_attempt(decision, item, force=True)
             failure = Failure(type=type(error).__name__, message=str(error))
             fail_attempt(decision, item, failure, fatal=True)
             return False
-        item.emitted += len(batch.chunks)
-        item.streams[:] = names
+        item.emitted += len(chunks)
+        if len(names) > len(known):
+            item.streams[:] = sorted(names)
         decision.run.put(item)
-        streams.append(decision, streams.source_of(item), batch.chunks)
+        streams.append(decision, streams.source_of(item), chunks)
         return True
 
 

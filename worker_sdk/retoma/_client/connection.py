@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from time import monotonic
 from typing import Any
 
@@ -39,7 +39,7 @@ class _Session:
         self._duplex = transport.duplex("Session")
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[bytes]] = {}
-        self._outgoing: list[tuple[int, str, bytes]] = []
+        self._outgoing: list[tuple[int, str, bytes, bool]] = []
         self._ready = asyncio.Event()
         self._tasks = [self.loop.create_task(self._read()), self.loop.create_task(self._write())]
 
@@ -59,6 +59,26 @@ class _Session:
             if self._waiting.pop(number, None) is not None:
                 self._send(number, "", b"")
 
+    async def stream(self, method: str, request: bytes) -> AsyncGenerator[bytes, None]:
+        """Never ends by itself. The next page is on its way while one is being used."""
+        number = next(self._numbers)
+        reply = self._waiting[number] = self.loop.create_future()
+        self._send(number, method, request)
+        try:
+            while True:
+                page = await reply
+                if self.ended:
+                    yield page
+                    raise Unavailable("the connection was closed")
+                reply = self._waiting[number] = self.loop.create_future()
+                self._send(number, "", b"", more=True)
+                yield page
+        finally:
+            if not reply.cancel() and not reply.cancelled():
+                reply.exception()  # nobody is left to hear of it
+            self._waiting.pop(number, None)
+            self._send(number, "", b"")
+
     def end(self, error: RetomaError) -> None:
         self.ended = True
         self._duplex.close()
@@ -69,16 +89,16 @@ class _Session:
             if not reply.done():
                 reply.set_exception(type(error)(str(error)))
 
-    def _send(self, number: int, method: str, request: bytes) -> None:
-        self._outgoing.append((number, method, request))
+    def _send(self, number: int, method: str, request: bytes, *, more: bool = False) -> None:
+        self._outgoing.append((number, method, request, more))
         self._ready.set()
 
     async def _write(self) -> None:
         while True:
             await self._ready.wait()
             message, size = Calls(), 0
-            for number, method, request in self._outgoing:
-                message.calls.add(id=number, method=method, request=request)
+            for number, method, request, more in self._outgoing:
+                message.calls.add(id=number, method=method, request=request, more=more)
                 if (size := size + len(request)) > _MESSAGE_BYTES:
                     break
             del self._outgoing[: len(message.calls)]
@@ -124,6 +144,10 @@ class Connection:
             return self._open().call(method, body)
 
         return METHODS[method].response.FromString(await self.repeat(attempt, forever=forever))
+
+    def stream(self, method: str, request: Any) -> AsyncGenerator[bytes, None]:
+        """One try at a call that streams back. The caller closes it after the last page."""
+        return self._open().stream(method, request.SerializeToString())
 
     async def call_until(self, method: str, request: Callable[[float], Any], end: float) -> Any:
         """A call of its own, whose gRPC deadline is `end` on the monotonic clock."""

@@ -40,18 +40,17 @@ async def pages_of(
     """Up to the page with the outcome. After an outage, it goes on from its last chunk."""
     tries = count()
 
-    async def connect() -> AsyncGenerator[StreamPage, None]:
+    async def connect() -> AsyncGenerator[bytes, None]:
         request.retries = next(tries)
-        pages = connection.transport.stream("Stream", request)
-        if await anext(pages, None) is None:
-            raise Unavailable("the server closed the stream")
+        pages = connection.stream("Stream", request)
+        await anext(pages)  # an empty one, which says that the run is there
         return pages
 
     while True:
         async with aclosing(await connection.repeat(connect, forever=True)) as pages:
             try:
-                async for page in pages:
-                    yield page
+                async for body in pages:
+                    yield (page := StreamPage.FromString(body))
                     if page.HasField("outcome"):
                         return
                     request.after = page.chunks[-1].offset if page.chunks else request.after

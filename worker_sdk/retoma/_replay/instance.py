@@ -21,7 +21,7 @@ from retoma._replay.loop import WorkflowFault, WorkflowLoop
 from retoma._replay.loop_frames import calling_frames, format_user_frames
 from retoma._replay.mailbox import Mailbox
 from retoma._replay.scopes import Scope, current_scope, tightest_scope
-from retoma._replay.script import Mismatch, Script, command_text, is_input
+from retoma._replay.script import Mismatch, Script, command_text
 from retoma._wire import body_of, pack
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Chunk, Event, Failure, Kind, Options, Record, Start
@@ -151,7 +151,7 @@ class Instance:
             fed = None
             for event in events:
                 kind = event.kind
-                if is_input(event):
+                if kind < history.KIND_ACTIVITY:
                     if fed is not None:
                         self._replay_input(fed, script)
                     fed = event
@@ -210,7 +210,8 @@ class Instance:
 
     def _deliver(self, event: Event, cleanup: float) -> None:
         kind = event.kind
-        self.now = max(self.now, event.at if event.inherited else self.turn_at)
+        if (at := event.at if event.inherited else self.turn_at) > self.now:
+            self.now = at
         if kind == history.KIND_RESULT:
             _resolve(self.pending.pop(event.step, None), event)
             if self.starting:

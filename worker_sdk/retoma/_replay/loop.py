@@ -69,7 +69,7 @@ class WorkflowLoop(RepeatableLoop):
         self.sealed = False
         self.fault: WorkflowFault | None = None
         self._ready = deque()
-        self._running = False
+        self._running = self._between_drains = False
         self._thread = threading.get_ident()
         self._task_count = 0
         self._future_numbers = itertools.count(1)
@@ -82,7 +82,25 @@ class WorkflowLoop(RepeatableLoop):
     def drain(self) -> None:
         """Run callbacks until none is ready. After a fault, every call raises that fault."""
         if self._ready and self.fault is None:
-            self._run_as_current_loop(self._run_ready)
+            if self._between_drains:
+                self._between_drains = False
+                try:
+                    self._run_ready()
+                finally:
+                    self._between_drains = True
+            else:
+                self._run_as_current_loop(self._run_ready)
+        if (fault := self.fault) is not None:
+            raise fault
+
+    def stay_for(self, work: Callable[[], None]) -> None:
+        """Call `work`, which drains often, entering the loop and its watchdog only once."""
+        self._require_idle()
+        self._between_drains = True
+        try:
+            self._run_as_current_loop(work)
+        finally:
+            self._between_drains = False
         if (fault := self.fault) is not None:
             raise fault
 

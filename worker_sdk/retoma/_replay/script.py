@@ -37,10 +37,6 @@ class Mismatch(Exception):
     pass
 
 
-def is_input(event: Event) -> bool:
-    return event.kind < history.KIND_ACTIVITY
-
-
 def command_text(kind: "Kind.ValueType", name: str) -> str:
     if kind == history.KIND_TIMER and name:
         return f"a timer ({name})"

@@ -1,7 +1,10 @@
 """Rebuilding a run's code from its history."""
 
 import asyncio
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -10,6 +13,7 @@ from retoma._errors import RunNotFound
 from retoma._replay.instance import Instance
 from retoma._replay.loop import WorkflowFault
 from retoma._workflows import Workflow
+from retoma._yielding import after_the_work
 from retoma.v1.history_pb2 import Record, Start
 from retoma.v1.worker_service_pb2 import Activation, ReplayRequest
 
@@ -41,23 +45,16 @@ class Replayer:
     async def rebuild(self, where: Activation) -> Instance:
         """Raises `WorkflowFault` if the code does not fit, and `RunNotFound` if the run is gone."""
         instance: Instance | None = None
-        at = where.first_record
         try:
-            async with self._room:
-                while at < where.records:
-                    request = ReplayRequest(run=where.run, start=at, end=where.records)
-                    page = await self._connection.call("Replay", request, forever=True)
-                    if not page.records:
-                        break
-                    at += len(page.records)
-                    pause_at = monotonic() + _SLICE
-                    for body in page.records:
-                        record = Record.FromString(body)
-                        instance = instance or self.fresh(where.run, record.events[0].start)
-                        instance.replay(record)
-                        if monotonic() > pause_at:
-                            await asyncio.sleep(0)
-                            pause_at = monotonic() + _SLICE
+            async with self._room, aclosing(self._pages(where)) as pages:
+                async for bodies in pages:
+                    if instance is None:
+                        first = Record.FromString(bodies[0])
+                        instance = self.fresh(where.run, first.events[0].start)
+                    while bodies:
+                        instance.loop.stay_for(partial(_replay_a_slice, instance, bodies))
+                        if bodies:
+                            await after_the_work()
             if instance is None or instance.turns != where.turns:
                 raise RunNotFound("the run's history has been deleted")
         except BaseException:
@@ -65,3 +62,28 @@ class Replayer:
                 instance.close()
             raise
         return instance
+
+    async def _pages(self, where: Activation) -> AsyncGenerator[deque[bytes], None]:
+        """The next page is on its way while one is being replayed."""
+
+        def fetch(start: int) -> "asyncio.Task[Any]":
+            request = ReplayRequest(run=where.run, start=start, end=where.records)
+            return asyncio.create_task(self._connection.call("Replay", request, forever=True))
+
+        at = where.first_record
+        coming = fetch(at)
+        try:
+            while at < where.records and (bodies := deque((await coming).records[:])):
+                if (at := at + len(bodies)) < where.records:
+                    coming = fetch(at)
+                    await after_the_work()
+                yield bodies
+        finally:
+            if not coming.cancel() and not coming.cancelled():
+                coming.exception()  # nobody is left to hear of it
+
+
+def _replay_a_slice(instance: Instance, bodies: deque[bytes]) -> None:
+    pause_at = monotonic() + _SLICE
+    while bodies and monotonic() < pause_at:
+        instance.replay(Record.FromString(bodies.popleft()))

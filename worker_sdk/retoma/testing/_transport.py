@@ -1,9 +1,9 @@
 """A transport that calls a server's `Api` in the same event loop."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from contextlib import aclosing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -38,13 +38,6 @@ class LocalTransport:
             return reply.result(timeout)
         except (TimeoutError, CancelledError):
             raise Unavailable("the event loop is blocked, or has stopped") from None
-
-    async def stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
-        self._check_loop()
-        with _refusing():
-            async with aclosing(self._api.call(method, self._caller, _copy(request))) as responses:
-                async for response in responses:
-                    yield _copy(response)
 
     def duplex(self, method: str) -> Duplex:
         self._check_loop()

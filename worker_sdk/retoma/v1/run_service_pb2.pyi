@@ -1468,21 +1468,25 @@ class Call(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     METHOD_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the client, and unique on its stream."""
     method: _builtins.str
-    """The name of a unary method. If empty, the call `id` hangs up."""
+    """The name of a method. If empty, and without `more`, the call `id` hangs up."""
     request: _builtins.bytes
+    more: _builtins.bool
+    """Asks an open `Stream` call for its next page. Each reply to one carries a page."""
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         method: _builtins.str = ...,
         request: _builtins.bytes = ...,
+        more: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "method", b"method", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "method", b"method", "more", b"more", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -347,7 +347,7 @@ class RunServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Session(self, request_iterator, context):
-        """Carries many of the unary calls above over one stream, at a third of their cost. When the
+        """Carries many of the calls above over one stream, at a third of their cost. When the
         stream ends, every call on it has hung up.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

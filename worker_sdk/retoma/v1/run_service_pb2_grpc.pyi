@@ -90,7 +90,7 @@ class RunServiceStub:
     DeleteSchedule: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ScheduleId, _run_service_pb2.DeleteScheduleResponse]
     """Deletes a schedule, if there is one. Its runs go on."""
     Session: _grpc.StreamStreamMultiCallable[_run_service_pb2.Calls, _run_service_pb2.Replies]
-    """Carries many of the unary calls above over one stream, at a third of their cost. When the
+    """Carries many of the calls above over one stream, at a third of their cost. When the
     stream ends, every call on it has hung up.
     """
 
@@ -153,7 +153,7 @@ class RunServiceAsyncStub(RunServiceStub):
     DeleteSchedule: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ScheduleId, _run_service_pb2.DeleteScheduleResponse]  # type: ignore[assignment]
     """Deletes a schedule, if there is one. Its runs go on."""
     Session: _aio.StreamStreamMultiCallable[_run_service_pb2.Calls, _run_service_pb2.Replies]  # type: ignore[assignment]
-    """Carries many of the unary calls above over one stream, at a third of their cost. When the
+    """Carries many of the calls above over one stream, at a third of their cost. When the
     stream ends, every call on it has hung up.
     """
 
@@ -369,7 +369,7 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_run_service_pb2.Calls],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_run_service_pb2.Replies], _abc.AsyncIterator[_run_service_pb2.Replies]]:
-        """Carries many of the unary calls above over one stream, at a third of their cost. When the
+        """Carries many of the calls above over one stream, at a third of their cost. When the
         stream ends, every call on it has hung up.
         """
 

@@ -120,4 +120,4 @@ ORDER BY run, number
 
 -- name: delivered
 DELETE FROM retoma.outbox o USING unnest($1::bytea[], $2::bigint[]) d(run, number)
-WHERE o.run = ANY (ARRAY[d.run]) AND o.number = ANY (ARRAY[d.number])
+WHERE o.run = ANY (ARRAY[d.run]) AND o.number BETWEEN d.number AND d.number
