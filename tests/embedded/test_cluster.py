@@ -118,9 +118,10 @@ async def test_keeps_data_and_address_across_a_restart(data_dir, ending):
 @pytest.mark.parametrize("flags", [[], ["--fork"]])
 def test_ends_when_its_owner_is_killed(data_dir, flags):
     with owner_process(data_dir, *flags) as (owner, pid, _):
-        processes = family(pid)
+        processes, forks = family(pid), psutil.Process(owner.pid).children()
         owner.kill()
         wait_until_gone(processes)
+    wait_until_gone(forks)  # a fork holds the directory's lock until its input ends
 
 
 async def test_starts_straight_after_its_owner_is_killed(data_dir):

@@ -59,8 +59,8 @@ async def _dump(url: str) -> str:
     return _UNPORTABLE.sub("", (await asyncio.to_thread(subprocess.check_output, command)).decode())
 
 
-def _without_folders(frames, limit=None, format_tb=traceback.format_tb):
-    return [re.sub(r'File "[^"]*/', 'File "', entry) for entry in format_tb(frames, limit)]
+def _without_folders(stack, format=traceback.StackSummary.format):
+    return [re.sub(r'File "[^"]*/', 'File "', entry) for entry in format(stack)]
 
 
 def _refuse_leaks(files: dict[str, bytes], url: str) -> None:
@@ -82,7 +82,7 @@ def main() -> None:
     with temporary_postgres(fsync="off") as postgres:
         with (
             patch("socket.gethostname", lambda: "host"),
-            patch("traceback.format_tb", _without_folders),
+            patch("traceback.StackSummary.format", _without_folders),
         ):
             files = asyncio.run(record(postgres.url))
         _refuse_leaks(files, postgres.url)

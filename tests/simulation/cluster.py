@@ -73,6 +73,7 @@ class Cluster:
         self._spawn = spawn
         self._loop = asyncio.get_running_loop()
         self.servers = [Server(store, weather) for _ in range(2)]
+        self._restarting = set()
         self._workers = []
 
     def start(self):
@@ -120,10 +121,12 @@ class Cluster:
 
     async def _crash_server(self, seconds, crash=True):
         index = self._dice.randrange(len(self.servers))
-        if (server := self.servers[index]).up and not server.engine.stopping:
-            await server.stop(crash=crash)
+        if self.servers[index].up and index not in self._restarting:
+            self._restarting.add(index)
+            await self.servers[index].stop(crash=crash)
             await asyncio.sleep(seconds)
             await self._start_server(index)
+            self._restarting.remove(index)
 
     async def _restart_server(self, seconds):
         await self._crash_server(seconds, crash=False)

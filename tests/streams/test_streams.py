@@ -375,7 +375,7 @@ async def test_a_plain_grpc_client_reads_a_stream(served):
     assert pages[-1].outcome.id == run.id
 
 
-async def test_a_reader_that_stops_reading_is_sent_one_more_page_and_holds_up_no_call(served):
+async def test_a_reader_that_stops_reading_is_sent_no_more_and_holds_up_no_call(served):
     @workflow
     async def counts() -> None:
         for number in range(5):
@@ -392,5 +392,5 @@ async def test_a_reader_that_stops_reading_is_sent_one_more_page_and_holds_up_no
     for _ in range(5):
         await run.signal(go)
     await run.result()
-    assert sum(bool(page.chunks) for page in pages) == 2
+    assert sum(bool(page.chunks) for page in pages) == 1
     assert [chunk.value async for chunk in stream] == [1, 2, 3, 4]

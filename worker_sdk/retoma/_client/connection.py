@@ -60,22 +60,16 @@ class _Session:
                 self._send(number, "", b"")
 
     async def stream(self, method: str, request: bytes) -> AsyncGenerator[bytes, None]:
-        """Never ends by itself. The next page is on its way while one is being used."""
-        number = next(self._numbers)
-        reply = self._waiting[number] = self.loop.create_future()
-        self._send(number, method, request)
+        """Never ends by itself. A page is asked for once the last one has been used."""
+        number, more = next(self._numbers), False
         try:
-            while True:
-                page = await reply
-                if self.ended:
-                    yield page
-                    raise Unavailable("the connection was closed")
+            while not self.ended:
                 reply = self._waiting[number] = self.loop.create_future()
-                self._send(number, "", b"", more=True)
-                yield page
+                self._send(number, "" if more else method, b"" if more else request, more=more)
+                more = True
+                yield await reply
+            raise Unavailable("the connection was closed")
         finally:
-            if not reply.cancel() and not reply.cancelled():
-                reply.exception()  # nobody is left to hear of it
             self._waiting.pop(number, None)
             self._send(number, "", b"")
 
