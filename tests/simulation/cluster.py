@@ -23,7 +23,9 @@ UNFIT = "this worker has the wrong code"
 class Server:
     def __init__(self, store, weather):
         dice = weather.dice
-        self.link = Link(store, weather, deaf=dice.random() < 0.03)
+        # That only some servers hear hints is a fault.
+        deaf = dice.random() < 0.03
+        self.link = Link(store, weather, deaf=weather.deaf if weather.fair else deaf)
         self.process = Process()
         self.engine = Engine(self.link, Config(cache_size=dice.choice([0, 8, 1000, 1000])))
         self.api = self.process.context.run(Api, self.engine)

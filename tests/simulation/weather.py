@@ -7,7 +7,8 @@ class Weather:
     def __init__(self, dice):
         self.dice = dice
         # With no fault at all, nothing may wait for a periodic scan to find it.
-        self.calm = self.fair = dice.random() < 0.1
+        self.calm = self.fair = (draw := dice.random()) < 0.1
+        self.deaf = draw < 0.01
         # What has happened, by kind.
         self.counts = Counter()
         self._rates = {}

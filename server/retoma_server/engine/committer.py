@@ -239,7 +239,9 @@ class Committer:
         decisions = sum(len(entry.decided) for entry in entries)
         decided_at = min(entry.decided[0][1].now for entry in entries)
         age = self._clock.now() - decided_at
-        self._effects.committed(decisions, monotonic() - began, len(committed.lost), age)
+        asyncio.get_running_loop().call_soon(  # after the replies
+            self._effects.committed, decisions, monotonic() - began, len(committed.lost), age
+        )
 
     async def _split(self, entries: list[_Entry], error: Exception) -> None:
         """One bad run, or a deadlock, must not fail the runs beside it."""

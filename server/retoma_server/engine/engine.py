@@ -15,7 +15,7 @@ from retoma._errors import Overloaded, RetomaError, RunNotFound, Unavailable
 from retoma.v1.storage_pb2 import Hints
 from retoma_server import keys
 from retoma_server.core import lanes
-from retoma_server.core.attachments import Attach
+from retoma_server.core.attachments import Attach, Detach
 from retoma_server.core.decision import Command
 from retoma_server.core.leases import TakeBack
 from retoma_server.core.placement import Redeliver
@@ -131,6 +131,7 @@ class Engine:
         tasks.every(2 * pulse, lambda: self.events.recover(self.clock.now()))
         tasks.every(pulse, self._look_while_deaf)
         tasks.every(_SURVEY_PULSES * pulse, self._survey)
+        tasks.every(_SURVEY_PULSES * pulse, self._detach_the_gone)
 
     async def drain(self) -> None:
         """Take no new work, commit what was accepted, and send those who wait elsewhere."""
@@ -280,6 +281,14 @@ class Engine:
         await self.dispatcher.audit()
         await self.courier.recover(self.clock.now())
         self._look_around()
+
+    async def _detach_the_gone(self) -> None:
+        """A commit that was given up for lost may have stored a caller after it left."""
+        held = await self.store.runs.held_by(self.id)
+        gone = [row for row in held if row.claim not in self.attached]
+        await asyncio.sleep(0)  # a hang-up of this moment goes first, and gets no time to return
+        for row in gone if not self.stopping else ():
+            self.committer.submit(Job(row.run, Detach(row.step, row.claim, lost=True)))
 
     async def _look_while_deaf(self) -> None:
         while self.directory.peers and not self.listening and not self._outage:

@@ -129,9 +129,11 @@ class Runs:
 
     def _advance_all(self) -> None:
         stirred = self._stirred
-        slots = [stirred.pop(key) for key in list(islice(stirred, _TURNS_AT_ONCE))]
-        if stirred:
+        if len(stirred) > _TURNS_AT_ONCE:
+            slots = [stirred.pop(key) for key in list(islice(stirred, _TURNS_AT_ONCE))]
             asyncio.get_running_loop().call_soon(self._advance_all)
+        else:
+            slots, self._stirred = list(stirred.values()), {}
         for slot in slots:
             if not slot.busy:
                 self._advance(slot)
