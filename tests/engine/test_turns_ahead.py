@@ -7,6 +7,7 @@ import pytest
 import retoma
 from retoma import HookTaken, Signal, Unavailable, activity, activity_info, workflow
 from retoma.v1.history_pb2 import Empty
+from retoma_server.engine.config import Config
 from tests.support.proxy import LossyTransport
 from tests.support.waiting import until, until_explained
 
@@ -150,3 +151,37 @@ async def test_a_timer_whose_commit_fails_fires_once(app, unhurried):
     assert len(failures) == 1
     assert steps == [1]
     assert [event.kind for event in await run.history()].count("timer_fired") == 1
+
+
+async def test_a_timeout_that_went_ahead_loses_to_a_signal_that_its_server_missed(cluster):
+    seen = []
+
+    @workflow
+    async def asks() -> bool:
+        seen.append(answer := await go.receive(timeout="1 hour"))
+        return bool(answer)
+
+    async def lose(hint):
+        pass
+
+    # So long a lease that no renewal or scan finds the signal first.
+    config = Config(lease=600)
+    await cluster.start(engine=config)
+    await serve(cluster, asks)
+    run = await cluster.client.start(asks)
+    await until_explained(run, "go")
+    engine, other = cluster.main.engine, await cluster.server(engine=config)
+    other.engine.store.notify = lose
+    await (await cluster.connect(other)).run(run.id).signal(go)
+
+    # The timeout comes on the first server, whose cache has no signal.
+    key = engine.cache.find("default", run.id).key
+    stale = engine.cache.get(key)
+    timer = stale.items[1]
+    timer.due = engine.clock.now()
+    stale.put(timer)
+    engine.timers.wheel.add(key, timer.step, timer.due)
+
+    await until(lambda: seen)
+    assert await run.result() is True
+    assert seen == [None, True]

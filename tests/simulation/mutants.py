@@ -3,7 +3,7 @@
 from unittest.mock import patch
 
 from retoma.v1.storage_pb2 import ITEM_KIND_CHILD
-from retoma_server.core import activities, decide, signals, steps, turns
+from retoma_server.core import activities, decide, signals, steps
 from retoma_server.core.run import Run
 from retoma_server.engine import committer
 from retoma_server.store.memory.tables import Tables
@@ -40,11 +40,6 @@ def no_version_check():
     return patch.object(Tables, "_check", mutant)
 
 
-def no_tickets():
-    """A turn that went ahead counts even if the decision that asked for it was lost."""
-    return patch.object(turns, "has_ticket", lambda decision, ticket: True)
-
-
 def no_receipts():
     """A repeated request counts twice."""
     return patch.object(Run, "remember", lambda run, key: None)
@@ -79,7 +74,6 @@ MUTANTS = {
         no_fencing,
         signals_before_timers,
         no_version_check,
-        no_tickets,
         no_receipts,
         early_timers,
         orphaned_children,

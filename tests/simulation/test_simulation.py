@@ -48,7 +48,6 @@ def test_the_promises_hold_and_a_seed_repeats():
         ("no_fencing", "promise 2"),
         ("signals_before_timers", "promise 4"),
         ("no_version_check", "promise"),
-        ("no_tickets", "promise"),
         ("no_receipts", "promise 1"),
         ("early_timers", "promise 3"),
         ("orphaned_children", "promise 5"),

@@ -93,7 +93,7 @@ class ReportTurn(Command[bool]):
         state = decision.state
         if self.turn.record.turn != state.turns + 1 or self.taken:
             return False
-        if (ticket := self.turn.ticket) and not has_ticket(decision, ticket):
+        if (ticket := self.turn.ticket) and not _has_ticket(decision, ticket):
             return False
         if self.large and oversize.in_results(self.turn, decision.world.limits.payload_bytes):
             return False
@@ -177,7 +177,7 @@ class ReportTurn(Command[bool]):
             _set_waits(decision, turn)
 
 
-def has_ticket(decision: Decision, ticket: int) -> bool:
+def _has_ticket(decision: Decision, ticket: int) -> bool:
     item = decision.run.item(TURN)
     return item is not None and item.ticket == ticket
 
