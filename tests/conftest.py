@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import warnings
 
 import asyncpg
 import pytest
@@ -8,6 +10,13 @@ from retoma_server.store.migrate import migrate
 from tests.support.cluster import Cluster
 from tests.support.postgres import drop_database, new_database, temporary_postgres
 from tests.support.processes import Processes
+
+
+@pytest.fixture(scope="module")
+def no_earlier_garbage():
+    """For modules that watch warnings or logs, where the collector would report other tests'."""
+    with warnings.catch_warnings(action="ignore"):
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -86,6 +86,7 @@ def test_leaving_an_iterator_closes_what_is_behind_it():
     assert closed.wait(30)
 
 
+@pytest.mark.usefixtures("no_earlier_garbage")
 async def test_many_threads_share_one_client(once, caplog):
     def use():
         with SyncClient(once.main.address) as client, ThreadPoolExecutor(16) as threads:

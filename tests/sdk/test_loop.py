@@ -17,7 +17,7 @@ from retoma._replay.loop import WorkflowFault
 from tests.sdk import loop_harness
 from tests.sdk.loop_harness import Run
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("no_earlier_garbage")]
 
 
 @pytest.mark.parametrize("hash_seed", ["1", "2"])

@@ -103,6 +103,7 @@ async def test_a_grpc_call_carries_the_shorter_of_budget_and_timeout(call, servi
 
 
 @pytest.mark.parametrize("kind", CALL_TYPES)
+@pytest.mark.usefixtures("no_earlier_garbage")
 async def test_no_grpc_call_is_sent_with_no_time_left(call, service, kind, caplog):
     with limited_to(0), pytest.raises(DeadlineExceeded, match=f"call /Probe/{kind}") as caught:
         await call(kind)

@@ -15,7 +15,7 @@ from retoma._replay import watchdog
 from retoma._replay.loop import WorkflowFault
 from tests.sdk.loop_harness import Run
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("no_earlier_garbage")]
 
 
 @pytest.fixture(autouse=True)
