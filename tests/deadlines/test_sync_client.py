@@ -111,9 +111,13 @@ async def test_closing_ends_the_calls_of_other_threads(once, deadline):
     await seen("x stopped")
 
 
-async def test_one_async_client_serves_one_event_loop_after_another(once):
+@pytest.mark.parametrize("endings", ["in time", "late"])
+async def test_one_async_client_serves_one_event_loop_after_another(once, endings):
     source = """
         import asyncio, os, sys, retoma
+        if sys.argv[2] == "late":
+            async def wait_for_nothing(channel): pass
+            retoma._transport._flush = wait_for_nothing
         client = retoma.Client(sys.argv[1])
         for number in range(30):
             call = client.execute("echo", "hi", deadline=100 if number % 2 else None)
@@ -122,7 +126,7 @@ async def test_one_async_client_serves_one_event_loop_after_another(once):
                 print(len(os.listdir("/dev/fd")))
         asyncio.run(client.close())
     """
-    done = await script(source, once.main.address)
+    done = await script(source, once.main.address, endings)
     early, late = map(int, done.out.split())
     assert late < early + 10
     assert not done.err

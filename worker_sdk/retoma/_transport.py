@@ -217,6 +217,8 @@ class GrpcTransport:
     def _forget_other_loops(self) -> None:
         """An aio channel belongs to one event loop, and `asyncio.run` makes a new one each time."""
         if (loop := asyncio.get_running_loop()) is not self._loop:
+            if self._loop is not None and self._loop.is_closed():
+                _drop_late_endings(self._loop)
             self._loop = loop
             self._channels = {key: value for key, value in self._channels.items() if key[1]}
             self._callables = {}
@@ -277,6 +279,18 @@ async def _flush(channel: Any) -> None:
     with suppress(grpc.aio.UsageError):
         # True at once, but told through the same queue as their endings.
         await channel.wait_for_state_change(grpc.ChannelConnectivity.SHUTDOWN)
+
+
+def _drop_late_endings(closed: Any) -> None:
+    """gRPC hands an ending that `_flush` missed to its closed loop, which raises in the next."""
+    refuse = closed.call_soon_threadsafe
+
+    def call_soon_threadsafe(callback: Any, *args: Any, **options: Any) -> Any:
+        from_grpc = "functor_run" in repr(callback) or type(callback).__name__.startswith("cython")
+        return None if from_grpc else refuse(callback, *args, **options)
+
+    with suppress(AttributeError):
+        closed.call_soon_threadsafe = call_soon_threadsafe
 
 
 def _parse_addresses(text: str) -> list[str]:
