@@ -5,7 +5,7 @@ from contextvars import Context, copy_context
 from functools import partial
 
 from retoma._errors import Unavailable
-from retoma_server.store.base import Rejected
+from retoma_server.store.errors import Aborted
 from retoma_server.store.rows import rows_of
 
 
@@ -62,7 +62,7 @@ class Link:
 
         async def attempt():
             if len(runs) > 1 and weather.strikes("deadlock"):
-                raise Rejected("a deadlock")
+                raise Aborted("a deadlock")
             if weather.strikes("commit that lands after its failure"):
                 self._loop.call_later(weather.dice.random(), write, context=Context())
                 raise Unavailable("the connection was lost")

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from google.protobuf.message import DecodeError
 
-from retoma._errors import InvalidArgument, RetomaError, RunNotFound
+from retoma._errors import InvalidArgument, RetomaError, RunNotFound, Unavailable
 from retoma._failures import error_message
 from retoma._methods import METHODS
 from retoma.v1.run_service_pb2 import Calls, Replies
@@ -23,6 +23,7 @@ from retoma_server.engine.engine import Engine
 from retoma_server.engine.jobs import Job
 from retoma_server.engine.sessions import Mail, Session, put_in
 from retoma_server.engine.tasks import log
+from retoma_server.store.errors import Aborted
 
 M = TypeVar("M")
 
@@ -186,6 +187,8 @@ class CallChannel(Channel[Replies]):
 
 def as_refusal(error: Exception) -> RetomaError:
     """What to tell a caller. Our own faults go to the log, not to the caller."""
+    if isinstance(error, Aborted):
+        return Unavailable(f"{error}: try again shortly")  # the class that clients know to repeat
     if isinstance(error, RetomaError):
         return error
     if isinstance(error, DecodeError):

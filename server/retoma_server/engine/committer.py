@@ -22,7 +22,8 @@ from retoma_server.engine.effects import Effects
 from retoma_server.engine.jobs import Job, fail
 from retoma_server.engine.loader import Loader
 from retoma_server.engine.tasks import Tasks, log
-from retoma_server.store.base import Rejected, RunStore
+from retoma_server.store.base import RunStore
+from retoma_server.store.errors import Aborted, Cause, Rejected
 
 # In large batches runs would move as one block, and workers, this server and Postgres would take
 # turns instead of working at once. So batches grow only with a long backlog.
@@ -224,6 +225,9 @@ class Committer:
         try:
             committed = await self._store.commit([entry.run for entry in entries], version)
         except Unavailable as error:
+            if len(entries) > 1 and isinstance(error, Aborted) and error.cause != Cause.RESOURCES:
+                await self._split(entries, error)
+                return
             for entry in entries:
                 fail(self._undo(entry), error)
             return

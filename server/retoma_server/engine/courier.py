@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
-from retoma._errors import RetomaError, RunExists, RunNotFound, Unavailable
+from retoma._errors import LimitExceeded, RunClosed, RunExists, RunNotFound, Unavailable
 from retoma.v1.storage_pb2 import Message
 from retoma_server.core import children, signals, steps
 from retoma_server.core.cancel import Cancel
@@ -14,12 +14,15 @@ from retoma_server.core.starting import Create
 from retoma_server.engine.committer import Committer
 from retoma_server.engine.events import Events
 from retoma_server.engine.jobs import Job
-from retoma_server.engine.tasks import RETRY_PAUSE, Tasks
+from retoma_server.engine.tasks import RETRY_PAUSE, Tasks, log
 from retoma_server.store.base import RunStore
 
 # A message this old has been left by its server, or will soon be.
 _ABANDONED_AFTER = 2.0
 _DELETE_PAUSE = 0.05
+_PAUSE_AFTER_FAILURE = 2.0
+# The answers that settle a message. After any other error it is tried again.
+_REFUSALS = (RunNotFound, RunClosed, RunExists, LimitExceeded)
 
 
 class Courier:
@@ -64,6 +67,10 @@ class Courier:
                 except Unavailable:
                     await asyncio.sleep(RETRY_PAUSE)
                     continue
+                except Exception:
+                    log.exception("a message could not be delivered", to=message.target_id)
+                    await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+                    continue
                 queue.popleft()
                 self._delivered.append((sender, number))
                 self._delete_soon()
@@ -79,9 +86,7 @@ class Courier:
         refusal = None
         try:
             await self._apply(sender, number, message)
-        except Unavailable:
-            raise
-        except RetomaError as error:
+        except _REFUSALS as error:
             refusal = steps.refusal(error)
         if message.step and (refusal or message.acknowledge or not message.HasField("start")):
             receipt = children.Delivered(message.step, message.claim, refusal)

@@ -1,6 +1,7 @@
 """A command on its way to a commit."""
 
 from collections.abc import Callable, Iterable
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,4 +34,4 @@ class Job:
 
 def fail(jobs: Iterable[Job], error: RetomaError) -> None:
     for job in jobs:
-        job.finish(type(error)(str(error)))
+        job.finish(copy(error))

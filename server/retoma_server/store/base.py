@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from retoma._errors import RetomaError
 from retoma.v1.history_pb2 import Event
 from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import Item, Message, RunState
@@ -22,13 +21,6 @@ from retoma_server.store.tokens import TokenStore
 # Beyond these, a run's steps are loaded only when they are due or asked for.
 FEW_ITEMS = 200
 HISTORY_PAGE_BYTES = 4 * 1024 * 1024
-
-
-class Rejected(RetomaError):
-    """The database refused a statement, and certainly did not commit it.
-
-    `Unavailable` is the other failure: the statement may or may not have committed.
-    """
 
 
 @dataclass(slots=True)

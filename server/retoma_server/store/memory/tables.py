@@ -3,7 +3,8 @@
 import json
 from dataclasses import dataclass, field
 
-from retoma_server.store.base import Committed, Hook, Rejected
+from retoma_server.store.base import Committed, Hook
+from retoma_server.store.errors import Rejected
 from retoma_server.store.rows import Rows
 
 

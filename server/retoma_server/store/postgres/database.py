@@ -9,16 +9,13 @@ from urllib.parse import urlsplit
 import asyncpg
 
 from retoma._errors import InvalidArgument, Unavailable
-from retoma_server.store.base import Rejected
+from retoma_server.store.errors import Aborted, Cause, Rejected, cause_of
 from retoma_server.store.migrate import migrate
 from retoma_server.store.postgres.statements import STATEMENTS
 
 _CONNECT_TIMEOUT = 5.0
 # A statement that takes longer is taken for a dead connection.
 _STATEMENT_TIMEOUT = 30.0
-# SQLSTATE classes that say nothing about the statement: connection, read-only after a failover,
-# login, missing database, resources, operator, system.
-_OUTAGE_CLASSES = frozenset({"08", "25", "28", "3D", "53", "57", "58"})
 # A plan that was made while a table was small is still in use when that table is large.
 _CACHED_PLANS = {"enable_seqscan": "off", "jit": "off"}
 # A server that freezes or is cut off within a transaction must not hold up the others for good.
@@ -188,10 +185,11 @@ class Database:
 
     def _failed(self, connection: asyncpg.Connection, error: BaseException) -> BaseException:
         state = getattr(error, "sqlstate", "")
-        if state and state[:2] not in _OUTAGE_CLASSES and not connection.is_closed():
+        if state and (cause := cause_of(state)) != Cause.OUTAGE and not connection.is_closed():
             self._give_back(connection)
             # Only the class and the code: Postgres's own message may quote a payload.
-            return Rejected(f"Postgres refused a statement ({type(error).__name__}, {state})")
+            message = f"Postgres refused a statement ({type(error).__name__}, {state})"
+            return Rejected(message) if cause == Cause.DATA else Aborted(message, cause)
         connection.terminate()
         if not state and not isinstance(error, _LOST):
             return error
