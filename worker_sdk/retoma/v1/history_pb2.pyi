@@ -21,6 +21,36 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Check:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CheckEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Check.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CHECK_UNSPECIFIED: _Check.ValueType  # 0
+    """The SDK or server that stored it did not say."""
+    CHECK_NOTHING: _Check.ValueType  # 1
+    """Nothing was known of the receiver's type."""
+    CHECK_SCHEMA: _Check.ValueType  # 2
+    """The JSON Schema of the receiver's type."""
+    CHECK_TYPE: _Check.ValueType  # 3
+    """The receiver's type itself, with its validators."""
+
+class Check(_Check, metaclass=_CheckEnumTypeWrapper):
+    """What a value was found to fit when it was accepted. Code that cannot read it later has changed,
+    and blocks the run. A value that was never found to fit is only bad input.
+    """
+
+CHECK_UNSPECIFIED: Check.ValueType  # 0
+"""The SDK or server that stored it did not say."""
+CHECK_NOTHING: Check.ValueType  # 1
+"""Nothing was known of the receiver's type."""
+CHECK_SCHEMA: Check.ValueType  # 2
+"""The JSON Schema of the receiver's type."""
+CHECK_TYPE: Check.ValueType  # 3
+"""The receiver's type itself, with its validators."""
+Global___Check: _TypeAlias = Check  # noqa: Y015
+
 class _Status:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -112,6 +142,8 @@ class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Kind.ValueType],
     KIND_PATCH: _Kind.ValueType  # 41
     KIND_REJECTED: _Kind.ValueType  # 42
     """The worker's validators refused a signal, an answer or an event."""
+    KIND_WARNING: _Kind.ValueType  # 43
+    """`failure` describes something that the code probably did not mean to do."""
     KIND_CREATED: _Kind.ValueType  # 60
     """Notes: written by the server, never shown to the code."""
     KIND_ATTEMPT_FAILED: _Kind.ValueType  # 61
@@ -157,6 +189,8 @@ The code no longer waits for `step`.
 KIND_PATCH: Kind.ValueType  # 41
 KIND_REJECTED: Kind.ValueType  # 42
 """The worker's validators refused a signal, an answer or an event."""
+KIND_WARNING: Kind.ValueType  # 43
+"""`failure` describes something that the code probably did not mean to do."""
 KIND_CREATED: Kind.ValueType  # 60
 """Notes: written by the server, never shown to the code."""
 KIND_ATTEMPT_FAILED: Kind.ValueType  # 61
@@ -179,22 +213,35 @@ class Payload(_message.Message):
     JSON_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     ENCODING_FIELD_NUMBER: _builtins.int
+    TRAITS_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    CHECKED_FIELD_NUMBER: _builtins.int
     json: _builtins.str
     """JSON text. It is stored as sent, so large integers and key order survive."""
     data: _builtins.bytes
     """Opaque bytes, which the server never reads."""
     encoding: _builtins.str
     """Names the format of `data`."""
+    traits: _builtins.str
+    """What the SDK needs beside the JSON to rebuild the value exactly, such as which of a model's
+    fields were left unset. The server stores it and never reads it.
+    """
+    name: _builtins.str
+    """For an argument: the parameter that it was given for. Empty if only its position is known."""
+    checked: Global___Check.ValueType
     def __init__(
         self,
         *,
         json: _builtins.str = ...,
         data: _builtins.bytes = ...,
         encoding: _builtins.str = ...,
+        traits: _builtins.str = ...,
+        name: _builtins.str = ...,
+        checked: Global___Check.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "data", b"data", "json", b"json"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "data", b"data", "encoding", b"encoding", "json", b"json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "checked", b"checked", "data", b"data", "encoding", b"encoding", "json", b"json", "name", b"name", "traits", b"traits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["json", "data"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
@@ -209,16 +256,20 @@ class Arguments(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     VALUES_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    origin: _builtins.str
+    """Which function of that name the caller meant. Empty if the name alone identifies it."""
     @_builtins.property
     def values(self) -> _containers.RepeatedCompositeFieldContainer[Global___Payload]: ...
     def __init__(
         self,
         *,
         values: _abc.Iterable[Global___Payload] | None = ...,
+        origin: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -384,6 +435,8 @@ class Options(_message.Message):
     SCHEMA_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
     MATCH_FIELD_NUMBER: _builtins.int
+    REJECTION_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     timeout: _builtins.float
     """Per attempt; 10 minutes by default."""
@@ -402,6 +455,7 @@ class Options(_message.Message):
     prompt: _builtins.str
     schema: _builtins.str
     """The JSON Schema of the hook's answer."""
+    since: _builtins.float
     @_builtins.property
     def retry(self) -> Global___RetryPolicy:
         """Five attempts by default, 1 s apart at first, doubling up to 60 s, with jitter."""
@@ -417,6 +471,12 @@ class Options(_message.Message):
     @_builtins.property
     def match(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What an event must hold: dotted field paths, each with a JSON scalar."""
+
+    @_builtins.property
+    def rejection(self) -> Global___Rejection:
+        """Set if the hook asks again because its last answer was rejected: that answer, and when the
+        question was first asked.
+        """
 
     def __init__(
         self,
@@ -436,16 +496,80 @@ class Options(_message.Message):
         schema: _builtins.str = ...,
         limits: _abc.Iterable[Global___Limit] | None = ...,
         match: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        rejection: Global___Rejection | None = ...,
+        since: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline", "retry", b"retry"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline", "rejection", b"rejection", "retry", b"retry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "acknowledge", b"acknowledge", "allow", b"allow", "deadline", b"deadline", "detached", b"detached", "heartbeat_timeout", b"heartbeat_timeout", "idempotency_key", b"idempotency_key", "limits", b"limits", "match", b"match", "prompt", b"prompt", "queue", b"queue", "retry", b"retry", "schema", b"schema", "shielded", b"shielded", "timeout", b"timeout", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "acknowledge", b"acknowledge", "allow", b"allow", "deadline", b"deadline", "detached", b"detached", "heartbeat_timeout", b"heartbeat_timeout", "idempotency_key", b"idempotency_key", "limits", b"limits", "match", b"match", "prompt", b"prompt", "queue", b"queue", "rejection", b"rejection", "retry", b"retry", "schema", b"schema", "shielded", b"shielded", "since", b"since", "timeout", b"timeout", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
     _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline) -> _WhichOneofReturnType__deadline | None: ...
 
 Global___Options: _TypeAlias = Options  # noqa: Y015
+
+@_typing.final
+class Problem(_message.Message):
+    """Why part of a value does not fit its type."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    @_builtins.property
+    def path(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The field names and list indexes that lead to that part. Empty for the whole value."""
+
+    def __init__(
+        self,
+        *,
+        path: _abc.Iterable[_builtins.str] | None = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Problem: _TypeAlias = Problem  # noqa: Y015
+
+@_typing.final
+class Rejection(_message.Message):
+    """An answer that was accepted while no worker could check it, and that a validator then refused."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ANSWER_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    actor: _builtins.str
+    """Who gave it."""
+    @_builtins.property
+    def answer(self) -> Global___Payload:
+        """Unset if it is too large to show."""
+
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedCompositeFieldContainer[Global___Problem]: ...
+    def __init__(
+        self,
+        *,
+        answer: Global___Payload | None = ...,
+        reason: _builtins.str = ...,
+        problems: _abc.Iterable[Global___Problem] | None = ...,
+        actor: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "answer", b"answer", "problems", b"problems", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rejection: _TypeAlias = Rejection  # noqa: Y015
 
 @_typing.final
 class Event(_message.Message):
@@ -475,6 +599,8 @@ class Event(_message.Message):
     INHERITED_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
+    SEMANTICS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     kind: Global___Kind.ValueType
     step: _builtins.int
     """Steps count from 1, in the order in which the code issued them."""
@@ -505,6 +631,12 @@ class Event(_message.Message):
     inherited: _builtins.bool
     """In a fork: an input taken from the source run, or a command that such an input answers."""
     status: Global___Status.ValueType
+    semantics: _builtins.int
+    """On `KIND_STARTED`: the version of the replay rules that the first turn chose, if it is newer
+    than the start's.
+    """
+    request_id: _builtins.str
+    """Of the call that gave an answer, by which a repeat finds that answer."""
     @_builtins.property
     def payload(self) -> Global___Payload: ...
     @_builtins.property
@@ -538,10 +670,12 @@ class Event(_message.Message):
         inherited: _builtins.bool = ...,
         start: Global___Start | None = ...,
         status: Global___Status.ValueType = ...,
+        semantics: _builtins.int = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "failure", b"failure", "options", b"options", "payload", b"payload", "seconds", b"seconds", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "actor", b"actor", "at", b"at", "attempt", b"attempt", "claim", b"claim", "digest", b"digest", "failure", b"failure", "inherited", b"inherited", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "payload", b"payload", "preview", b"preview", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "actor", b"actor", "at", b"at", "attempt", b"attempt", "claim", b"claim", "digest", b"digest", "failure", b"failure", "inherited", b"inherited", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "payload", b"payload", "preview", b"preview", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seconds: _TypeAlias = _typing.Literal["seconds"]  # noqa: Y015
     _WhichOneofArgType__seconds: _TypeAlias = _typing.Literal["_seconds", b"_seconds"]  # noqa: Y015
@@ -590,6 +724,7 @@ class Start(_message.Message):
     FORK_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     workflow: _builtins.str
     queue: _builtins.str
@@ -607,6 +742,8 @@ class Start(_message.Message):
     namespace: _builtins.str
     trace: _builtins.str
     """W3C trace context, carried to children and activities."""
+    origin: _builtins.str
+    """Which workflow of that name the caller meant. Empty if the name alone identifies it."""
     @_builtins.property
     def args(self) -> _containers.RepeatedCompositeFieldContainer[Global___Payload]: ...
     @_builtins.property
@@ -631,10 +768,11 @@ class Start(_message.Message):
         fork: Global___Fork | None = ...,
         namespace: _builtins.str = ...,
         trace: _builtins.str = ...,
+        origin: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fork", b"fork"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "args", b"args", "at", b"at", "deadline", b"deadline", "fork", b"fork", "generation", b"generation", "id", b"id", "labels", b"labels", "namespace", b"namespace", "parent_id", b"parent_id", "queue", b"queue", "seed", b"seed", "semantics", b"semantics", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "args", b"args", "at", b"at", "deadline", b"deadline", "fork", b"fork", "generation", b"generation", "id", b"id", "labels", b"labels", "namespace", b"namespace", "origin", b"origin", "parent_id", b"parent_id", "queue", b"queue", "seed", b"seed", "semantics", b"semantics", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -684,22 +822,34 @@ class Record(_message.Message):
     AT_FIELD_NUMBER: _builtins.int
     TURN_FIELD_NUMBER: _builtins.int
     EVENTS_FIELD_NUMBER: _builtins.int
+    READS_FIELD_NUMBER: _builtins.int
+    DRAWS_FIELD_NUMBER: _builtins.int
     at: _builtins.float
     """For a turn, this is the code's `now()`."""
     turn: _builtins.int
     """Counts from 1; zero if the record has only notes."""
+    draws: _builtins.bytes
+    """Stands for the random values that the turn's code drew. Empty if it drew none."""
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]: ...
+    @_builtins.property
+    def reads(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
+        """What the turn's code read, where that is more than was sent because defaults were filled in.
+        Replay reads these instead, so that a default is made only once.
+        """
+
     def __init__(
         self,
         *,
         at: _builtins.float = ...,
         turn: _builtins.int = ...,
         events: _abc.Iterable[Global___Event] | None = ...,
+        reads: _abc.Iterable[Global___Event] | None = ...,
+        draws: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "events", b"events", "turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "draws", b"draws", "events", b"events", "reads", b"reads", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -715,12 +865,23 @@ class Wait(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     UNTIL_FIELD_NUMBER: _builtins.int
     SCHEMA_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    REJECTION_FIELD_NUMBER: _builtins.int
     signal: _builtins.str
     prompt: _builtins.str
     until: _builtins.float
     """Zero if the wait has no timeout."""
     schema: _builtins.str
     """The JSON Schema of the signal's payload."""
+    number: _builtins.int
+    """Tells this wait from the run's others, earlier and later. Zero from a 0.1.0 worker."""
+    since: _builtins.float
+    """When the server first stored it."""
+    @_builtins.property
+    def rejection(self) -> Global___Rejection:
+        """The last signal that it was offered, if a validator refused that."""
+
     def __init__(
         self,
         *,
@@ -728,10 +889,13 @@ class Wait(_message.Message):
         prompt: _builtins.str = ...,
         until: _builtins.float = ...,
         schema: _builtins.str = ...,
+        number: _builtins.int = ...,
+        since: _builtins.float = ...,
+        rejection: Global___Rejection | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rejection", b"rejection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt", "schema", b"schema", "signal", b"signal", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "prompt", b"prompt", "rejection", b"rejection", "schema", b"schema", "signal", b"signal", "since", b"since", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -87,6 +87,7 @@ class StartRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     RETRIES_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     workflow: _builtins.str
     id: _builtins.str
     """The same id and input gives the same run; another input is refused. Generated if empty."""
@@ -108,6 +109,8 @@ class StartRequest(_message.Message):
     """W3C `traceparent`."""
     retries: _builtins.int
     """How often this call was tried before, so that a try that arrives late displaces no later one."""
+    origin: _builtins.str
+    """Set by the SDK: which workflow of that name the caller meant."""
     @_builtins.property
     def args(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Payload]: ...
     @_builtins.property
@@ -130,10 +133,11 @@ class StartRequest(_message.Message):
         request_id: _builtins.str = ...,
         trace: _builtins.str = ...,
         retries: _builtins.int = ...,
+        origin: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "deadline", b"deadline", "signal_payload", b"signal_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "args", b"args", "deadline", b"deadline", "delay", b"delay", "id", b"id", "labels", b"labels", "queue", b"queue", "request_id", b"request_id", "retries", b"retries", "signal", b"signal", "signal_payload", b"signal_payload", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "args", b"args", "deadline", b"deadline", "delay", b"delay", "id", b"id", "labels", b"labels", "origin", b"origin", "queue", b"queue", "request_id", b"request_id", "retries", b"retries", "signal", b"signal", "signal_payload", b"signal_payload", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015
@@ -308,12 +312,20 @@ class SignalRequest(_message.Message):
     PAYLOAD_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    REFUSE_REPEAT_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     key: _builtins.str
     """A signal whose key the run has seen is dropped."""
     request_id: _builtins.str
     """Makes the call safe to repeat."""
+    refuse_repeat: _builtins.bool
+    """Refuse the call as `AlreadySent` if another call has used its key, where by default it is
+    dropped and gets that call's reply. The same `request_id` is still the same call.
+    """
+    since: _builtins.float
+    """From `Approvals`. If set, the signal is refused unless that very wait is still open."""
     @_builtins.property
     def payload(self) -> _history_pb2.Payload:
         """`true` if unset."""
@@ -326,10 +338,12 @@ class SignalRequest(_message.Message):
         payload: _history_pb2.Payload | None = ...,
         key: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        refuse_repeat: _builtins.bool = ...,
+        since: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "name", b"name", "payload", b"payload", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "name", b"name", "payload", b"payload", "refuse_repeat", b"refuse_repeat", "request_id", b"request_id", "since", b"since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -397,11 +411,16 @@ class PublishRequest(_message.Message):
     PAYLOAD_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    REFUSE_REPEAT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     key: _builtins.str
     """An event whose name and key were published before is dropped."""
     request_id: _builtins.str
     """Makes the call safe to repeat."""
+    refuse_repeat: _builtins.bool
+    """Refuse the call as `AlreadySent` if another call has used its key, where by default it is
+    dropped and gets that call's reply. The same `request_id` is still the same call.
+    """
     @_builtins.property
     def payload(self) -> _history_pb2.Payload:
         """`true` if unset."""
@@ -413,10 +432,11 @@ class PublishRequest(_message.Message):
         payload: _history_pb2.Payload | None = ...,
         key: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        refuse_repeat: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "name", b"name", "payload", b"payload", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "name", b"name", "payload", b"payload", "refuse_repeat", b"refuse_repeat", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -986,6 +1006,7 @@ class Approval(_message.Message):
     SCHEMA_FIELD_NUMBER: _builtins.int
     ALLOW_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    REJECTION_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     workflow: _builtins.str
     token: _builtins.str
@@ -1005,6 +1026,10 @@ class Approval(_message.Message):
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The run's labels."""
 
+    @_builtins.property
+    def rejection(self) -> _history_pb2.Rejection:
+        """The last answer, if it was accepted while no worker could check it and then refused."""
+
     def __init__(
         self,
         *,
@@ -1018,10 +1043,11 @@ class Approval(_message.Message):
         schema: _builtins.str = ...,
         allow: _abc.Iterable[_builtins.str] | None = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        rejection: _history_pb2.Rejection | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rejection", b"rejection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "labels", b"labels", "prompt", b"prompt", "run_id", b"run_id", "schema", b"schema", "signal", b"signal", "since", b"since", "token", b"token", "until", b"until", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "labels", b"labels", "prompt", b"prompt", "rejection", b"rejection", "run_id", b"run_id", "schema", b"schema", "signal", b"signal", "since", b"since", "token", b"token", "until", b"until", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1263,6 +1289,7 @@ class ScheduleRequest(_message.Message):
     QUEUE_FIELD_NUMBER: _builtins.int
     DEADLINE_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     workflow: _builtins.str
     cron: _builtins.str
@@ -1274,6 +1301,8 @@ class ScheduleRequest(_message.Message):
     """By default, the queue on which workers registered the workflow."""
     deadline: _builtins.float
     """Each run's time budget in seconds."""
+    origin: _builtins.str
+    """Set by the SDK: which workflow of that name the caller meant."""
     @_builtins.property
     def args(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Payload]: ...
     @_builtins.property
@@ -1292,10 +1321,11 @@ class ScheduleRequest(_message.Message):
         queue: _builtins.str = ...,
         deadline: _builtins.float | None = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        origin: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "args", b"args", "cron", b"cron", "deadline", b"deadline", "id", b"id", "labels", b"labels", "overlap", b"overlap", "queue", b"queue", "timezone", b"timezone", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "args", b"args", "cron", b"cron", "deadline", b"deadline", "id", b"id", "labels", b"labels", "origin", b"origin", "overlap", b"overlap", "queue", b"queue", "timezone", b"timezone", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
     _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015

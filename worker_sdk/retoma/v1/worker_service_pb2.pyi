@@ -136,6 +136,7 @@ class WorkerInfo(_message.Message):
     ACTIVITIES_FIELD_NUMBER: _builtins.int
     SIGNALS_FIELD_NUMBER: _builtins.int
     RETIRING_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Never used again once its lease has ended."""
     build: _builtins.str
@@ -143,6 +144,10 @@ class WorkerInfo(_message.Message):
     """How many activities it runs at once."""
     retiring: _builtins.bool
     """It takes only the work of runs that are pinned to its build."""
+    protocol: _builtins.int
+    """The revision of this protocol that it speaks. Zero is that of 0.1.0, and revision 1 adds
+    `Question.validation` and `Activation.alone` and `Task.alone`.
+    """
     @_builtins.property
     def workflows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Definition]: ...
     @_builtins.property
@@ -161,10 +166,11 @@ class WorkerInfo(_message.Message):
         activities: _abc.Iterable[Global___Definition] | None = ...,
         signals: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         retiring: _builtins.bool = ...,
+        protocol: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "build", b"build", "concurrency", b"concurrency", "id", b"id", "retiring", b"retiring", "signals", b"signals", "workflows", b"workflows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "build", b"build", "concurrency", b"concurrency", "id", b"id", "protocol", b"protocol", "retiring", b"retiring", "signals", b"signals", "workflows", b"workflows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -175,15 +181,19 @@ class Lease(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SECONDS_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
+    protocol: _builtins.int
+    """The revision of this protocol that the server speaks."""
     def __init__(
         self,
         *,
         seconds: _builtins.float = ...,
+        protocol: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["protocol", b"protocol", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -312,6 +322,7 @@ class Activation(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     TAKEN_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
+    ALONE_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
     claim: _builtins.int
     turns: _builtins.int
@@ -320,6 +331,8 @@ class Activation(_message.Message):
     records: _builtins.int
     ticket: _builtins.int
     """Set if this was sent before the start or the timers in it were committed. The turn repeats it."""
+    alone: _builtins.bool
+    """The run is suspected of killing a worker. See `Task.alone`."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Event]:
         """The head of the inbox."""
@@ -344,10 +357,11 @@ class Activation(_message.Message):
         start: _history_pb2.Start | None = ...,
         taken: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         ticket: _builtins.int = ...,
+        alone: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "first_record", b"first_record", "inputs", b"inputs", "records", b"records", "run", b"run", "start", b"start", "taken", b"taken", "ticket", b"ticket", "turns", b"turns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "claim", b"claim", "first_record", b"first_record", "inputs", b"inputs", "records", b"records", "run", b"run", "start", b"start", "taken", b"taken", "ticket", b"ticket", "turns", b"turns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -372,6 +386,7 @@ class Task(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     INLINE_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    ALONE_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
     step: _builtins.int
     claim: _builtins.int
@@ -384,6 +399,8 @@ class Task(_message.Message):
     deadline: _builtins.float
     """Absolute; zero if there is none."""
     trace: _builtins.str
+    alone: _builtins.bool
+    """The attempt is suspected of killing a worker, and is being tried apart from other suspects."""
     @_builtins.property
     def options(self) -> _history_pb2.Options: ...
     @_builtins.property
@@ -410,10 +427,11 @@ class Task(_message.Message):
         progress: _history_pb2.Payload | None = ...,
         inline: Global___Activation | None = ...,
         trace: _builtins.str = ...,
+        alone: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["inline", b"inline", "options", b"options", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "attempt", b"attempt", "claim", b"claim", "deadline", b"deadline", "idempotency_key", b"idempotency_key", "inline", b"inline", "name", b"name", "options", b"options", "progress", b"progress", "run", b"run", "run_id", b"run_id", "step", b"step", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "arguments", b"arguments", "attempt", b"attempt", "claim", b"claim", "deadline", b"deadline", "idempotency_key", b"idempotency_key", "inline", b"inline", "name", b"name", "options", b"options", "progress", b"progress", "run", b"run", "run_id", b"run_id", "step", b"step", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -460,12 +478,17 @@ class Question(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     HOLDER_FIELD_NUMBER: _builtins.int
+    VALIDATION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     holder: _builtins.str
     """The worker that can answer without a replay."""
     @_builtins.property
     def state(self) -> Global___Activation: ...
+    @_builtins.property
+    def validation(self) -> Global___Validation:
+        """If set, the question is whether this payload is valid, and `name` is that of its signal."""
+
     def __init__(
         self,
         *,
@@ -473,14 +496,45 @@ class Question(_message.Message):
         name: _builtins.str = ...,
         state: Global___Activation | None = ...,
         holder: _builtins.str = ...,
+        validation: Global___Validation | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state", "validation", b"validation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "id", b"id", "name", b"name", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "id", b"id", "name", b"name", "state", b"state", "validation", b"validation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Question: _TypeAlias = Question  # noqa: Y015
+
+@_typing.final
+class Validation(_message.Message):
+    """A signal, a hook's answer or an event that the server has not accepted yet."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAYLOAD_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    WORKFLOW_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    """The hook that it answers; zero for a signal or an event."""
+    workflow: _builtins.str
+    """The workflow that it is sent to; empty for an event."""
+    @_builtins.property
+    def payload(self) -> _history_pb2.Payload: ...
+    def __init__(
+        self,
+        *,
+        payload: _history_pb2.Payload | None = ...,
+        step: _builtins.int = ...,
+        workflow: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["payload", b"payload", "step", b"step", "workflow", b"workflow"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Validation: _TypeAlias = Validation  # noqa: Y015
 
 @_typing.final
 class Delivery(_message.Message):
@@ -713,21 +767,27 @@ class Answer(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     @_builtins.property
     def result(self) -> _history_pb2.Payload: ...
     @_builtins.property
     def error(self) -> _history_pb2.Error: ...
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Problem]:
+        """For a validation that failed: each part of the payload that does not fit."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         result: _history_pb2.Payload | None = ...,
         error: _history_pb2.Error | None = ...,
+        problems: _abc.Iterable[_history_pb2.Problem] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "problems", b"problems", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -842,19 +902,23 @@ class ReplayRequest(_message.Message):
     RUN_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
+    SEMANTICS_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
     start: _builtins.int
     end: _builtins.int
+    semantics: _builtins.int
+    """The newest replay rules that the worker knows. Zero stands for 1."""
     def __init__(
         self,
         *,
         run: _builtins.bytes = ...,
         start: _builtins.int = ...,
         end: _builtins.int = ...,
+        semantics: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "run", b"run", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "run", b"run", "semantics", b"semantics", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
