@@ -19,7 +19,8 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr, computed_field, mo
 
 from retoma import _payloads
 from retoma._errors import InvalidPayload, PayloadTooLarge
-from retoma._payloads import Signature, codec_for, encode_loose
+from retoma._payloads import codec_for, encode_loose
+from retoma._signature import Signature
 
 T = TypeVar("T")
 

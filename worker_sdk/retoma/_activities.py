@@ -12,9 +12,10 @@ from retoma._durations import Duration, seconds
 from retoma._errors import ActivityError, InvalidArgument
 from retoma._limits import Concurrency, Limits, Rate, checked_limits, with_limits
 from retoma._names import check_name
-from retoma._payloads import Codec, Signature, codec_for
+from retoma._payloads import Codec, codec_for
 from retoma._replay.steps import run_step
 from retoma._retry import Retry, policy_of
+from retoma._signature import Signature
 from retoma.v1.history_pb2 import KIND_ACTIVITY, KIND_INLINE, Options
 
 P = ParamSpec("P")

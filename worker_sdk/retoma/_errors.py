@@ -110,12 +110,19 @@ class HookClosed(RetomaError):
     """The hook was answered, has expired or never existed."""
 
 
+class AlreadySent(RetomaError):
+    """An earlier call used the key, so this one had no effect."""
+
+
 class InvalidArgument(RetomaError, ValueError):
     """A request or a setting makes no sense as given."""
 
 
 class InvalidPayload(InvalidArgument):
     """A value does not fit its declared type, or would not survive being stored."""
+
+    # Where it does not fit, if that is known: each part's path, and the reason.
+    _problems: tuple[tuple[tuple[str, ...], str], ...] = ()
 
 
 class PayloadTooLarge(InvalidPayload):

@@ -3,12 +3,14 @@
 import asyncio
 import json
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
 from retoma._context import require_instance
 from retoma._durations import Duration
 from retoma._errors import InvalidArgument, InvalidPayload
 from retoma._matching import as_json
+from retoma._replay.reading import read_message
 from retoma._signals import Signal, optional_seconds
 from retoma.v1.history_pb2 import KIND_WAIT_EVENT, Options
 
@@ -38,10 +40,8 @@ async def wait_for_event(
             raise
         if not event.HasField("payload"):
             return None
-        try:
-            return signal._decode(event)
-        except InvalidPayload as error:
-            instance.reject(signal.name, error)
+        with suppress(InvalidPayload):
+            return cast(T, read_message(instance, signal, event))
         limit = None if until is None else max(0.0, until - instance.turn_at)
 
 

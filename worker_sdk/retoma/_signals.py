@@ -17,8 +17,9 @@ from retoma._matching import matcher
 from retoma._names import check_name
 from retoma._payloads import Codec, codec_for, encode_loose
 from retoma._replay.mailbox import Receiver
+from retoma._replay.reading import read_message
 from retoma._replay.steps import wait_for
-from retoma._wire import body_of, schema_text
+from retoma._wire import schema_text
 from retoma.v1.history_pb2 import KIND_HOOK, Event, Failure, Options
 
 if TYPE_CHECKING:
@@ -63,8 +64,8 @@ class Signal(Generic[T]):
     def _schema(self) -> str:
         return schema_text(self._codec)
 
-    def _decode(self, event: Event) -> T:
-        value = self._codec.decode(body_of(event.payload), self._what)
+    def _decode(self, data: bytes) -> T:
+        value = self._codec.decode(data, self._what)
         if value is None:
             raise InvalidPayload(f"{self._what} is null, which is what a timeout returns")
         return cast(T, value)
@@ -199,11 +200,10 @@ class Hook(Generic[T]):
             self._refusal = InvalidArgument(event.failure.message)
         elif event.HasField("payload"):
             try:
-                self._answer = self._signal._decode(event)
+                self._answer = read_message(instance, self._signal, event)
                 self.sender = Sender(event.actor, event.on_behalf_of or None)
-            except InvalidPayload as error:
+            except InvalidPayload:
                 # The server has closed the hook on this answer, so the question is asked again.
-                instance.reject(self._signal.name, error)
                 left = None if self._until is None else max(0.0, self._until - instance.turn_at)
                 self._refusal = self._open(left)
                 if self._refusal is None:

@@ -12,10 +12,11 @@ from retoma._durations import Duration, seconds
 from retoma._errors import ChildError, InvalidArgument, RetomaError
 from retoma._failures import clip
 from retoma._names import check_name
-from retoma._payloads import Signature, codec_for
+from retoma._payloads import codec_for
 from retoma._replay.instance import Instance
 from retoma._replay.steps import run_step, value_of
 from retoma._signals import Signal, encode_signal
+from retoma._signature import Signature
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Options
 

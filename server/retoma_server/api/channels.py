@@ -1,27 +1,19 @@
-"""The server's end of the two streams: a worker's reports, and a client's calls."""
+"""The server's end of a stream that runs both ways, and of a client's calls in particular."""
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 from google.protobuf.message import DecodeError
 
-from retoma._errors import InvalidArgument, RetomaError, RunNotFound, Unavailable
+from retoma._errors import InvalidArgument, RetomaError, Unavailable
 from retoma._failures import error_message
 from retoma._methods import METHODS
 from retoma.v1.run_service_pb2 import Calls, Replies
-from retoma.v1.worker_service_pb2 import Answer, Delivery, Receipts, Reports
 from retoma_server.api.caller import Caller
-from retoma_server.core.activities import ReportChunks, ReportOutcome
-from retoma_server.core.decision import Command
-from retoma_server.core.run import TURN
-from retoma_server.core.turns import ReportTurn
 from retoma_server.engine.engine import Engine
-from retoma_server.engine.jobs import Job
-from retoma_server.engine.sessions import Mail, Session, put_in
 from retoma_server.engine.tasks import log
 from retoma_server.store.errors import Aborted
 
@@ -58,73 +50,6 @@ class Channel(Generic[M]):
             self._ready.set()
         self._size += size
         return self._messages[-1]
-
-
-class ReportChannel(Channel[Receipts]):
-    def __init__(self, engine: Engine, answered: Callable[[Caller, Answer], None]) -> None:
-        super().__init__(Receipts)
-        self._engine = engine
-        self._answered = answered
-        self._session: Session | None = None
-
-    def take(self, caller: Caller, message: Reports) -> None:
-        engine, worker = self._engine, message.worker
-        session = engine.dispatcher.sessions.get(worker)
-        if session is not None and session.namespace != caller.namespace:
-            session = None
-        if session is not self._session:
-            self.close()
-            self._session = session
-            if session is not None:
-                session.with_receipts = self._post
-        reply = worker, self._delivery
-        size = message.ByteSize()
-        large = size > engine.limits.payload_bytes
-        size //= max(1, len(message.reports))
-        for report in message.reports:
-            command: Command[bool]
-            key = report.run
-            match report.WhichOneof("body"):
-                case "turn":
-                    command = ReportTurn(worker, report.id, report.turn, large)
-                    ended = [TURN, *[event.step for event in command.listed if event.claim]]
-                case "outcome":
-                    command, ended = ReportOutcome(report.outcome), [report.outcome.step]
-                case "emission":
-                    command, ended = ReportChunks(report.emission), []
-                case _:
-                    self._answered(caller, report.answer)
-                    self._outgoing().accepted.append(report.id)
-                    continue
-            # Freed first, so that the same commit can fill the room again.
-            for step in ended if session is not None else ():
-                session.release(key, step)  # type: ignore[union-attr]
-            done = partial(self._done, report.id, size)
-            engine.committer.submit(Job(key, command, done, caller.namespace, size, reply))
-
-    def close(self) -> None:
-        if self._session is not None and self._session.with_receipts == self._post:
-            self._session.with_receipts = None
-
-    async def next(self) -> Receipts:
-        receipts = await super().next()
-        receipts.delivery.now = self._engine.clock.now()
-        return receipts
-
-    def _post(self, mail: Mail) -> None:
-        put_in(self._outgoing(mail.ByteSize()).delivery, mail)
-
-    def _delivery(self) -> Delivery:
-        return self._outgoing().delivery
-
-    def _done(self, report: int, size: int, result: object) -> None:
-        receipts = self._outgoing(size)
-        if result is True:
-            receipts.accepted.append(report)
-        elif result is False or isinstance(result, RunNotFound):
-            receipts.refused.append(report)
-        else:
-            receipts.retry.append(report)
 
 
 class CallChannel(Channel[Replies]):

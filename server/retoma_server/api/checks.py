@@ -1,25 +1,20 @@
 """What a request must satisfy before anything is stored."""
 
-import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
-from functools import lru_cache
 from typing import Any, NoReturn
 
-import jsonschema_rs
 from pydantic_core import from_json
 
 from retoma._errors import InvalidArgument, InvalidPayload
 from retoma._names import check_name
-from retoma._schemas import never_fetch
 from retoma.v1.history_pb2 import Payload
 from retoma.v1.worker_service_pb2 import Definition
+from retoma_server.api.schemas import OPAQUE, fits
 from retoma_server.core.limits import Limits
 from retoma_server.core.oversize import too_large
 from retoma_server.core.retry import LONGEST_PAUSE
-
-_OPAQUE = object()
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -61,7 +56,7 @@ class Checks:
             raise too_large(what, len(body), self._limits.payload_bytes)
         if opaque:
             self.optional_name(payload.encoding, f"the encoding of {what}")
-            return _OPAQUE
+            return OPAQUE
         try:
             value = from_json(body, allow_inf_nan=False)
         except ValueError as error:
@@ -113,30 +108,6 @@ class Checks:
             f"{what} is nested deeper than the limit of {self._limits.payload_depth} levels: "
             "flatten it"
         )
-
-
-def fits(value: Any, schema: str, what: str) -> None:
-    validator = _validator(schema) if schema and value is not _OPAQUE else None
-    if validator is None:
-        return
-    try:
-        if validator.is_valid(value):
-            return
-        error = next(iter(validator.iter_errors(value)))
-    except ValueError:
-        return  # such as an integer too long for the validator: the worker decides
-    where = ".".join(map(str, error.instance_path))
-    problem = error.message if len(error.message) <= 300 else f"...{error.message[-200:]}"
-    raise InvalidPayload(f"{what} does not fit its type{where and f' at {where!r}'}: {problem}")
-
-
-@lru_cache(maxsize=2048)
-def _validator(schema: str) -> Any:
-    """None for a schema that cannot be used. The worker's own validators still apply."""
-    try:
-        return jsonschema_rs.validator_for(json.loads(schema), retriever=never_fetch)
-    except Exception:
-        return None
 
 
 def _is_deeper(value: Any, depth: int) -> bool:

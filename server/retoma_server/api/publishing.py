@@ -6,7 +6,8 @@ from retoma._errors import Unavailable
 from retoma.v1.history_pb2 import Event
 from retoma.v1.run_service_pb2 import PublishRequest, PublishResponse
 from retoma_server.api.caller import Caller
-from retoma_server.api.checks import Checks, fits
+from retoma_server.api.checks import Checks
+from retoma_server.api.schemas import fits
 from retoma_server.api.starting import TRUE
 from retoma_server.core import events
 from retoma_server.engine.catalog import SIGNAL

@@ -65,20 +65,18 @@ class Starting:
         state, _ = await engine.apply(source.key, Inspect())
         records = await self._read(source.key, state.first_record, state.records)
         origin = records[0].events[0].start
-        plan, inputs = fork.plan(state.id, records, request.step)
         key = engine.new_key()
         listed = await engine.store.runs.get(source.key)
         start = Start(
             id=request.new_id or _generated_id(state.workflow, request.request_id, key),
             workflow=state.workflow,
             queue=state.queue,
-            args=origin.args,
             labels=listed.labels if listed else None,
             seed=origin.seed or source.key,
             actor=caller.name,
             namespace=caller.namespace,
-            fork=plan,
         )
+        inputs = fork.inherit(start, state.id, records, request.step)
         key_base = b"" if request.new_keys else state.key_base or source.key
         inherited = RunState(key_base=key_base, generation=state.generation)
         create = Create(start, inherited=inherited, inputs=inputs)
@@ -101,6 +99,7 @@ class Starting:
             workflow=workflow,
             queue=queue or (known.queue if known is not None else "default"),
             args=request.args,
+            origin=checks.optional_name(request.origin, "the origin"),
             actor=caller.name,
             namespace=caller.namespace,
             trace=checks.optional_name(request.trace, "the trace context"),

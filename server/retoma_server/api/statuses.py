@@ -12,6 +12,7 @@ _STATUSES: dict[type, tuple[StatusCode, int]] = {
     errors.PermissionDenied: (StatusCode.PERMISSION_DENIED, 403),
     errors.NotFound: (StatusCode.NOT_FOUND, 404),
     errors.RunExists: (StatusCode.ALREADY_EXISTS, 409),
+    errors.AlreadySent: (StatusCode.ALREADY_EXISTS, 409),
     errors.RunClosed: (StatusCode.FAILED_PRECONDITION, 409),
     errors.HookClosed: (StatusCode.FAILED_PRECONDITION, 409),
     errors.LimitExceeded: (StatusCode.FAILED_PRECONDITION, 409),

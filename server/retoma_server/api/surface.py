@@ -7,17 +7,19 @@ from typing import Any
 from retoma._errors import PermissionDenied
 from retoma._methods import METHODS
 from retoma._names import check_namespace
+from retoma_server.api.answering import Answering
 from retoma_server.api.approvals import Approvals
 from retoma_server.api.authentication import Authenticator
 from retoma_server.api.builds import Builds
 from retoma_server.api.caller import DEFAULT_NAMESPACE, Caller
-from retoma_server.api.channels import CallChannel, Channel, ReportChannel
+from retoma_server.api.channels import CallChannel, Channel
 from retoma_server.api.checks import Checks
 from retoma_server.api.deleting import Deleting
 from retoma_server.api.publishing import Publishing
 from retoma_server.api.queries import Queries
 from retoma_server.api.queues import Queues
 from retoma_server.api.reading import Reading
+from retoma_server.api.reports import ReportChannel
 from retoma_server.api.roles import authorise
 from retoma_server.api.scheduling import Scheduling
 from retoma_server.api.starting import Starting
@@ -40,9 +42,11 @@ class Api:
         self._authenticator = Authenticator(engine)
         checks = self.checks = Checks(engine.limits)
         self._queries = Queries(engine, checks)
+        self.answering = Answering(engine, checks)
         parts = (
             Starting(engine, checks),
             Steering(engine, checks),
+            self.answering,
             Publishing(engine, checks),
             Scheduling(engine, checks),
             Reading(engine, checks),

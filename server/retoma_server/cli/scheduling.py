@@ -5,8 +5,8 @@ from secrets import token_hex
 
 from cyclopts import App
 
-from retoma._client.client import start_request
 from retoma._client.schedules import Overlap, overlap_of, schedule_request
+from retoma._client.starting import start_request
 from retoma._errors import ScheduleNotFound
 from retoma._names import check_name
 from retoma.v1.run_service_pb2 import (

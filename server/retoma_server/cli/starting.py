@@ -8,8 +8,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from retoma._client.client import start_request
 from retoma._client.connection import Connection
+from retoma._client.starting import start_request
 from retoma._client.views import status_of
 from retoma._durations import seconds
 from retoma._errors import InvalidArgument, RetomaError

@@ -44,12 +44,14 @@ def start_child(decision: Decision, command: Event, arguments: bytes, reached_at
         steps.fail(decision, command.step, expiry)
         return
     seed = steps.key_of(decision, command)
+    given = Arguments.FromString(arguments)
     child = stored.NewChild(
         start=Start(
             id=run_id,
             workflow=command.name,
             queue=options.queue or "default",
-            args=Arguments.FromString(arguments).values,
+            args=given.values,
+            origin=given.origin,
             seed=seed,
             parent_id=state.id,
             namespace=state.namespace,

@@ -9,10 +9,22 @@ from itertools import takewhile
 
 from retoma._errors import InvalidArgument
 from retoma.v1 import history_pb2 as history
-from retoma.v1.history_pb2 import Event, Failure, Fork, Record
+from retoma.v1.history_pb2 import Event, Failure, Fork, Record, Start
 
 _SENDS = (history.KIND_SEND_SIGNAL, history.KIND_SEND_CANCEL)
 _OUTCOMES = (history.KIND_RESULT, history.KIND_TIMER_FIRED, history.KIND_CHILD_STARTED)
+
+
+def inherit(start: Start, source_id: str, records: Sequence[Record], step: int) -> list[Event]:
+    """Give a fork's start what it takes from its source, and return the fork's inbox."""
+    origin = records[0].events[0].start
+    fork, inputs = plan(source_id, records, step)
+    start.fork.CopyFrom(fork)
+    start.args.extend(origin.args)
+    start.origin = origin.origin
+    chosen = next((record.events[0].semantics for record in records if record.turn), 0)
+    start.semantics = max(chosen, origin.semantics)
+    return inputs
 
 
 def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, list[Event]]:

@@ -17,7 +17,7 @@ from retoma_server.core import attachments, placement, signals, steps
 from retoma_server.core.decision import Command, Decision
 from retoma_server.core.run import DEADLINE, WAITS
 
-# The rules by which histories that begin now are replayed.
+# The replay rules that every worker knows. The first turn of a history may choose newer ones.
 SEMANTICS = 1
 
 
@@ -105,7 +105,7 @@ def continue_as_new(decision: Decision, arguments: bytes, unread: Iterable[Event
 def _begin(decision: Decision, template: Start) -> None:
     record = Record(at=decision.now)
     start = record.events.add(kind=KIND_CREATED, start=template).start
-    start.at, start.semantics = decision.now, SEMANTICS
+    start.at, start.semantics = decision.now, start.semantics or SEMANTICS
     start.deadline, start.generation = decision.state.deadline, decision.state.generation
     decision.run.append(record)
     decision.run.start = start

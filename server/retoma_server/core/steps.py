@@ -17,6 +17,8 @@ from retoma.v1.history_pb2 import (
 from retoma.v1.worker_service_pb2 import Stop
 from retoma_server.core.decision import Decision
 
+# A cancel is stored, and the code has not seen it yet.
+CANCEL_UNSEEN = (stored.CANCEL_STAGE_HELD, stored.CANCEL_STAGE_IN_INBOX)
 ATTEMPTED = (stored.ITEM_KIND_ACTIVITY, stored.ITEM_KIND_INLINE)
 
 

@@ -16,20 +16,19 @@ from retoma_server.core import (
     ending,
     events,
     hooks,
-    lanes,
     oversize,
     placement,
     retry,
     starting,
     steps,
     streams,
+    waits,
 )
 from retoma_server.core.decision import Command, Decision
 from retoma_server.core.oversize import WITH_ARGUMENTS
-from retoma_server.core.run import TURN, WAITS, Wanted
+from retoma_server.core.run import TURN, Wanted
 
 _TRACE_LENGTH = 128
-_UNSEEN = (stored.CANCEL_STAGE_HELD, stored.CANCEL_STAGE_IN_INBOX)
 
 
 @dataclass(slots=True)
@@ -174,7 +173,7 @@ class ReportTurn(Command[bool]):
         if last is not None:
             _finish(decision, turn, last, arguments)
         elif turn.HasField("waits"):
-            _set_waits(decision, turn)
+            waits.set_waits(decision, turn)
 
 
 def _has_ticket(decision: Decision, ticket: int) -> bool:
@@ -212,7 +211,7 @@ def _issue(decision: Decision, command: Event, arguments: bytes | None, at: floa
                 seconds=seconds,
             )
         )
-    elif decision.state.cancel_stage in _UNSEEN:
+    elif decision.state.cancel_stage in steps.CANCEL_UNSEEN:
         return  # it never starts, and the worker cancels it when the code sees why
     elif kind in (history.KIND_ACTIVITY, history.KIND_INLINE):
         activities.schedule(decision, command, arguments)
@@ -265,18 +264,3 @@ def _fail(decision: Decision, error: RetomaError) -> None:
         ending.end_cancelled(decision, str(error))
     else:
         ending.end(decision, history.STATUS_FAILED, failure=steps.refusal(error))
-
-
-def _set_waits(decision: Decision, turn: Turn) -> None:
-    if not turn.waits.waits or decision.state.cancel_stage in _UNSEEN:
-        decision.run.drop(WAITS)
-        return
-    decision.run.put(
-        stored.Item(
-            step=WAITS,
-            kind=stored.ITEM_KIND_WAITS,
-            lane=lanes.asking(decision.state.namespace),
-            since=decision.now,
-            waits=turn.waits.waits,
-        )
-    )

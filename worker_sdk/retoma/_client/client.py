@@ -6,7 +6,6 @@ from secrets import token_hex
 from time import monotonic
 from typing import Any, Self, TypeVar, TypeVarTuple, overload
 
-from retoma import _tracing
 from retoma._budget import time_left
 from retoma._client.connection import Connection
 from retoma._client.run import Run, result_of
@@ -17,12 +16,12 @@ from retoma._client.schedules import (
     schedule_of,
     schedule_request,
 )
+from retoma._client.starting import checked_labels, start_request
 from retoma._client.views import Approval, RunStatus, RunSummary, approval_of, summary_of
-from retoma._context import running_instance
 from retoma._durations import Duration, describe, seconds
-from retoma._errors import DeadlineExceeded, InvalidArgument, RetomaError
+from retoma._errors import DeadlineExceeded, InvalidArgument
 from retoma._names import check_name
-from retoma._payloads import Codec, encode_loose
+from retoma._payloads import encode_loose
 from retoma._signals import Signal, encode_signal
 from retoma._transport import DEFAULT_ADDRESS, GrpcTransport, Tls, Transport
 from retoma._wire import payload_of
@@ -212,7 +211,7 @@ class Client:
         request = service.ListRequest(
             statuses=map(status_number, [status] if isinstance(status, str) else status or ()),
             workflow=workflow.name if isinstance(workflow, Workflow) else workflow or "",
-            labels=_checked(labels),
+            labels=checked_labels(labels),
             parent_id=parent or "",
         )
         async for page in self._pages("List", request):
@@ -322,41 +321,6 @@ class Client:
             request.page_token = page.next_page_token
 
 
-def start_request(
-    workflow: Workflow[..., Any] | str,
-    args: tuple[Any, ...],
-    id: str | None = None,
-    deadline: Duration | None = None,
-    labels: Mapping[str, str] | None = None,
-    queue: str | None = None,
-) -> tuple[service.StartRequest, Codec | None]:
-    if running_instance() is not None:
-        raise RetomaError("a workflow starts another by calling it, not through a client")
-    codec = None
-    if isinstance(workflow, Workflow):
-        name, codec = workflow.name, workflow._signature.result
-        encoded = workflow._signature.encode_args(args, {})
-        id, queue = workflow._id if id is None else id, queue or workflow.queue
-        deadline = workflow._deadline if deadline is None else deadline
-    elif isinstance(workflow, str):
-        name = check_name(workflow, "the workflow's name")
-        encoded = [encode_loose(arg, f"argument {n} of {name}") for n, arg in enumerate(args, 1)]
-    else:
-        raise InvalidArgument(f"{workflow!r:.100} is not a workflow: mark it with @workflow")
-    request = service.StartRequest(
-        workflow=name,
-        id="" if id is None else check_name(id, "the run's id"),
-        queue=check_name(queue, "the queue") if queue else "",
-        deadline=None if deadline is None else seconds(deadline, "deadline"),
-        labels=_checked(labels),
-        request_id=token_hex(12),
-        trace=_tracing.current_parent(),
-    )
-    for data in encoded:
-        request.args.add(json=data)
-    return request, codec
-
-
 def status_number(status: str) -> "Status.ValueType":
     if status not in tuple(RunStatus):
         raise InvalidArgument(f"{status!r} is not a status: choose from {', '.join(RunStatus)}")
@@ -368,11 +332,3 @@ def tls_setting(text: str) -> Tls:
     if text.lower() in ("", "0", "false", "no", "off"):
         return False
     return text.lower() in ("1", "true", "yes", "on") or text
-
-
-def _checked(labels: Mapping[str, str] | None) -> Mapping[str, str] | None:
-    for name, value in (labels or {}).items():
-        check_name(name, "a label's name")
-        if value != "":
-            check_name(value, f"label {name!r}")
-    return labels

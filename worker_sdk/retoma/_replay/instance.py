@@ -13,16 +13,18 @@ from hashlib import blake2b
 from random import Random
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from retoma._errors import InvalidPayload, LimitExceeded, QueryFailed
+from retoma._errors import LimitExceeded, QueryFailed
 from retoma._failures import clip, failure_of
 from retoma._payloads import Codec
+from retoma._replay.cancelling import cancel
 from retoma._replay.forking import Inheritance
 from retoma._replay.loop import WorkflowFault, WorkflowLoop
 from retoma._replay.loop_frames import calling_frames, format_user_frames
 from retoma._replay.mailbox import Mailbox
 from retoma._replay.scopes import Scope, current_scope, tightest_scope
 from retoma._replay.script import Mismatch, Script, command_text
-from retoma._wire import body_of, pack
+from retoma._replay.waits import Waits
+from retoma._wire import body_of, pack, payload_of
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Chunk, Event, Failure, Kind, Options, Record, Start
 from retoma.v1.worker_service_pb2 import Turn
@@ -31,14 +33,11 @@ if TYPE_CHECKING:
     from retoma._workflows import Workflow
 
 # The newest rules that this SDK can replay by.
-SEMANTICS = 1
+SEMANTICS = 2
 LARGEST_TURN = 128 * 1024 * 1024
 
 _PREVIEW_BYTES = 120
-_STARTED = Event(kind=history.KIND_STARTED)
 _KEYED = (history.KIND_ACTIVITY, history.KIND_INLINE, history.KIND_CHILD)
-
-Waiting = tuple[str, str, float, str]
 
 
 class Instance:
@@ -67,14 +66,14 @@ class Instance:
         # What this instance saw and did, if it is to be checked against a second one.
         self.transcript: list[Record] | None = None
         self._context = Context()
-        self._main: asyncio.Task[Any] | None = None
+        self.main: asyncio.Task[Any] | None = None
         self._timers: dict[int, Callable[[], None]] = {}
         # Withdrawn steps whose attempts the code still waits out.
         self._shielded: set[int] = set()
         self._occurrences: dict[tuple[str, bytes], int] = {}
         self._patches: dict[str, bool] = {}
         self._random: Random | None = None
-        self._waits: list[Waiting] = []
+        self.waits = Waits(self)
         self._warned: set[str] = set()
         forked = start.HasField("fork")
         self.reused = {e.step: e for e in start.fork.reused if e.step} if forked else {}
@@ -84,11 +83,7 @@ class Instance:
         self._script: Script | None = None
         self._recorded: Event | None = None
         self._turn_bytes = 0
-        if start.semantics > SEMANTICS:
-            raise WorkflowFault(
-                f"This history follows version {start.semantics} of the replay rules, and this "
-                f"SDK knows them up to {SEMANTICS}. Upgrade the worker."
-            )
+        self._follow(start.semantics)
 
     @property
     def replaying(self) -> bool:
@@ -113,9 +108,11 @@ class Instance:
         self._turn, self._turn_bytes = turn, 0
         unused = []
         try:
-            if self._main is None:
-                record.events.append(_STARTED)
-                self._feed(_STARTED)
+            if self.main is None:
+                started = record.events.add(kind=history.KIND_STARTED)
+                if not self.start.HasField("fork"):  # which keeps the rules of its source
+                    started.semantics = SEMANTICS
+                self._feed(started)
             for event in inputs:
                 if not self.ended:
                     stub = record.events.add(kind=event.kind, number=event.number)
@@ -130,14 +127,7 @@ class Instance:
                     self._feed(event)
         finally:
             self._turn, self.taken = None, {}
-        if self.ended:
-            if unread := self.mailbox.unread():
-                turn.unread.extend(unread)
-        elif (waits := self._current_waits()) != self._waits:
-            self._waits = waits
-            turn.waits.SetInParent()
-            for signal, prompt, until, schema in waits:
-                turn.waits.waits.add(signal=signal, prompt=prompt, until=until, schema=schema)
+        self.waits.report(turn)
         return unused
 
     def replay(self, record: Record, *, strict: bool = False) -> None:
@@ -168,10 +158,18 @@ class Instance:
                     self._block(script.mismatch(step, "the end of its wait", "nothing"))
         finally:
             self._script = None
-        self._waits = self._current_waits()
+        self.waits.replayed()
 
     def close(self) -> None:
         self.loop.seal_and_close()
+
+    def _follow(self, semantics: int) -> None:
+        if semantics > SEMANTICS:
+            raise WorkflowFault(
+                f"This history follows version {semantics} of the replay rules, and this "
+                f"SDK knows them up to {SEMANTICS}. Upgrade the worker."
+            )
+        self.semantics = semantics
 
     def _begin_turn(self, at: float) -> None:
         self.turns += 1
@@ -222,32 +220,18 @@ class Instance:
         elif kind == history.KIND_SIGNAL:
             self.loop.call_soon(self.mailbox.deliver, event, context=self._context)
         elif kind == history.KIND_STARTED:
+            self._follow(max(event.semantics, self.semantics))
             self.now = self._began = self.start.fork.started_at or self.turn_at
-            self._main = self.loop.create_task(self._run(), context=Context())
+            self.main = self.loop.create_task(self._run(), context=Context())
         elif kind == history.KIND_CHILD_STARTED:
             _resolve(self.starting.get(event.step), event)
         elif kind == history.KIND_CANCEL:
-            self._cancel(event, cleanup)
-        self._settle()
+            cancel(self, event, cleanup)
+        self.settle()
 
-    def _cancel(self, event: Event, cleanup: float) -> None:
-        assert self._main is not None
-        self.cancelled, self.deadline = True, self.turn_at + cleanup
-        for scope in self.scopes[:]:
-            scope.disarm()
-        # The server has stopped every step. The code hears of it once, from the top down, and
-        # what that did not reach is cancelled after it.
-        stopped, self.pending = self.pending, {}
-        self._main.cancel(event.failure.message)
-        self._settle()
-        for step, future in stopped.items():
-            future.cancel()
-            if step in self.starting:
-                self.starting[step].cancel()
-
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """Run the code until all of it waits, or it ends."""
-        main = self._main
+        main = self.main
         if self.ended or main is None:
             return
         try:
@@ -262,7 +246,7 @@ class Instance:
                 self._give_up_turn()
             elif main.done() and not self.ended:
                 result = main.result()
-                self.end(history.KIND_COMPLETE, payload=history.Payload(json=result))
+                self.end(history.KIND_COMPLETE, payload=payload_of(result))
         except (Exception, asyncio.CancelledError, BaseExceptionGroup) as error:
             if not self.ended:
                 self.end(history.KIND_FAIL, failure=failure_of(error))
@@ -297,19 +281,6 @@ class Instance:
             if history.KIND_ACTIVITY <= event.kind < history.KIND_COMPLETE:
                 event.failure.type = "LimitExceeded"
         self.end(history.KIND_FAIL, failure=failure_of(error))
-
-    def _current_waits(self) -> list[Waiting]:
-        mailbox = self.mailbox
-        if not mailbox.receivers and not (self.conditions and mailbox.handlers):
-            return []
-        asked = [(each.signal, each.prompt, each.until) for each in mailbox.receivers]
-        for _, _, prompt, until in self.conditions[:1]:
-            asked += [(signal, prompt, until) for signal, _ in mailbox.handlers.values()]
-        declared = self.workflow._signals
-        return [
-            (signal.name, prompt, until, "" if signal.name in declared else signal._schema)
-            for signal, prompt, until in asked[:20]
-        ]
 
     # Commands
 
@@ -368,7 +339,7 @@ class Instance:
             self._shielded.add(step)
         else:
             del self.pending[step]
-        self._mark(kind=history.KIND_WITHDRAW, step=step)
+        self.mark(kind=history.KIND_WITHDRAW, step=step)
 
     def start_timer(
         self, delay: float, fire: Callable[[], None], name: str = ""
@@ -383,6 +354,7 @@ class Instance:
     def end(
         self, kind: "Kind.ValueType", arguments: list[bytes] | None = None, **fields: Any
     ) -> None:
+        self.mailbox.before_ending(kind)
         self.ended = True
         result = fields["payload"].json.encode() if "payload" in fields else None
         if (script := self._script) is not None:
@@ -411,7 +383,7 @@ class Instance:
             inherited = any(not event.step and event.name == name for event in fork.reused)
             self._patches[name] = self._turn is not None and (inherited or not self._catching_up)
             if self._patches[name]:
-                self._mark(kind=history.KIND_PATCH, name=name)
+                self.mark(kind=history.KIND_PATCH, name=name)
         if self._patches[name] and self.transcript is not None:
             self.transcript[-1].events.add(kind=history.KIND_PATCH, name=name)
         return self._patches[name]
@@ -423,10 +395,6 @@ class Instance:
             self._turn_bytes += chunk.ByteSize()
             if self._turn_bytes <= LARGEST_TURN:
                 self._turn.chunks.append(chunk)
-
-    def reject(self, name: str, error: InvalidPayload) -> None:
-        failure = Failure(type="InvalidPayload", message=clip(str(error), 2000))
-        self._mark(kind=history.KIND_REJECTED, name=name, failure=failure)
 
     def random(self) -> Random:
         self.check_may_act()
@@ -442,9 +410,9 @@ class Instance:
 
     def _cancel_timer(self, step: int) -> None:
         if self._timers.pop(step, None) is not None:
-            self._mark(kind=history.KIND_WITHDRAW, step=step)
+            self.mark(kind=history.KIND_WITHDRAW, step=step)
 
-    def _mark(self, **fields: Any) -> None:
+    def mark(self, **fields: Any) -> None:
         if self._turn is not None and not self.ended:
             self._turn.record.events.add(**fields)
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from retoma._errors import InvalidPayload
 from retoma._matching import Matcher
-from retoma.v1.history_pb2 import Event
+from retoma._replay.reading import read_message
+from retoma.v1.history_pb2 import Event, Kind
 
 if TYPE_CHECKING:
     from retoma._replay.instance import Instance
@@ -39,6 +40,9 @@ class Mailbox:
         return sorted(
             (e for buffer in self._buffers.values() for e in buffer), key=lambda e: e.number
         )
+
+    def before_ending(self, kind: "Kind.ValueType") -> None:
+        """Note that the run's code is about to return, fail or continue as new."""
 
     def deliver(self, event: Event, *, first: bool = False) -> None:
         """A waiting `receive` goes first, then the handler. Otherwise the signal is kept."""
@@ -102,9 +106,8 @@ class Mailbox:
 
     def _decode(self, signal: "Signal[Any]", event: Event) -> Any:
         try:
-            return signal._decode(event)
-        except InvalidPayload as error:
-            self._instance.reject(event.name, error)
+            return read_message(self._instance, signal, event)
+        except InvalidPayload:
             return _REJECTED
 
 

@@ -3,10 +3,10 @@
 import asyncio
 from typing import TYPE_CHECKING, Any
 
-from retoma._errors import InvalidPayload, RemoteError
+from retoma._errors import RemoteError
 from retoma._failures import exception_for
 from retoma._payloads import Codec
-from retoma._wire import body_of
+from retoma._replay.reading import read_result
 from retoma.v1.history_pb2 import Event
 
 if TYPE_CHECKING:
@@ -40,13 +40,7 @@ def value_of(
 ) -> Any:
     if event.HasField("failure"):
         raise exception_for(event.failure, error)
-    try:
-        return None if codec is None else codec.decode(body_of(event.payload), what)
-    except InvalidPayload as misfit:
-        # The work is done and must not be lost to a changed annotation.
-        instance.loop.refuse(
-            f"step {event.step} is recorded, but this code cannot read it: {misfit}"
-        )
+    return None if codec is None else read_result(instance, event, codec, what)
 
 
 async def wait_for(

@@ -1,33 +1,27 @@
 """Running attempts of activities and inline steps, and interrupting them."""
 
 import asyncio
-import inspect
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextvars import Context
 from functools import partial
 from time import monotonic
-from typing import Any
 
 import structlog
 
 from retoma import _tracing
-from retoma._activities import Activity, is_async
 from retoma._budget import current_deadline
 from retoma._clock import Clock
 from retoma._context import ActivityInfo, current_activity
 from retoma._durations import describe
-from retoma._errors import FatalError, InvalidPayload, RetryableError
-from retoma._failures import failure_of
-from retoma._payloads import Codec
-from retoma._replay.loop import WorkflowFault
-from retoma._wire import unpack
+from retoma._wire import write
+from retoma._worker.calls import Calls
 from retoma._worker.metrics import WorkerMetrics
+from retoma._worker.outcomes import is_fatal, outcome_of
 from retoma._worker.outlet import Outlet
 from retoma._worker.reporter import Reporter
-from retoma._worker.runs import Runs, fault_failure
-from retoma._worker.threads import in_thread
+from retoma._worker.runs import Runs
 from retoma.v1.history_pb2 import KIND_RESULT, Event, Failure
 from retoma.v1.worker_service_pb2 import Held, Outcome, Report, Stop, Task
 
@@ -40,10 +34,6 @@ _REMEMBERED = 20_000
 _AT_THE_DEADLINE = 0.005
 
 Key = tuple[bytes, int]
-
-
-class _Unfit(Exception):
-    """The attempt's input or result does not fit its type, so another attempt would fail too."""
 
 
 class Attempt:
@@ -82,7 +72,7 @@ class Attempt:
 class Attempts:
     def __init__(
         self,
-        activities: Mapping[str, Activity[..., Any]],
+        calls: Calls,
         runs: Runs,
         reporter: Reporter,
         clock: Clock,
@@ -92,7 +82,7 @@ class Attempts:
         metrics: WorkerMetrics | None,
     ) -> None:
         self._metrics = metrics
-        self._activities = activities
+        self._calls = calls
         self._runs = runs
         self._reporter = reporter
         self._clock = clock
@@ -200,12 +190,11 @@ class Attempts:
             while monotonic() > self._leased_until:
                 self._renewal.clear()
                 await self._renewal.wait()
-            work = self._inline if task.HasField("inline") else self._activity
             if _tracing.enabled():
                 with _tracing.attempt_span(task):
-                    result = await work(task)
+                    result = await self._calls.run(task)
             else:
-                result = await work(task)
+                result = await self._calls.run(task)
         except BaseException as error:  # users' code: even SystemExit must not stop the worker
             if self._end(attempt, "failed"):
                 self._failed(attempt, error)
@@ -213,46 +202,22 @@ class Attempts:
         if self._end(attempt, "succeeded"):
             event = Event()
             event.kind, event.step, event.claim = KIND_RESULT, task.step, task.claim
-            event.payload.json = result  # type: ignore[assignment]
+            write(event.payload, result)
             finished = event, partial(self._release, attempt.key)
             if attempt.outlet is None:
                 self._runs.finished(task.run, finished)
             else:
                 attempt.outlet.finish(partial(self._runs.finished, task.run, finished))
 
-    async def _activity(self, task: Task) -> bytes:
-        activity = self._activities[task.name]
-        try:
-            args, kwargs = activity._signature.decode_args(unpack(task.arguments))
-        except InvalidPayload as error:
-            raise _Unfit(error) from None
-        if activity._is_async:
-            value = await activity.fn(*args, **kwargs)
-        else:
-            value = await _call_plain(partial(activity.fn, *args, **kwargs))
-        return _encode(activity._signature.result, value, activity._result)
-
-    async def _inline(self, task: Task) -> bytes:
-        async with self._runs.with_closure(task.inline, task.step) as instance:
-            if task.step not in instance.closures:
-                raise WorkflowFault(f"The code no longer waits for inline step {task.step}.")
-            fn, codec = instance.closures[task.step]
-            value = await (fn() if is_async(fn) else _call_plain(fn))
-        return _encode(codec, value, f"the result of step {task.name!r}")
-
     def _failed(self, attempt: Attempt, error: BaseException) -> None:
         task = attempt.task
         if attempt.deadline is not None and monotonic() > attempt.deadline - _AT_THE_DEADLINE:
             self._release(attempt.key)
             return
-        if isinstance(error, WorkflowFault):
-            self._report(attempt, Outcome(blocked=fault_failure(error)))
+        outcome = outcome_of(task, error)
+        if not outcome.HasField("failure"):
+            self._report(attempt, outcome)
             return
-        unfit = isinstance(error, _Unfit)
-        outcome = Outcome(failure=failure_of(error.args[0] if unfit else error))
-        outcome.fatal = unfit or isinstance(error, FatalError) or _is_fatal(task, type(error))
-        if isinstance(error, RetryableError) and error.retry_after is not None:
-            outcome.retry_after = error.retry_after
         # Not its message, which may quote a payload.
         _log.info(
             "an attempt failed",
@@ -294,7 +259,7 @@ class Attempts:
             if now < end:
                 message = f"{task.name} sent no heartbeat for {describe(limit)}"
             failure = Failure(type="TimeoutError", message=message)
-            self._report(attempt, Outcome(failure=failure, fatal=_is_fatal(task, TimeoutError)))
+            self._report(attempt, Outcome(failure=failure, fatal=is_fatal(task, TimeoutError)))
 
     def _end(self, attempt: Attempt, outcome: str) -> bool:
         """Only the first of an attempt's endings counts."""
@@ -345,20 +310,3 @@ class Attempts:
         self._past[key] = None
         if len(self._past) > _REMEMBERED:
             self._past.popitem(last=False)
-
-
-async def _call_plain(call: Callable[[], Any]) -> Any:
-    """On a thread. A lambda, or a decorator, may still hand back something to await."""
-    value = await in_thread(call)
-    return await value if inspect.isawaitable(value) else value
-
-
-def _encode(codec: Codec, value: Any, what: str) -> bytes:
-    try:
-        return codec.encode(value, what)
-    except InvalidPayload as error:
-        raise _Unfit(error) from None
-
-
-def _is_fatal(task: Task, kind: type[BaseException]) -> bool:
-    return any(base.__name__ in task.options.retry.fatal for base in kind.__mro__)

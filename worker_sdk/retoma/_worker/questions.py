@@ -7,6 +7,7 @@ from retoma._errors import RetomaError
 from retoma._failures import clip
 from retoma._replay.checks import answer
 from retoma._replay.loop import WorkflowFault
+from retoma._wire import write
 from retoma._worker.replaying import Replayer
 from retoma._worker.runs import Runs
 from retoma.v1.worker_service_pb2 import Question, Report, Turn
@@ -20,7 +21,7 @@ async def report_for(question: Question, runs: Runs, replayer: Replayer, clock: 
     report = Report(run=question.state.run)
     report.answer.id = question.id
     try:
-        report.answer.result.json = (await _answer(question, runs, replayer, clock)).decode()
+        write(report.answer.result, await _answer(question, runs, replayer, clock))
     except (RetomaError, WorkflowFault) as error:
         report.answer.error.message = clip(str(error), 4000)
     return report

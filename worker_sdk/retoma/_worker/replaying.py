@@ -10,7 +10,7 @@ from typing import Any
 
 from retoma._client.connection import Connection
 from retoma._errors import RunNotFound
-from retoma._replay.instance import Instance
+from retoma._replay.instance import SEMANTICS, Instance
 from retoma._replay.loop import WorkflowFault
 from retoma._workflows import Workflow
 from retoma._yielding import after_the_work
@@ -67,7 +67,9 @@ class Replayer:
         """The next page is on its way while one is being replayed."""
 
         def fetch(start: int) -> "asyncio.Task[Any]":
-            request = ReplayRequest(run=where.run, start=start, end=where.records)
+            request = ReplayRequest(
+                run=where.run, start=start, end=where.records, semantics=SEMANTICS
+            )
             return asyncio.create_task(self._connection.call("Replay", request, forever=True))
 
         at = where.first_record

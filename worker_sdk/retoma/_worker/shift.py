@@ -14,6 +14,7 @@ from retoma._client.connection import Backoff, Connection
 from retoma._clock import Clock
 from retoma._errors import DeadlineExceeded, RetomaError, Unavailable
 from retoma._worker.attempts import Attempts
+from retoma._worker.calls import Calls
 from retoma._worker.lease import LeaseKeeper
 from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.questions import report_for
@@ -72,7 +73,7 @@ class Shift:
             terms.metrics,
         )
         self.attempts = Attempts(
-            terms.registry.activities,
+            Calls(terms.registry, self.runs),
             self.runs,
             reporter,
             clock,

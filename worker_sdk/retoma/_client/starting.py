@@ -1,0 +1,58 @@
+"""Building the request that starts a run."""
+
+from collections.abc import Mapping
+from secrets import token_hex
+from typing import Any
+
+from retoma import _tracing
+from retoma._context import running_instance
+from retoma._durations import Duration, seconds
+from retoma._errors import InvalidArgument, RetomaError
+from retoma._names import check_name
+from retoma._payloads import Codec, encode_loose
+from retoma._wire import write
+from retoma._workflows import Workflow
+from retoma.v1 import run_service_pb2 as service
+
+
+def start_request(
+    workflow: Workflow[..., Any] | str,
+    args: tuple[Any, ...],
+    id: str | None = None,
+    deadline: Duration | None = None,
+    labels: Mapping[str, str] | None = None,
+    queue: str | None = None,
+) -> tuple[service.StartRequest, Codec | None]:
+    if running_instance() is not None:
+        raise RetomaError("a workflow starts another by calling it, not through a client")
+    codec = None
+    if isinstance(workflow, Workflow):
+        name, codec = workflow.name, workflow._signature.result
+        encoded = workflow._signature.encode_args(args, {})
+        id, queue = workflow._id if id is None else id, queue or workflow.queue
+        deadline = workflow._deadline if deadline is None else deadline
+    elif isinstance(workflow, str):
+        name = check_name(workflow, "the workflow's name")
+        encoded = [encode_loose(arg, f"argument {n} of {name}") for n, arg in enumerate(args, 1)]
+    else:
+        raise InvalidArgument(f"{workflow!r:.100} is not a workflow: mark it with @workflow")
+    request = service.StartRequest(
+        workflow=name,
+        id="" if id is None else check_name(id, "the run's id"),
+        queue=check_name(queue, "the queue") if queue else "",
+        deadline=None if deadline is None else seconds(deadline, "deadline"),
+        labels=checked_labels(labels),
+        request_id=token_hex(12),
+        trace=_tracing.current_parent(),
+    )
+    for data in encoded:
+        write(request.args.add(), data)
+    return request, codec
+
+
+def checked_labels(labels: Mapping[str, str] | None) -> Mapping[str, str] | None:
+    for name, value in (labels or {}).items():
+        check_name(name, "a label's name")
+        if value != "":
+            check_name(value, f"label {name!r}")
+    return labels

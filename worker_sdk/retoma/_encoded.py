@@ -1,0 +1,16 @@
+"""A value's JSON text, with what travels beside it."""
+
+from retoma.v1.history_pb2 import CHECK_UNSPECIFIED, Check
+
+
+class Encoded(bytes):
+    """JSON text that carries the other fields of its `Payload`. Plain `bytes` carries none."""
+
+    traits = ""
+    name = ""
+    checked: "Check.ValueType" = CHECK_UNSPECIFIED
+
+
+def as_encoded(data: bytes) -> Encoded:
+    """Return `data` in a form whose fields can be set, keeping those that it has."""
+    return data if isinstance(data, Encoded) else Encoded(data)
