@@ -3,6 +3,7 @@
 import asyncio
 
 from retoma._errors import InvalidArgument, RunNotFound
+from retoma._protocol import PROTOCOL
 from retoma.v1.history_pb2 import Empty
 from retoma.v1.storage_pb2 import Hints
 from retoma.v1.worker_service_pb2 import (
@@ -56,7 +57,7 @@ class Workers:
             return Lease()
         await engine.refresh()
         engine.hints.send(Hints(members=True))
-        return Lease(seconds=engine.lease)
+        return Lease(seconds=engine.lease, protocol=PROTOCOL)
 
     async def renew(self, caller: Caller, request: RenewRequest) -> Delivery:
         engine, worker = self._engine, self._checks.name(request.worker, "the worker's id")

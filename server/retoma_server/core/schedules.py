@@ -98,6 +98,7 @@ def create_of(state: ScheduleState, namespace: str, usual_queue: str) -> Create:
         workflow=schedule.workflow,
         queue=schedule.queue or usual_queue,
         args=schedule.args,
+        origin=schedule.origin,
         labels={**schedule.labels, LABEL: schedule.id},
         actor=state.pending.actor,
         namespace=namespace,

@@ -104,4 +104,5 @@ def withdraw(decision: Decision, item: stored.Item, why: Failure, *, force: bool
 
 
 def end_hook(decision: Decision, item: stored.Item, ending: str) -> None:
-    decision.run.change().hooks[item.options.token] = item.step, ending
+    """Record how a hook ended. That may quote users' text, and Postgres cannot store a NUL."""
+    decision.run.change().hooks[item.options.token] = item.step, ending.replace("\0", "\\x00")

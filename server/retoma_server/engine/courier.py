@@ -2,10 +2,17 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 
-from retoma._errors import LimitExceeded, RunClosed, RunExists, RunNotFound, Unavailable
+from retoma._errors import (
+    InvalidArgument,
+    LimitExceeded,
+    RunClosed,
+    RunExists,
+    RunNotFound,
+    Unavailable,
+)
 from retoma.v1.storage_pb2 import Message
 from retoma_server.core import children, signals, steps
 from retoma_server.core.cancel import Cancel
@@ -15,14 +22,14 @@ from retoma_server.engine.committer import Committer
 from retoma_server.engine.events import Events
 from retoma_server.engine.jobs import Job
 from retoma_server.engine.tasks import RETRY_PAUSE, Tasks, log
-from retoma_server.store.base import RunStore
+from retoma_server.store.base import Found, RunStore
 
 # A message this old has been left by its server, or will soon be.
 _ABANDONED_AFTER = 2.0
 _DELETE_PAUSE = 0.05
 _PAUSE_AFTER_FAILURE = 2.0
 # The answers that settle a message. After any other error it is tried again.
-_REFUSALS = (RunNotFound, RunClosed, RunExists, LimitExceeded)
+_REFUSALS = (RunNotFound, RunClosed, RunExists, LimitExceeded, InvalidArgument)
 
 
 class Courier:
@@ -34,6 +41,8 @@ class Courier:
         self._routes: dict[tuple[bytes, str], deque[tuple[int, Message]]] = {}
         self._known: set[tuple[bytes, int]] = set()
         self._delivered: list[tuple[bytes, int]] = []
+        # Checks a signal from one run to another as a caller's would be, given the namespace.
+        self.check_signal: Callable[[str, Found, signals.Send], Awaitable[None]] | None = None
 
     def start(self) -> None:
         self._delete_soon = self._tasks.when(self._delete, chore=True)
@@ -113,6 +122,8 @@ class Courier:
             if (found := await self._store.find(message.namespace, message.target_id)) is None:
                 raise RunNotFound(f"no run has the id {message.target_id!r}")
             target = found.key
+            if isinstance(command, signals.Send) and self.check_signal is not None:
+                await self.check_signal(message.namespace, found, command)
         await self._committer.apply(Job(target, command, size=message.ByteSize()))
 
     async def _start(self, message: Message) -> None:

@@ -66,6 +66,15 @@ async def migrate(connection: asyncpg.Connection, *, directory: Path | None = No
     return len(migrations)
 
 
+async def schema_version(connection: asyncpg.Connection) -> int:
+    """Return the schema's version, or zero if there is no schema. This changes nothing."""
+    if not await _fetch(connection, _FIND_LEDGER):
+        return 0
+    applied = [row["name"] for row in await _fetch(connection, _READ_LEDGER)]
+    _check_known(applied, load_migrations())
+    return len(applied)
+
+
 def load_migrations(directory: Path | None = None) -> list[Migration]:
     """Read the migrations in order: by default, those shipped with Retoma."""
     directory = directory or _shipped_directory()

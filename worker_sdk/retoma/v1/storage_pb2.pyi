@@ -133,6 +133,9 @@ class RunState(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
     STREAM_BYTES_FIELD_NUMBER: _builtins.int
+    SUSPICION_FIELD_NUMBER: _builtins.int
+    BLOCKED_STEP_FIELD_NUMBER: _builtins.int
+    SEMANTICS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     id: _builtins.str
     workflow: _builtins.str
@@ -180,6 +183,10 @@ class RunState(_message.Message):
     chunks: _builtins.int
     """The last offset in the run's streams, and their size."""
     stream_bytes: _builtins.int
+    blocked_step: _builtins.int
+    """One of the steps that no worker could read, if that is why the run is blocked."""
+    semantics: _builtins.int
+    """The replay rules that the history's first turn chose. Zero leaves those of its start."""
     @_builtins.property
     def expiry(self) -> _history_pb2.Failure:
         """What running out of `deadline` is reported as."""
@@ -191,6 +198,10 @@ class RunState(_message.Message):
     @_builtins.property
     def unfit(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Workers whose code could not continue the run."""
+
+    @_builtins.property
+    def suspicion(self) -> Global___Suspicion:
+        """Set while workers die with the run's turn in hand."""
 
     def __init__(
         self,
@@ -238,16 +249,56 @@ class RunState(_message.Message):
         report: _builtins.int = ...,
         chunks: _builtins.int = ...,
         stream_bytes: _builtins.int = ...,
+        suspicion: Global___Suspicion | None = ...,
+        blocked_step: _builtins.int = ...,
+        semantics: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "blocked", b"blocked", "cancel", b"cancel", "expiry", b"expiry"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "blocked", b"blocked", "cancel", b"cancel", "expiry", b"expiry", "suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "expiry", b"expiry", "first_record", b"first_record", "generation", b"generation", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_step", b"parent_step", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "shielded", b"shielded", "status", b"status", "stream_bytes", b"stream_bytes", "trace", b"trace", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "expiry", b"expiry", "first_record", b"first_record", "generation", b"generation", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_step", b"parent_step", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "semantics", b"semantics", "shielded", b"shielded", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "trace", b"trace", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__abandon_after) -> _WhichOneofReturnType__abandon_after | None: ...
 
 Global___RunState: _TypeAlias = RunState  # noqa: Y015
+
+@_typing.final
+class Suspicion(_message.Message):
+    """What is known against a turn or a step that workers held when they died."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEATHS_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    DEATHS_ALONE_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
+    deaths: _builtins.int
+    group: _builtins.int
+    """How many suspects may share its worker, itself included. Zero is any number."""
+    seconds: _builtins.float
+    """Once it has run this long, it has outlived its last worker by a margin."""
+    deaths_alone: _builtins.int
+    """How many of those deaths came while it was being tried alone."""
+    code: _builtins.str
+    """Set once a turn is known to be the cause: the version of the code that died."""
+    def __init__(
+        self,
+        *,
+        deaths: _builtins.int = ...,
+        group: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+        deaths_alone: _builtins.int = ...,
+        code: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "deaths", b"deaths", "deaths_alone", b"deaths_alone", "group", b"group", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Suspicion: _TypeAlias = Suspicion  # noqa: Y015
 
 @_typing.final
 class Item(_message.Message):
@@ -280,6 +331,10 @@ class Item(_message.Message):
     EMITTED_FIELD_NUMBER: _builtins.int
     STREAMS_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
+    SUSPICION_FIELD_NUMBER: _builtins.int
+    EXCUSED_FIELD_NUMBER: _builtins.int
+    BLOCKED_FIELD_NUMBER: _builtins.int
+    UNFIT_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     kind: Global___ItemKind.ValueType
     name: _builtins.str
@@ -306,6 +361,8 @@ class Item(_message.Message):
     """How many chunks the running attempt has emitted, and to which streams."""
     ticket: _builtins.int
     """Of a turn whose activation was sent ahead of its commit."""
+    excused: _builtins.int
+    """How many of its attempts were lost with a worker, and do not count against its retry policy."""
     @_builtins.property
     def options(self) -> _history_pb2.Options: ...
     @_builtins.property
@@ -318,6 +375,16 @@ class Item(_message.Message):
     def waits(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Wait]: ...
     @_builtins.property
     def streams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def suspicion(self) -> Global___Suspicion:
+        """Set while workers die with this step in hand."""
+
+    @_builtins.property
+    def blocked(self) -> _history_pb2.Failure:
+        """Why workers could not read this step, and which have tried."""
+
+    @_builtins.property
+    def unfit(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -346,10 +413,14 @@ class Item(_message.Message):
         emitted: _builtins.int = ...,
         streams: _abc.Iterable[_builtins.str] | None = ...,
         ticket: _builtins.int = ...,
+        suspicion: Global___Suspicion | None = ...,
+        excused: _builtins.int = ...,
+        blocked: _history_pb2.Failure | None = ...,
+        unfit: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["expiry", b"expiry", "last_failure", b"last_failure", "options", b"options", "progress", b"progress"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "expiry", b"expiry", "last_failure", b"last_failure", "options", b"options", "progress", b"progress", "suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "child", b"child", "claim", b"claim", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "expiry", b"expiry", "gate", b"gate", "home", b"home", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "name", b"name", "options", b"options", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "step", b"step", "stopping", b"stopping", "streams", b"streams", "ticket", b"ticket", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "blocked", b"blocked", "child", b"child", "claim", b"claim", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "excused", b"excused", "expiry", b"expiry", "gate", b"gate", "home", b"home", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "name", b"name", "options", b"options", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "step", b"step", "stopping", b"stopping", "streams", b"streams", "suspicion", b"suspicion", "ticket", b"ticket", "unfit", b"unfit", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

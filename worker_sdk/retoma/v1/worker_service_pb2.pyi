@@ -137,6 +137,7 @@ class WorkerInfo(_message.Message):
     SIGNALS_FIELD_NUMBER: _builtins.int
     RETIRING_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Never used again once its lease has ended."""
     build: _builtins.str
@@ -146,8 +147,10 @@ class WorkerInfo(_message.Message):
     """It takes only the work of runs that are pinned to its build."""
     protocol: _builtins.int
     """The revision of this protocol that it speaks. Zero is that of 0.1.0, and revision 1 adds
-    `Question.validation` and `Activation.alone` and `Task.alone`.
+    `Question.validation`.
     """
+    fingerprint: _builtins.str
+    """Changes when the source of its workflows does."""
     @_builtins.property
     def workflows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Definition]: ...
     @_builtins.property
@@ -167,10 +170,11 @@ class WorkerInfo(_message.Message):
         signals: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         retiring: _builtins.bool = ...,
         protocol: _builtins.int = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "build", b"build", "concurrency", b"concurrency", "id", b"id", "protocol", b"protocol", "retiring", b"retiring", "signals", b"signals", "workflows", b"workflows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "build", b"build", "concurrency", b"concurrency", "fingerprint", b"fingerprint", "id", b"id", "protocol", b"protocol", "retiring", b"retiring", "signals", b"signals", "workflows", b"workflows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -323,6 +327,7 @@ class Activation(_message.Message):
     TAKEN_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
     ALONE_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
     claim: _builtins.int
     turns: _builtins.int
@@ -333,6 +338,8 @@ class Activation(_message.Message):
     """Set if this was sent before the start or the timers in it were committed. The turn repeats it."""
     alone: _builtins.bool
     """The run is suspected of killing a worker. See `Task.alone`."""
+    run_id: _builtins.str
+    """For the log. Unset if `start` has it."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Event]:
         """The head of the inbox."""
@@ -358,10 +365,11 @@ class Activation(_message.Message):
         taken: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         ticket: _builtins.int = ...,
         alone: _builtins.bool = ...,
+        run_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "claim", b"claim", "first_record", b"first_record", "inputs", b"inputs", "records", b"records", "run", b"run", "start", b"start", "taken", b"taken", "ticket", b"ticket", "turns", b"turns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "claim", b"claim", "first_record", b"first_record", "inputs", b"inputs", "records", b"records", "run", b"run", "run_id", b"run_id", "start", b"start", "taken", b"taken", "ticket", b"ticket", "turns", b"turns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -387,6 +395,7 @@ class Task(_message.Message):
     INLINE_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     ALONE_FIELD_NUMBER: _builtins.int
+    SUSPECT_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
     step: _builtins.int
     claim: _builtins.int
@@ -400,7 +409,11 @@ class Task(_message.Message):
     """Absolute; zero if there is none."""
     trace: _builtins.str
     alone: _builtins.bool
-    """The attempt is suspected of killing a worker, and is being tried apart from other suspects."""
+    """The attempt is suspected of killing a worker, and is being tried alone."""
+    suspect: _builtins.bool
+    """A worker has died with this step in hand. Its result is reported before the run's code sees
+    it, so that a turn which kills the worker is not taken for the step's doing.
+    """
     @_builtins.property
     def options(self) -> _history_pb2.Options: ...
     @_builtins.property
@@ -428,10 +441,11 @@ class Task(_message.Message):
         inline: Global___Activation | None = ...,
         trace: _builtins.str = ...,
         alone: _builtins.bool = ...,
+        suspect: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["inline", b"inline", "options", b"options", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "arguments", b"arguments", "attempt", b"attempt", "claim", b"claim", "deadline", b"deadline", "idempotency_key", b"idempotency_key", "inline", b"inline", "name", b"name", "options", b"options", "progress", b"progress", "run", b"run", "run_id", b"run_id", "step", b"step", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "arguments", b"arguments", "attempt", b"attempt", "claim", b"claim", "deadline", b"deadline", "idempotency_key", b"idempotency_key", "inline", b"inline", "name", b"name", "options", b"options", "progress", b"progress", "run", b"run", "run_id", b"run_id", "step", b"step", "suspect", b"suspect", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -546,10 +560,13 @@ class Delivery(_message.Message):
     QUESTIONS_FIELD_NUMBER: _builtins.int
     NOW_FIELD_NUMBER: _builtins.int
     EXPIRED_FIELD_NUMBER: _builtins.int
+    RESEND_PROGRESS_FIELD_NUMBER: _builtins.int
     now: _builtins.float
     """The server's time."""
     expired: _builtins.bool
     """The lease has ended. The worker must drop its work and join again."""
+    resend_progress: _builtins.bool
+    """The renewal's progress could not all be stored, and should be sent again."""
     @_builtins.property
     def activations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Activation]: ...
     @_builtins.property
@@ -567,10 +584,11 @@ class Delivery(_message.Message):
         questions: _abc.Iterable[Global___Question] | None = ...,
         now: _builtins.float = ...,
         expired: _builtins.bool = ...,
+        resend_progress: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "expired", b"expired", "now", b"now", "questions", b"questions", "stops", b"stops", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "expired", b"expired", "now", b"now", "questions", b"questions", "resend_progress", b"resend_progress", "stops", b"stops", "tasks", b"tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,7 +10,8 @@ import asyncpg
 
 from retoma._errors import InvalidArgument, Unavailable
 from retoma_server.store.errors import Aborted, Cause, Rejected, cause_of
-from retoma_server.store.migrate import migrate
+from retoma_server.store.migrate import migrate as apply_migrations
+from retoma_server.store.migrate import schema_version
 from retoma_server.store.postgres.statements import STATEMENTS
 
 _CONNECT_TIMEOUT = 5.0
@@ -68,8 +69,8 @@ class Database:
         self._listener: asyncpg.Connection | None = None
         self._closed = False
 
-    async def open(self) -> int:
-        """Connect and migrate. Returns the schema's version."""
+    async def open(self, *, migrate: bool = True) -> int:
+        """Connect and, with `migrate`, bring the schema up to date. Returns its version."""
         if not self._url.startswith(("postgres://", "postgresql://")):
             raise InvalidArgument(
                 "the database URL must look like postgresql://user:password@host:5432/database"
@@ -87,7 +88,7 @@ class Database:
             # A pooler makes up the process id that it reports, and loses prepared statements.
             backend = await connection.fetchval("SELECT pg_backend_pid()")
             self.pooled = backend != connection.get_server_pid()
-            return await migrate(connection)
+            return await (apply_migrations if migrate else schema_version)(connection)
         except (*_LOST, asyncpg.PostgresError) as error:
             raise self._unreachable(error) from None
         finally:

@@ -1,0 +1,4 @@
+"""What workers and servers tell each other of their own abilities."""
+
+# The revision of the worker protocol that this release speaks. That of 0.1.0 is zero.
+PROTOCOL = 1
