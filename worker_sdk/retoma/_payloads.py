@@ -15,10 +15,11 @@ from math import isfinite
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from pydantic_core import CoreConfig, SchemaSerializer, SchemaValidator, from_json, to_json
+from pydantic_core import SchemaSerializer, SchemaValidator, from_json, to_json
 
 from retoma import _schemas
 from retoma._annotations import with_iterables_as_lists, with_readable_typed_dicts
+from retoma._checking import CORE_CONFIG, Misfit, SchemaCheck, read_laxly
 from retoma._errors import InvalidArgument, InvalidPayload, PayloadTooLarge
 from retoma._fidelity import (
     MAX_DEPTH,
@@ -47,7 +48,6 @@ MAX_PAYLOAD_BYTES = _configured_limit()
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _LONGEST_INT = 10**4000  # JSON parsers, Python's among them, give up soon after
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
-_CORE_CONFIG = CoreConfig(ser_json_bytes="base64", val_json_bytes="base64")
 # Tried in order until one comes back the same. Names serve models whose serialization aliases
 # cannot be read back, and leaving out unset fields serves defaults that break their own type.
 _SPELLINGS: tuple[dict[str, Any], ...] = (
@@ -72,9 +72,9 @@ class Codec:
             )
             self._adapter: TypeAdapter[Any] = TypeAdapter(wrapped, config=_CONFIG)
             self._adapter.rebuild(raise_errors=True)
-            core = with_iterables_as_lists(self._adapter.core_schema)
-            self._validate = SchemaValidator(core, _CORE_CONFIG).validate_json
-            self._dump: Callable[..., bytes] = SchemaSerializer(core, _CORE_CONFIG).to_json
+            core = self._core = with_iterables_as_lists(self._adapter.core_schema)
+            self._validate = SchemaValidator(core, CORE_CONFIG).validate_json
+            self._dump: Callable[..., bytes] = SchemaSerializer(core, CORE_CONFIG).to_json
         except Exception as error:
             unknown = getattr(error, "code", None) == "schema-for-unknown-type"
             reason = str(error).partition(". Set `")[0] if unknown else brief(error)
@@ -103,27 +103,43 @@ class Codec:
 
     def decode(self, data: bytes, what: str) -> Any:
         try:
-            return self._read(data)
-        except Flaw as flaw:
-            raise InvalidPayload(flaw.explain(what)) from None
+            return self._parse(data)
+        except Misfit as misfit:
+            refusal = InvalidPayload(self._misfit(misfit).explain(what))
+            refusal._problems = misfit.problems()
+            raise refusal from None
         except Exception as error:
-            raise InvalidPayload(
+            refusal = InvalidPayload(
                 f"{what} could not be read as {self._name} ({brief(error)}): check its validators"
-            ) from error
+            )
+            refusal._problems = (((), brief(error)),)
+            raise refusal from error
 
     def schema(self) -> dict[str, Any]:
         """A JSON Schema that accepts whatever `decode` does. It is shared: do not change it."""
         return self._schema
 
+    def fits_schema(self, data: bytes) -> bool:
+        """Whether a server that has this type's schema accepts the text. No validator is run."""
+        return self._check.accepts(data)
+
+    @cached_property
+    def _shape(self) -> dict[str, Any]:
+        return _schemas.shape_of(self._adapter)
+
     @cached_property
     def _schema(self) -> dict[str, Any]:
-        return _schemas.schema_of(self._adapter)
+        return _schemas.with_rules(self._shape, self._core)
+
+    @cached_property
+    def _check(self) -> SchemaCheck:
+        return SchemaCheck(self._schema)
 
     def lacks(self, path: str) -> bool:
         """Whether no value of this type has a field at this dotted path, by name or by alias."""
         names = path.split(".")
-        return _schemas.lacks_path(self._schema, names) and _schemas.lacks_path(
-            _schemas.schema_of(self._adapter, by_alias=False), names
+        return _schemas.lacks_path(self._shape, names) and _schemas.lacks_path(
+            _schemas.shape_of(self._adapter, by_alias=False), names
         )
 
     def _write(self, value: Any, what: str) -> bytes:
@@ -142,20 +158,22 @@ class Codec:
 
     def _read(self, data: bytes) -> Any:
         try:
+            return self._parse(data)
+        except Misfit as misfit:
+            raise self._misfit(misfit) from None
+
+    def _parse(self, data: bytes) -> Any:
+        try:
             return self._validate(data, strict=True, by_alias=True, by_name=True)
         except ValidationError as error:
-            failure = error
-        # Strict mode refuses some of what the schema invites: 5.0 for an int, or a date in text
-        # that has passed through a `before` validator.
-        if failure.errors()[0]["type"] != "json_invalid" and _schemas.accepts(self._schema, data):
-            try:
-                return self._validate(data, by_alias=True, by_name=True)
-            except ValidationError as error:
-                failure = error
-        raise self._misfit(failure)
+            strict = error
+        return read_laxly(self._validate, self._check, data, strict)
 
-    def _misfit(self, error: ValidationError) -> Flaw:
-        first = error.errors(include_url=False, include_context=False)[0]
+    def _misfit(self, misfit: Misfit) -> Flaw:
+        remedy = "correct the value or the annotation"
+        if not misfit.errors:
+            return Flaw(f"does not fit {self._name} ({misfit.count:,} problems): {remedy}")
+        first = misfit.errors[0]
         reason = first["msg"][:200]
         if first["type"] == "recursion_loop" or "recursion limit" in reason:
             return Flaw(TOO_DEEP)
@@ -163,12 +181,9 @@ class Codec:
             return Flaw(f"is not readable JSON ({reason}): send UTF-8 JSON text")
         if first["type"] != "missing":
             reason += f"; got {type_name(first['input'])}"
-        if error.error_count() > 1:
-            reason += f"; {error.error_count() - 1} more problems"
-        return Flaw(
-            f"does not fit {self._name} ({reason}): correct the value or the annotation",
-            first["loc"],
-        )
+        if len(misfit.errors) > 1:
+            reason += f"; {len(misfit.errors) - 1} more problems"
+        return Flaw(f"does not fit {self._name} ({reason}): {remedy}", first["loc"])
 
 
 def brief(error: Exception) -> str:

@@ -1,42 +1,75 @@
-"""Checking a payload against the JSON Schema that a worker gave for its type."""
+"""Checking a payload against the schema that a worker gave for its type."""
 
 import json
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
-import jsonschema_rs
+from pydantic_core import to_json
 
+from retoma._checking import VALIDATORS, Misfit, Problems, SchemaCheck
 from retoma._errors import InvalidPayload
-from retoma._schemas import never_fetch
 
 # Stands for a payload of opaque bytes, which no schema describes.
 OPAQUE = object()
 
+_MOST_PROBLEMS = 50
+_REQUIRED = "Field required"
+
 
 def needs_worker(schema: str) -> bool:
     """Whether a value that fits the schema may still be refused by the type's own validators."""
-    return '"x-retoma-validators"' in schema
+    return bool(schema) and (f'"{VALIDATORS}"' in schema or not _check(schema).is_usable)
 
 
 def fits(value: Any, schema: str, what: str) -> None:
-    validator = _validator(schema) if schema and value is not OPAQUE else None
-    if validator is None:
+    """Raise `InvalidPayload`, with each failing field, if a worker is sure to refuse the value."""
+    if not schema or value is OPAQUE or (check := _check(schema)).shape is None:
         return
+    problems = _broken_rules(check, value) if check.has_rules else _broken_shape(check, value)
+    if not problems:
+        return
+    path, reason = problems[0]
+    if reason == _REQUIRED and path:
+        reason = f"{json.dumps(path[-1])} is a required field"
+    where = f" at {'.'.join(path)!r:.200}" if path else ""
+    more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+    refusal = InvalidPayload(f"{what} does not fit its type{where}: {reason}{more}")
+    refusal._problems = problems
+    raise refusal
+
+
+def _broken_rules(check: SchemaCheck, value: Any) -> Problems:
     try:
-        if validator.is_valid(value):
-            return
-        error = next(iter(validator.iter_errors(value)))
+        check.apply_rules(to_json(value))
+    except Misfit as misfit:
+        return misfit.problems()
+    except (ArithmeticError, TypeError, ValueError) as error:  # such as a decimal that overflows
+        return (((), f"Input cannot be read ({type(error).__name__})"),)
+    return ()
+
+
+def _broken_shape(check: SchemaCheck, value: Any) -> Problems:
+    """Check against a plain JSON Schema, which is all that a 0.1.0 worker gives."""
+    try:
+        if check.shape.is_valid(value):
+            return ()
+        errors = list(islice(check.shape.iter_errors(value), _MOST_PROBLEMS))
     except ValueError:
-        return  # such as an integer too long for the validator: the worker decides
-    where = ".".join(map(str, error.instance_path))
-    problem = error.message if len(error.message) <= 300 else f"...{error.message[-200:]}"
-    raise InvalidPayload(f"{what} does not fit its type{where and f' at {where!r}'}: {problem}")
+        return ()  # such as an integer too long for the validator: the worker decides
+    problems = []
+    for error in errors:
+        path = tuple(str(step)[:200] for step in error.instance_path)
+        reason = error.message if len(error.message) <= 300 else f"...{error.message[-200:]}"
+        if error.schema_path[-1:] == ["required"]:
+            path, reason = (*path, str(error.kind.property)), _REQUIRED
+        problems.append((path, reason))
+    return tuple(problems)
 
 
 @lru_cache(maxsize=2048)
-def _validator(schema: str) -> Any:
-    """None for a schema that cannot be used. The worker's own validators still apply."""
+def _check(schema: str) -> SchemaCheck:
     try:
-        return jsonschema_rs.validator_for(json.loads(schema), retriever=never_fetch)
-    except Exception:
-        return None
+        return SchemaCheck(json.loads(schema))
+    except (ValueError, RecursionError):
+        return SchemaCheck(None)  # it checks nothing, and the worker's own validation still applies
