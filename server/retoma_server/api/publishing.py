@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from retoma._errors import Unavailable
-from retoma.v1.history_pb2 import Event
+from retoma._errors import AlreadySent, InvalidPayload, Unavailable
+from retoma.v1.history_pb2 import Event, Payload
 from retoma.v1.run_service_pb2 import PublishRequest, PublishResponse
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
@@ -24,26 +24,55 @@ class Publishing:
         engine, checks, namespace = self._engine, self._checks, caller.namespace
         engine.admit()
         name = checks.name(request.name, "the event's name")
-        key = checks.optional_name(request.key, "the event's key")
+        given_key = checks.optional_name(request.key, "the event's key")
         request_id = checks.optional_name(request.request_id, "the request id")
+        key = f"k:{given_key}" if given_key else f"r:{request_id}" if request_id else None
         payload = request.payload if request.HasField("payload") else TRUE
-        what = f"the payload of event {name!r}"
-        document = checks.parse(payload, what)
-        if (known := engine.catalog.get(namespace, SIGNAL, name)) is not None:
-            fits(document, known.signals[name], what)
-        event = Event(name=name, payload=payload, actor=caller.name)
-        new = NewEvent(
-            engine.new_key(),
-            namespace,
-            name,
-            f"k:{key}" if key else f"r:{request_id}" if request_id else None,
-            events.terms_of(namespace, name, events.fields_of(document)),
-            event.SerializeToString(),
-        )
-        response = PublishResponse()
+        try:
+            fields = await self._checked_fields(caller, name, payload)
+        except InvalidPayload:
+            # The event's type may have changed since this very call was accepted.
+            if (reply := await self._first_reply(caller, request, key)) is None:
+                raise
+            return reply
+        event = Event(name=name, payload=payload, actor=caller.name, request_id=request_id)
+        terms = events.terms_of(namespace, name, fields)
+        new = NewEvent(engine.new_key(), namespace, name, key, terms, event.SerializeToString())
         if (at := await engine.store.events.add(new)) is not None:
-            # It is stored now. If this is cut short, any server finishes it.
-            with suppress(Unavailable):
-                published = events.Published(new.id, at, event)
-                response.woken = await engine.events.spread(namespace, published)
+            return await self._spread(namespace, events.Published(new.id, at, event))
+        if (reply := await self._first_reply(caller, request, key)) is None:
+            raise Unavailable(f"an earlier event {name!r} with this key was expiring: try again")
+        return reply
+
+    async def _checked_fields(self, caller: Caller, name: str, payload: Payload) -> dict[str, str]:
+        """Check an event's payload, and return the fields that a wait can match."""
+        what = f"the payload of event {name!r}"
+        document = self._checks.parse(payload, what)
+        if (known := self._engine.catalog.get(caller.namespace, SIGNAL, name)) is not None:
+            fits(document, known.signals[name], what)
+        return events.fields_of(document)
+
+    async def _first_reply(
+        self, caller: Caller, request: PublishRequest, key: str | None
+    ) -> PublishResponse | None:
+        """Answer a repeat, after doing what the first call left undone. None if it is no repeat."""
+        store = self._engine.store.events
+        if key is None or (kept := await store.find(caller.namespace, request.name, key)) is None:
+            return None
+        first = kept.published.event
+        same_call = request.request_id and request.request_id == first.request_id
+        if request.refuse_repeat and request.key and not same_call:
+            raise AlreadySent(
+                f"event {request.name!r} was published with the key {request.key!r} before, "
+                "so this one was dropped: give each event a key of its own"
+            )
+        if kept.spread:
+            return PublishResponse(woken=first.number)
+        return await self._spread(caller.namespace, kept.published)
+
+    async def _spread(self, namespace: str, published: events.Published) -> PublishResponse:
+        response = PublishResponse()
+        # It is stored, so the caller must not be refused. Any server finishes what is cut short.
+        with suppress(Unavailable):
+            response.woken = await self._engine.events.spread(namespace, published)
         return response

@@ -2,6 +2,9 @@
 
 A wait is committed and then looks for earlier events; an event is committed and then looks for
 waits. So of two that commit at the same moment, at least one finds the other.
+
+A wait takes an event straight from its publisher only while no earlier one can be outstanding.
+Otherwise it looks back again, which finds stored events in the order of their acceptance.
 """
 
 import json
@@ -80,23 +83,23 @@ def wait(decision: Decision, command: Event, reached_at: float) -> None:
         options=command.options,
         lane=lane_of(topic, sorted(fields), fields) or "",
         since=decision.now,
-        claim=decision.new_claim(),
     )
     if command.HasField("seconds"):
         item.due = item.deadline = reached_at + retry.bounded(command.seconds)
-    decision.run.put(item)
     _look_back(decision, item)
 
 
 def time_out(decision: Decision, item: Item) -> None:
     """An event that was accepted in time wins, even if its publisher's server died then."""
     item.due, item.stopping = 0, True
-    decision.run.put(item)
     _look_back(decision, item)
 
 
 def _look_back(decision: Decision, item: Item) -> None:
+    """Store the wait, and ask for the first event that fits it. Earlier searches are outdated."""
     state = decision.state
+    item.claim, item.attempt = decision.new_claim(), 0
+    decision.run.put(item)
     look = LookBack(
         name=item.name,
         terms=terms_of(state.namespace, item.name, _match_of(item.options.match)),
@@ -120,13 +123,17 @@ class LookedBack(Command[None]):
         return Wanted(steps={self.step}, receipts=receipts)
 
     def apply(self, decision: Decision) -> None:
-        item = decision.run.item(self.step)
-        if item is None or item.claim != self.claim:
+        item, look = decision.run.item(self.step), self.look
+        if item is None or (_receipt(item.lane), item.deadline) != (look.receipt, look.until):
+            return
+        # What an outdated search found is still the first. That it found nothing proves nothing.
+        if self.found is not None and _take(decision, item, self.found):
+            return
+        if item.claim != self.claim:
             return
         if self.found is not None:
-            if not _take(decision, item, self.found):
-                _look_back(decision, item)
-        elif self.look.last:
+            _look_back(decision, item)
+        elif look.last:
             decision.run.drop(item.step)
             decision.enqueue(Event(kind=KIND_RESULT, step=item.step), barrier=True)
         elif not item.attempt:
@@ -141,6 +148,8 @@ class Wake(Command[bool]):
     step: int
     lane: str
     published: Published
+    # An earlier event fits the lane too, and may not have reached this wait yet.
+    overtaking: bool = False
 
     def wants(self) -> Wanted:
         return Wanted(steps={self.step}, receipts={_receipt(self.lane) + self.published.id.hex()})
@@ -151,7 +160,9 @@ class Wake(Command[bool]):
             return False
         if at < decision.state.created_at or 0 < item.deadline < at:
             return False
-        if not item.attempt:
+        if decision.run.has_seen(_receipt(item.lane) + self.published.id.hex()):
+            return False
+        if self.overtaking or not item.attempt:
             _look_back(decision, item)  # an earlier event may fit, and goes first
             return True
         return _take(decision, item, self.published)

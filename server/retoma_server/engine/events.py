@@ -2,18 +2,33 @@
 
 import asyncio
 import json
+from dataclasses import dataclass, field
 
-from retoma._errors import RunNotFound
+from retoma._errors import RunNotFound, Unavailable
+from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import Message
 from retoma_server.core import events
 from retoma_server.core.events import Published
 from retoma_server.engine.committer import Committer
 from retoma_server.engine.jobs import Job
-from retoma_server.store.events import EventStore
+from retoma_server.engine.tasks import log
+from retoma_server.store.events import EventStore, Waiting
 
 _PAGE = 500
 # An event that is this old and not spread has been left by its server.
 _ABANDONED_AFTER = 2.0
+# A connection that was cut is replaced at once, so a few quick tries often finish the job.
+_PAUSES = (0.01, 0.05, 0.2)
+# By then, another server has finished an event that this one could not.
+_COUNT_KEPT = 600.0
+
+
+@dataclass(slots=True)
+class _Progress:
+    """The waits that an event has ended or is about to end, over all tries on this server."""
+
+    at: float
+    woken: set[Waiting] = field(default_factory=set)
 
 
 class Events:
@@ -21,21 +36,31 @@ class Events:
         self._store = store
         self._committer = committer
         self._spreading: set[bytes] = set()
+        self._unfinished: dict[bytes, _Progress] = {}
 
     async def spread(self, namespace: str, published: Published) -> int:
-        """Wake every wait that a stored event fits, and say how many. Harmless to repeat."""
+        """Wake every wait that a stored event fits, and say how many. Harmless to repeat.
+
+        What cannot be done now is left to `recover`, and no later event overtakes this one.
+        """
+        progress = self._unfinished.setdefault(published.id, _Progress(published.at))
         self._spreading.add(published.id)
         try:
-            fields = events.fields_of(json.loads(published.event.payload.json or "null"))
-            topic = events.topic_of(namespace, published.event.name)
-            woken = 0
-            for shape in await self._store.shapes(topic):
-                if (lane := events.lane_of(topic, events.paths_of(shape), fields)) is not None:
-                    woken += await self._wake(lane, published)
-            await self._store.spread(published.id)
-            return woken
+            for pause in (*_PAUSES, None):
+                try:
+                    await self._spread(namespace, published, progress.woken)
+                except Unavailable:
+                    if pause is not None:
+                        await asyncio.sleep(pause)
+                        continue
+                except Exception:
+                    log.exception("an event could not wake its waits", name=published.event.name)
+                else:
+                    self._unfinished.pop(published.id, None)
+                break
         finally:
             self._spreading.discard(published.id)
+        return len(progress.woken)
 
     async def look_back(self, run: bytes, message: Message) -> None:
         look = message.look_back
@@ -47,19 +72,46 @@ class Events:
         for namespace, published in await self._store.unspread(now - _ABANDONED_AFTER):
             if published.id not in self._spreading:
                 await self.spread(namespace, published)
+        for key in [key for key, it in self._unfinished.items() if it.at < now - _COUNT_KEPT]:
+            del self._unfinished[key]
 
-    async def _wake(self, lane: str, published: Published) -> int:
-        woken, last, size = 0, None, published.event.ByteSize()
-        while waits := await self._store.waits(lane, last, _PAGE):
-            jobs = [Job(w.run, events.Wake(w.step, lane, published), size=size) for w in waits]
-            results = await asyncio.gather(
-                *map(self._committer.apply, jobs), return_exceptions=True
-            )
-            for result in results:
-                if isinstance(result, BaseException) and not isinstance(result, RunNotFound):
-                    raise result
-                woken += result is True
-            if len(waits) < _PAGE:
-                break
-            last = waits[-1]
-        return woken
+    async def _spread(self, namespace: str, published: Published, woken: set[Waiting]) -> None:
+        name = published.event.name
+        fields = events.fields_of(json.loads(published.event.payload.json or "null"))
+        topic = events.topic_of(namespace, name)
+        # One run that cannot be written must not keep the event from the others.
+        errors: list[BaseException] = []
+        for shape in await self._store.shapes(topic):
+            paths = events.paths_of(shape)
+            if (lane := events.lane_of(topic, paths, fields)) is None:
+                continue
+            terms = events.terms_of(namespace, name, {path: fields[path] for path in paths})
+            last = None
+            while waits := await self._store.waits(lane, last, _PAGE):
+                overtaking = await self._store.overtakes(namespace, published, terms)
+                wakes = {it: events.Wake(it.step, lane, published, overtaking) for it in waits}
+                errors += await self._wake(wakes, published.event.ByteSize(), woken)
+                if len(waits) < _PAGE:
+                    break
+                last = waits[-1]
+        if errors:
+            raise errors[0]
+        # Appended to the stored event, where a repeat of the call finds it.
+        await self._store.spread(published.id, Event(number=len(woken)).SerializeToString())
+
+    async def _wake(
+        self, wakes: dict[Waiting, events.Wake], size: int, woken: set[Waiting]
+    ) -> list[BaseException]:
+        """Commit the wakes, add to `woken` those that count, and return the errors."""
+        # Counted beforehand: a commit may succeed although its answer is never heard.
+        fresh = wakes.keys() - woken
+        woken |= fresh
+        jobs = [Job(wait.run, wake, size=size) for wait, wake in wakes.items()]
+        results = await asyncio.gather(*map(self._committer.apply, jobs), return_exceptions=True)
+        errors = []
+        for wait, result in zip(wakes, results, strict=True):
+            if result is False or isinstance(result, RunNotFound):
+                woken -= fresh & {wait}
+            elif isinstance(result, BaseException):
+                errors.append(result)
+        return errors

@@ -17,6 +17,13 @@ class NewEvent(NamedTuple):
     body: bytes
 
 
+class Kept(NamedTuple):
+    """A stored event, as a repeat of its call finds it."""
+
+    published: Published
+    spread: bool
+
+
 class Waiting(NamedTuple):
     since: float
     run: bytes
@@ -27,6 +34,12 @@ class EventStore(Protocol):
     async def add(self, event: NewEvent) -> float | None:
         """When it was accepted, or None if it is a repeat."""
 
+    async def find(self, namespace: str, name: str, key: str) -> Kept | None:
+        """The event that was stored under this key."""
+
+    async def overtakes(self, namespace: str, published: Published, terms: Sequence[int]) -> bool:
+        """Whether an earlier event of the same name, with all the terms, is not spread yet."""
+
     async def first(self, namespace: str, run: bytes, look: LookBack) -> Published | None:
         """The earliest event in the span that has all the terms, and no receipt from the run."""
 
@@ -36,8 +49,8 @@ class EventStore(Protocol):
     async def waits(self, lane: str, after: Waiting | None, limit: int) -> list[Waiting]:
         """The lane's items in order."""
 
-    async def spread(self, event: bytes) -> None:
-        """All the waits that the event fits have been woken."""
+    async def spread(self, event: bytes, addition: bytes = b"") -> None:
+        """Record that all the waits that the event fits are woken, and append to its body."""
 
     async def unspread(self, before: float) -> list[tuple[str, Published]]:
         """Some events that old whose server never finished waking, each with its namespace."""

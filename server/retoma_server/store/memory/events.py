@@ -1,5 +1,6 @@
 """Published events, in memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -7,7 +8,7 @@ from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import LookBack
 from retoma_server.core.events import Published
 from retoma_server.core.lanes import SEPARATOR
-from retoma_server.store.events import NewEvent, Waiting
+from retoma_server.store.events import Kept, NewEvent, Waiting
 from retoma_server.store.memory.clock import SkippableClock
 from retoma_server.store.memory.tables import Tables
 
@@ -34,6 +35,20 @@ class MemoryEvents:
         row = self._rows[event.id] = _Row(event, self._clock.now())
         return row.at
 
+    async def find(self, namespace: str, name: str, key: str) -> Kept | None:
+        rows = (row for row in self._rows.values() if row.new[1:4] == (namespace, name, key))
+        return next((Kept(row.published(), row.spread) for row in rows), None)
+
+    async def overtakes(self, namespace: str, published: Published, terms: Sequence[int]) -> bool:
+        return any(
+            not row.spread
+            and row.at <= published.at
+            and row.new.id != published.id
+            and (row.new.namespace, row.new.name) == (namespace, published.event.name)
+            and set(terms) <= set(row.new.terms)
+            for row in self._rows.values()
+        )
+
     async def first(self, namespace: str, run: bytes, look: LookBack) -> Published | None:
         receipts = self._tables.runs[run].receipts if run in self._tables.runs else {}
         for row in self._rows.values():
@@ -54,9 +69,9 @@ class MemoryEvents:
         found = (wait for name, wait in self._waits() if name == lane)
         return sorted(wait for wait in found if after is None or wait > after)[:limit]
 
-    async def spread(self, event: bytes) -> None:
-        if event in self._rows:
-            self._rows[event].spread = True
+    async def spread(self, event: bytes, addition: bytes = b"") -> None:
+        if (row := self._rows.get(event)) is not None:
+            row.spread, row.new = True, row.new._replace(body=row.new.body + addition)
 
     async def unspread(self, before: float) -> list[tuple[str, Published]]:
         rows = (row for row in self._rows.values() if not row.spread and row.at < before)

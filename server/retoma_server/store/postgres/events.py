@@ -1,5 +1,6 @@
 """Published events."""
 
+from collections.abc import Sequence
 from math import inf
 
 import asyncpg
@@ -8,7 +9,7 @@ from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import LookBack
 from retoma_server.core.events import Published
 from retoma_server.keys import first_key_at
-from retoma_server.store.events import NewEvent, Waiting
+from retoma_server.store.events import Kept, NewEvent, Waiting
 from retoma_server.store.postgres.database import Database
 
 
@@ -19,6 +20,14 @@ class PostgresEvents:
     async def add(self, event: NewEvent) -> float | None:
         rows = await self._fetch("add_event", *event)
         return rows[0][0] if rows else None
+
+    async def find(self, namespace: str, name: str, key: str) -> Kept | None:
+        rows = await self._fetch("event_by_key", namespace, name, key)
+        return Kept(_published(rows[0]), rows[0][0]) if rows else None
+
+    async def overtakes(self, namespace: str, published: Published, terms: Sequence[int]) -> bool:
+        event = namespace, published.event.name, published.id, published.at
+        return bool(await self._fetch("overtaken_event", *event, list(terms)))
 
     async def first(self, namespace: str, run: bytes, look: LookBack) -> Published | None:
         common = namespace, look.name, look.since, look.until or inf, run, look.receipt
@@ -35,8 +44,8 @@ class PostgresEvents:
         start = after or (0.0, b"", 0)
         return [Waiting(*row) for row in await self._fetch("event_waits", lane, *start, limit)]
 
-    async def spread(self, event: bytes) -> None:
-        await self._fetch("event_spread", event)
+    async def spread(self, event: bytes, addition: bytes = b"") -> None:
+        await self._fetch("event_spread", event, addition)
 
     async def unspread(self, before: float) -> list[tuple[str, Published]]:
         return [(row[0], _published(row)) for row in await self._fetch("unspread_events", before)]

@@ -4,6 +4,17 @@ VALUES ($1, $2, $3, $4, $5, $6, retoma.now())
 ON CONFLICT DO NOTHING
 RETURNING at
 
+-- name: event_by_key
+SELECT spread, id, at, body FROM retoma.events WHERE namespace = $1 AND name = $2 AND key = $3
+
+-- name: overtaken_event
+-- Materialised, so that only the few unspread events are read, and not all of the name's.
+WITH unspread AS MATERIALIZED (
+    SELECT id, namespace, name, terms FROM retoma.events WHERE NOT spread AND at <= $4
+)
+SELECT 1 FROM unspread
+WHERE namespace = $1 AND name = $2 AND id <> $3 AND terms @> $5::bigint[] LIMIT 1
+
 -- name: first_event
 SELECT id, at, body FROM retoma.events e
 WHERE namespace = $1 AND name = $2 AND at BETWEEN $3 AND $4
@@ -38,7 +49,9 @@ WHERE lane = $1 AND since >= $2 AND (since, run, step) > ($2, $3, $4)
 ORDER BY since, run, step LIMIT $5
 
 -- name: event_spread
-UPDATE retoma.events SET spread = true WHERE id = $1
+-- An untouched body is not written again.
+UPDATE retoma.events SET spread = true, body = CASE WHEN $2 = ''::bytea THEN body ELSE body || $2 END
+WHERE id = $1
 
 -- name: unspread_events
 SELECT namespace, id, at, body FROM retoma.events WHERE NOT spread AND at < $1 ORDER BY at LIMIT 20
