@@ -13,6 +13,7 @@ from retoma.v1.run_service_pb2 import (
 from retoma_server.api import waiting
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
+from retoma_server.api.terminating import terminate_tree
 from retoma_server.core import steps
 from retoma_server.core.cancel import Cancel
 from retoma_server.engine.engine import Engine
@@ -55,7 +56,13 @@ class Steering:
         why = steps.cancellation(message, request.id, caller.name)
         if terminate:
             why.reason = REASON_TERMINATED
-        await self._on_run(caller, request.id, lambda it: self._engine.apply(it.key, Cancel(why)))
+
+        def stop(found: Found) -> Awaitable[None]:
+            if terminate:
+                return terminate_tree(self._engine, caller.namespace, found.key, why)
+            return self._engine.apply(found.key, Cancel(why))
+
+        await self._on_run(caller, request.id, stop)
         return Empty()
 
     def _on_run(

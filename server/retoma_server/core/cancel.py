@@ -14,7 +14,6 @@ from retoma.v1.history_pb2 import (
     KIND_STOPPING,
     REASON_DEADLINE,
     REASON_TERMINATED,
-    STATUS_BLOCKED,
     STATUS_TERMINATED,
     Event,
     Failure,
@@ -41,7 +40,8 @@ class Cancel(Command[None]):
             request(decision, self.why)
         elif decision.run.settled:
             # Callers have heard of the deadline already, and must not be contradicted.
-            ending.end_cancelled(decision, f"cleanup was cut short: {self.why.message}")
+            cut = f"cleanup was cut short: {self.why.message}"
+            ending.end_cancelled(decision, cut, termination=self.why)
         else:
             skipped = Failure(message="cleanup was skipped, as the run was terminated")
             decision.note(Event(kind=KIND_CLEANUP_CUT, failure=skipped))
@@ -85,7 +85,7 @@ def attempt_ended(decision: Decision, item: stored.Item) -> None:
 
 
 def _deliver(decision: Decision) -> None:
-    if decision.state.status == STATUS_BLOCKED:
+    if decision.state.unfit:
         ending.end_cancelled(decision, "cleanup was skipped, as the run is blocked")
         return
     decision.state.cancel_stage = stored.CANCEL_STAGE_IN_INBOX

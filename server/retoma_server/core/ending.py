@@ -36,13 +36,15 @@ def end(
     result: Payload | None = None,
     failure: Failure | None = None,
     unread: Iterable[Event] = (),
+    termination: Failure | None = None,
 ) -> None:
+    """End the run. Its children get `termination`, if given, in place of the run's own failure."""
     run, state = decision.run, decision.state
     told_parent = run.settled
     run.change()
     if run.state.item_count:
         terminated = status == STATUS_TERMINATED
-        why = failure
+        why = termination or failure
         if why is None or not (terminated or state.cancel_stage):
             why = steps.cancellation(f"run {state.id!r} ended", state.id)
         for item in run.all_items():
@@ -63,12 +65,17 @@ def end(
         tell_parent(decision, result, failure)
 
 
-def end_cancelled(decision: Decision, cut: str = "", unread: Iterable[Event] = ()) -> None:
+def end_cancelled(
+    decision: Decision,
+    cut: str = "",
+    unread: Iterable[Event] = (),
+    termination: Failure | None = None,
+) -> None:
     """End a run whose cancellation is stored. `cut` says why its cleanup did not finish."""
     if cut:
         decision.note(Event(kind=KIND_CLEANUP_CUT, failure=Failure(message=cut)))
     cancel = decision.state.cancel
-    end(decision, status_for(cancel), failure=cancel, unread=unread)
+    end(decision, status_for(cancel), failure=cancel, unread=unread, termination=termination)
 
 
 def tell_parent(decision: Decision, result: Payload | None, failure: Failure | None) -> None:
