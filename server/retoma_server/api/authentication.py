@@ -1,15 +1,20 @@
 """From a token to a caller, with a brief memory."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from time import monotonic
 
-from retoma._errors import RetomaError, Unauthenticated
+from retoma._errors import Unauthenticated, Unavailable
 from retoma_server.api.caller import Caller
 from retoma_server.engine.engine import Engine
 from retoma_server.tokens import digest_of
 
 # A token that was in use this recently is still taken while the database does not answer.
 _IN_USE = 60.0
+# The unary methods that wait. Any other is left to finish, so that a write is answered truly.
+WAITING_METHODS = frozenset({"Execute", "Result", "Query", "Poll"})
 
 
 class Authenticator:
@@ -19,6 +24,9 @@ class Authenticator:
         # A revocation takes this long to reach a server.
         self._trusted_for = min(1.0, engine.config.pulse)
         self._known: dict[bytes, tuple[Caller, float]] = {}
+        # For each token, the calls that are open under it, each with its refusal once it has one.
+        self._open: dict[bytes, dict[asyncio.Timeout, str]] = {}
+        self._watching = False
 
     async def caller_of(self, secret: str) -> Caller:
         if not secret:
@@ -45,7 +53,7 @@ class Authenticator:
     async def _check_again(self, digest: bytes, answered: asyncio.Event) -> None:
         try:
             await self._look_up(digest)
-        except RetomaError:
+        except (Unauthenticated, Unavailable):
             pass  # a revoked token has been forgotten, and an outage logs nobody out
         finally:
             answered.set()
@@ -58,7 +66,43 @@ class Authenticator:
             problem = (
                 "the token is unknown" if token is None else f"token {token.name!r} is revoked"
             )
-            raise Unauthenticated(f"{problem}: `retoma token create` makes a new one")
-        caller = Caller(token.namespace, token.name, token.role)
+            refusal = f"{problem}: `retoma token create` makes a new one"
+            self._interrupt(digest, refusal)
+            raise Unauthenticated(refusal)
+        while_valid = partial(self._while_valid, digest)
+        caller = Caller(token.namespace, token.name, token.role, while_valid=while_valid)
         self._known[digest] = caller, asked_at
         return caller
+
+    @asynccontextmanager
+    async def _while_valid(self, digest: bytes) -> AsyncIterator[None]:
+        if not self._watching:
+            self._watching = True
+            self._tasks.every(self._trusted_for / 2, self._check_open)
+        calls, limit = self._open.setdefault(digest, {}), asyncio.timeout(None)
+        calls[limit] = ""
+        try:
+            async with limit:
+                yield
+        except TimeoutError:
+            if not calls[limit]:
+                raise
+            raise Unauthenticated(calls[limit]) from None
+        finally:
+            del calls[limit]
+            if not calls:
+                del self._open[digest]
+
+    async def _check_open(self) -> None:
+        """Look up the tokens of open calls, which present them only once."""
+        stale = monotonic() - self._trusted_for / 2
+        for digest in list(self._open):
+            if digest not in self._known or self._known[digest][1] < stale:
+                with suppress(Unauthenticated):
+                    await self._look_up(digest)
+
+    def _interrupt(self, digest: bytes, refusal: str) -> None:
+        calls = self._open.get(digest, {})
+        for limit in [limit for limit, refused in calls.items() if not refused]:
+            calls[limit] = refusal
+            limit.reschedule(0)

@@ -1,6 +1,8 @@
 """Who is calling."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field
 
 DEFAULT_NAMESPACE = "default"
 
@@ -13,3 +15,7 @@ class Caller:
     role: str = "admin"
     # The seconds that the caller gave this call.
     timeout: float | None = None
+    # Makes a block that raises `Unauthenticated` if the caller's token is revoked meanwhile.
+    while_valid: Callable[[], AbstractAsyncContextManager[None]] = field(
+        default=nullcontext, repr=False, compare=False
+    )

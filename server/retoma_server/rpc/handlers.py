@@ -11,6 +11,7 @@ import grpc
 from retoma._failures import ERROR_TRAILER
 from retoma._methods import METHODS, NAMESPACE_HEADER, Method
 from retoma._yielding import after_the_work
+from retoma_server.api.authentication import WAITING_METHODS
 from retoma_server.api.caller import Caller
 from retoma_server.api.channels import Channel, as_refusal
 from retoma_server.api.statuses import grpc_code
@@ -48,7 +49,10 @@ async def _unary(api: Api, method: Method, request: Any, context: Context) -> An
         caller = await _identify(api, context)
         if (timeout := context.time_remaining()) is not None and timeout < _NO_DEADLINE:
             caller = replace(caller, timeout=timeout)
-        return await api.call(method.name, caller, request)
+        if not (api.authenticates and method.name in WAITING_METHODS):
+            return await api.call(method.name, caller, request)
+        async with caller.while_valid():
+            return await api.call(method.name, caller, request)
     except Exception as error:
         await _refuse(context, error)
 
@@ -56,10 +60,9 @@ async def _unary(api: Api, method: Method, request: Any, context: Context) -> An
 async def _stream(api: Api, method: Method, request: Any, context: Context) -> Any:
     try:
         caller = await _identify(api, context)
-        credentials = _credentials(context)
-        async with aclosing(api.call(method.name, caller, request)) as responses:
+        responses = api.call(method.name, caller, request)
+        async with caller.while_valid(), aclosing(responses):
             async for response in responses:
-                await api.identify(*credentials)  # a revoked token reads no more
                 await _write(context, response)
     except Exception as error:
         await _refuse(context, error)
@@ -67,14 +70,16 @@ async def _stream(api: Api, method: Method, request: Any, context: Context) -> A
 
 async def _duplex(api: Api, method: Method, _: Any, context: Context) -> Any:
     try:
-        channel = api.open(method.name, await _identify(api, context))
+        caller = await _identify(api, context)
+        channel = api.open(method.name, caller)
         writer = asyncio.create_task(_write_all(channel, context))
         try:
             credentials = _credentials(context)
-            while (message := await context.read()) is not grpc.aio.EOF:
-                # Asked anew for each message, so that revoking a token ends its open streams.
-                channel.take(await api.identify(*credentials), message)
-                await after_the_work(api.engine.committer.backlog)
+            async with caller.while_valid():
+                while (message := await context.read()) is not grpc.aio.EOF:
+                    # Each message is a new call, and is refused as promptly as any other.
+                    channel.take(await api.identify(*credentials), message)
+                    await after_the_work(api.engine.committer.backlog)
         finally:
             writer.cancel()
             channel.close()

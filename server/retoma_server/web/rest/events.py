@@ -8,8 +8,8 @@ from aiohttp import web
 
 from retoma._errors import Unavailable
 from retoma.v1.run_service_pb2 import StreamPage
+from retoma_server.api.caller import Caller
 from retoma_server.api.channels import as_refusal
-from retoma_server.web.access import identify
 from retoma_server.web.rest.writing import error_json, to_json
 
 # Proxies cut a response that is silent for long.
@@ -17,7 +17,7 @@ _KEEP_ALIVE = 15.0
 
 
 async def serve_events(
-    request: web.Request, pages: AsyncGenerator[StreamPage]
+    request: web.Request, caller: Caller, pages: AsyncGenerator[StreamPage]
 ) -> web.StreamResponse:
     async with aclosing(pages):
         # Until the first page has come, a refusal can still have its own status.
@@ -29,9 +29,9 @@ async def serve_events(
         keeping_alive = asyncio.create_task(_keep_alive(response))
         try:
             await response.write(b"retry: 1000\n\n" + _events(first))
-            async for page in pages:
-                await identify(request)  # a revoked token reads no more
-                await response.write(_events(page))
+            async with caller.while_valid():
+                async for page in pages:
+                    await response.write(_events(page))
         except (ConnectionError, Unavailable):
             pass  # a reader that is still there reconnects with `Last-Event-ID`
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from urllib.parse import quote
@@ -12,6 +13,7 @@ from retoma._durations import describe
 from retoma._errors import DeadlineExceeded, RetomaError
 from retoma._methods import METHODS
 from retoma.v1.run_service_pb2 import StartResponse
+from retoma_server.api.authentication import WAITING_METHODS
 from retoma_server.web.access import API, identify
 from retoma_server.web.rest import openapi
 from retoma_server.web.rest.events import serve_events
@@ -50,13 +52,13 @@ async def _serve(route: Route, request: web.Request) -> web.StreamResponse:
     caller = replace(await identify(request), timeout=read_budget(request))
     call = request.app[API].call(route.method, caller, await read_request(route, request))
     if METHODS[route.method].streams_back:
-        return await serve_events(request, call)
-    budget = caller.timeout
+        return await serve_events(request, caller, call)
+    budget, waits = caller.timeout, route.method in WAITING_METHODS
     limit = asyncio.timeout(
         None if budget is None else budget + _GRACE * (route.method == "Execute")
     )
     try:
-        async with limit:
+        async with limit, caller.while_valid() if waits else nullcontext():
             reply = await call
     except TimeoutError:
         if budget is None or not limit.expired():
