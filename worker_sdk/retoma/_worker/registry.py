@@ -6,9 +6,11 @@ from typing import Any
 
 from retoma._activities import Activity
 from retoma._errors import InvalidArgument
+from retoma._protocol import PROTOCOL
 from retoma._resources import Resource
 from retoma._signals import Signal
 from retoma._wire import schema_text
+from retoma._worker.fingerprint import fingerprint
 from retoma._workflows import Workflow
 from retoma.v1.worker_service_pb2 import WorkerInfo
 
@@ -40,7 +42,8 @@ class Registry:
 
     def describe(self, queue: str | None) -> WorkerInfo:
         """Also resolves every annotation, so that a bad one fails at start."""
-        info = WorkerInfo()
+        info = WorkerInfo(protocol=PROTOCOL)
+        info.fingerprint = fingerprint(workflow.fn for workflow in self.workflows.values())
         for workflow in self.workflows.values():
             described = info.workflows.add(name=workflow.name, queue=queue or workflow.queue)
             described.variadic = workflow._signature.variadic
