@@ -52,6 +52,7 @@ def start_child(decision: Decision, command: Event, arguments: bytes, reached_at
             queue=options.queue or "default",
             args=given.values,
             origin=given.origin,
+            defaults=given.defaults,
             seed=seed,
             parent_id=state.id,
             namespace=state.namespace,

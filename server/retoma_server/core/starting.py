@@ -15,7 +15,7 @@ from retoma.v1.history_pb2 import (
 )
 from retoma_server.core import attachments, placement, signals, steps
 from retoma_server.core.decision import Command, Decision
-from retoma_server.core.run import DEADLINE, WAITS
+from retoma_server.core.run import DEADLINE
 
 # The replay rules that every worker knows. The first turn of a history may choose newer ones.
 SEMANTICS = 1
@@ -78,7 +78,7 @@ def continue_as_new(decision: Decision, arguments: bytes, unread: Iterable[Event
     carried = [_copy(event) for event in unread] + run.drain_inbox()
     why = steps.cancellation(f"run {state.id!r} continued as new", state.id)
     for item in run.all_items():
-        if item.step > 0 or item.step == WAITS:
+        if item.step > 0 or item.kind == stored.ITEM_KIND_WAITS:
             steps.withdraw(decision, item, why)
     placement.release_turn(decision, keep_holder=True)
     run.change().generations.append(state.records)

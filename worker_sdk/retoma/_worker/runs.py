@@ -331,6 +331,17 @@ class Runs:
             return None
         return instance
 
+    def warm_instance(self, where: Activation) -> Instance | None:
+        """Return the run's code if this worker has it in memory, however far it has got."""
+        slot = self._slots.get(where.run)
+        return slot.instance if slot and slot.first_record == where.first_record else None
+
+    def evict(self, instance: Instance) -> None:
+        """Throw away a settled instance that can no longer be trusted. Its next turn replays."""
+        if (slot := self._slots.get(instance.key)) is not None and slot.instance is instance:
+            self._discard(slot)
+            self._stir(slot)
+
     def is_active(self, key: bytes) -> bool:
         slot = self._slots.get(key)
         return slot is not None and (slot.busy or key in self._stirred)

@@ -257,19 +257,27 @@ class Arguments(_message.Message):
 
     VALUES_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
+    DEFAULTS_FIELD_NUMBER: _builtins.int
     origin: _builtins.str
     """Which function of that name the caller meant. Empty if the name alone identifies it."""
     @_builtins.property
     def values(self) -> _containers.RepeatedCompositeFieldContainer[Global___Payload]: ...
+    @_builtins.property
+    def defaults(self) -> _containers.RepeatedCompositeFieldContainer[Global___Payload]:
+        """The defaults of the parameters that the call left out, each with its name, as the caller's code
+        had them.
+        """
+
     def __init__(
         self,
         *,
         values: _abc.Iterable[Global___Payload] | None = ...,
         origin: _builtins.str = ...,
+        defaults: _abc.Iterable[Global___Payload] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "origin", b"origin", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -601,6 +609,9 @@ class Event(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     SEMANTICS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    DRAWS_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     kind: Global___Kind.ValueType
     step: _builtins.int
     """Steps count from 1, in the order in which the code issued them."""
@@ -637,6 +648,10 @@ class Event(_message.Message):
     """
     request_id: _builtins.str
     """Of the call that gave an answer, by which a repeat finds that answer."""
+    draws: _builtins.bytes
+    """On a command: stands for all random values drawn before it, if any were since the last command."""
+    wait: _builtins.int
+    """On a signal that answers one very wait: that wait's `number`. `started_at` is its `since`."""
     @_builtins.property
     def payload(self) -> Global___Payload: ...
     @_builtins.property
@@ -645,6 +660,12 @@ class Event(_message.Message):
     def options(self) -> Global___Options: ...
     @_builtins.property
     def start(self) -> Global___Start: ...
+    @_builtins.property
+    def parameters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of a command's arguments in the order that its digest has them, the first time that
+        a history uses them.
+        """
+
     def __init__(
         self,
         *,
@@ -672,10 +693,13 @@ class Event(_message.Message):
         status: Global___Status.ValueType = ...,
         semantics: _builtins.int = ...,
         request_id: _builtins.str = ...,
+        parameters: _abc.Iterable[_builtins.str] | None = ...,
+        draws: _builtins.bytes = ...,
+        wait: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "failure", b"failure", "options", b"options", "payload", b"payload", "seconds", b"seconds", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "actor", b"actor", "at", b"at", "attempt", b"attempt", "claim", b"claim", "digest", b"digest", "failure", b"failure", "inherited", b"inherited", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "payload", b"payload", "preview", b"preview", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "actor", b"actor", "at", b"at", "attempt", b"attempt", "claim", b"claim", "digest", b"digest", "draws", b"draws", "failure", b"failure", "inherited", b"inherited", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seconds: _TypeAlias = _typing.Literal["seconds"]  # noqa: Y015
     _WhichOneofArgType__seconds: _TypeAlias = _typing.Literal["_seconds", b"_seconds"]  # noqa: Y015
@@ -725,6 +749,7 @@ class Start(_message.Message):
     NAMESPACE_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
+    DEFAULTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     workflow: _builtins.str
     queue: _builtins.str
@@ -750,6 +775,10 @@ class Start(_message.Message):
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def fork(self) -> Global___Fork: ...
+    @_builtins.property
+    def defaults(self) -> _containers.RepeatedCompositeFieldContainer[Global___Payload]:
+        """As in `Arguments`, for a child."""
+
     def __init__(
         self,
         *,
@@ -769,10 +798,11 @@ class Start(_message.Message):
         namespace: _builtins.str = ...,
         trace: _builtins.str = ...,
         origin: _builtins.str = ...,
+        defaults: _abc.Iterable[Global___Payload] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fork", b"fork"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "args", b"args", "at", b"at", "deadline", b"deadline", "fork", b"fork", "generation", b"generation", "id", b"id", "labels", b"labels", "namespace", b"namespace", "origin", b"origin", "parent_id", b"parent_id", "queue", b"queue", "seed", b"seed", "semantics", b"semantics", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "args", b"args", "at", b"at", "deadline", b"deadline", "defaults", b"defaults", "fork", b"fork", "generation", b"generation", "id", b"id", "labels", b"labels", "namespace", b"namespace", "origin", b"origin", "parent_id", b"parent_id", "queue", b"queue", "seed", b"seed", "semantics", b"semantics", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -788,6 +818,7 @@ class Fork(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     REUSED_FIELD_NUMBER: _builtins.int
     STARTED_AT_FIELD_NUMBER: _builtins.int
+    FIXED_FIELD_NUMBER: _builtins.int
     source_id: _builtins.str
     step: _builtins.int
     """The first step that runs afresh."""
@@ -797,6 +828,10 @@ class Fork(_message.Message):
     def reused(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
         """The earlier commands whose results are reused."""
 
+    @_builtins.property
+    def fixed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
+        """What else the source had fixed: its reads and rejections, and its commands' parameters and draws."""
+
     def __init__(
         self,
         *,
@@ -804,10 +839,11 @@ class Fork(_message.Message):
         step: _builtins.int = ...,
         reused: _abc.Iterable[Global___Event] | None = ...,
         started_at: _builtins.float = ...,
+        fixed: _abc.Iterable[Global___Event] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reused", b"reused", "source_id", b"source_id", "started_at", b"started_at", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed", b"fixed", "reused", b"reused", "source_id", b"source_id", "started_at", b"started_at", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -799,21 +799,27 @@ class HistoryRequest(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    OUTSTANDING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     start: _builtins.int
     """The first record to return; by default the first since the run last continued as new."""
     page_size: _builtins.int
     """At most 1,000, the default. Pages are bounded in bytes too."""
+    outstanding: _builtins.bool
+    """Also return, on the last page, what the run has been given or has asked for that is not in its
+    history yet.
+    """
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         start: _builtins.int | None = ...,
         page_size: _builtins.int = ...,
+        outstanding: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_start", b"_start", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start", b"_start", "id", b"id", "page_size", b"page_size", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start", b"_start", "id", b"id", "outstanding", b"outstanding", "page_size", b"page_size", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__start: _TypeAlias = _typing.Literal["start"]  # noqa: Y015
     _WhichOneofArgType__start: _TypeAlias = _typing.Literal["_start", b"_start"]  # noqa: Y015
@@ -825,16 +831,47 @@ Global___HistoryRequest: _TypeAlias = HistoryRequest  # noqa: Y015
 class HistoryPage(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ArgumentsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> _history_pb2.Arguments: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _history_pb2.Arguments | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     RECORDS_FIELD_NUMBER: _builtins.int
     NEXT_FIELD_NUMBER: _builtins.int
     MORE_FIELD_NUMBER: _builtins.int
     EXECUTION_FIELD_NUMBER: _builtins.int
+    INBOX_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
     next: _builtins.int
     """The `start` of the next page."""
     more: _builtins.bool
     execution: _builtins.str
     @_builtins.property
     def records(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Record]: ...
+    @_builtins.property
+    def inbox(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Event]:
+        """Inputs that the code has not seen, and the arguments of pending activities by step. Both are
+        bounded in size.
+        """
+
+    @_builtins.property
+    def arguments(self) -> _containers.MessageMap[_builtins.int, _history_pb2.Arguments]: ...
     def __init__(
         self,
         *,
@@ -842,10 +879,12 @@ class HistoryPage(_message.Message):
         next: _builtins.int = ...,
         more: _builtins.bool = ...,
         execution: _builtins.str = ...,
+        inbox: _abc.Iterable[_history_pb2.Event] | None = ...,
+        arguments: _abc.Mapping[_builtins.int, _history_pb2.Arguments] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "more", b"more", "next", b"next", "records", b"records"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "execution", b"execution", "inbox", b"inbox", "more", b"more", "next", b"next", "records", b"records"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

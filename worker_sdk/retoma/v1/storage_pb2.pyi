@@ -136,6 +136,7 @@ class RunState(_message.Message):
     SUSPICION_FIELD_NUMBER: _builtins.int
     BLOCKED_STEP_FIELD_NUMBER: _builtins.int
     SEMANTICS_FIELD_NUMBER: _builtins.int
+    ASKED_AT_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     id: _builtins.str
     workflow: _builtins.str
@@ -187,6 +188,8 @@ class RunState(_message.Message):
     """One of the steps that no worker could read, if that is why the run is blocked."""
     semantics: _builtins.int
     """The replay rules that the history's first turn chose. Zero leaves those of its start."""
+    asked_at: _builtins.float
+    """The `since` of its latest question. Each hook and each wait for a signal has its own."""
     @_builtins.property
     def expiry(self) -> _history_pb2.Failure:
         """What running out of `deadline` is reported as."""
@@ -252,10 +255,11 @@ class RunState(_message.Message):
         suspicion: Global___Suspicion | None = ...,
         blocked_step: _builtins.int = ...,
         semantics: _builtins.int = ...,
+        asked_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "blocked", b"blocked", "cancel", b"cancel", "expiry", b"expiry", "suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "expiry", b"expiry", "first_record", b"first_record", "generation", b"generation", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_step", b"parent_step", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "semantics", b"semantics", "shielded", b"shielded", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "trace", b"trace", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "asked_at", b"asked_at", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "expiry", b"expiry", "first_record", b"first_record", "generation", b"generation", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_step", b"parent_step", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "semantics", b"semantics", "shielded", b"shielded", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "trace", b"trace", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015

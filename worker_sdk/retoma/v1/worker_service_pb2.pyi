@@ -529,10 +529,13 @@ class Validation(_message.Message):
     PAYLOAD_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     WORKFLOW_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """The hook that it answers; zero for a signal or an event."""
     workflow: _builtins.str
     """The workflow that it is sent to; empty for an event."""
+    wait: _builtins.int
+    """The wait that a signal is addressed to, if any."""
     @_builtins.property
     def payload(self) -> _history_pb2.Payload: ...
     def __init__(
@@ -541,10 +544,11 @@ class Validation(_message.Message):
         payload: _history_pb2.Payload | None = ...,
         step: _builtins.int = ...,
         workflow: _builtins.str = ...,
+        wait: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["payload", b"payload", "step", b"step", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["payload", b"payload", "step", b"step", "wait", b"wait", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -669,17 +673,48 @@ Global___Turn: _TypeAlias = Turn  # noqa: Y015
 class Waits(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class PagesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___Waits: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___Waits | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     WAITS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    PARTIAL_FIELD_NUMBER: _builtins.int
+    partial: _builtins.bool
+    """The pages that are not named are unchanged. Otherwise they are dropped."""
     @_builtins.property
     def waits(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Wait]: ...
+    @_builtins.property
+    def pages(self) -> _containers.MessageMap[_builtins.int, Global___Waits]:
+        """Waits that do not fit the first page, by page number from 1. An empty page is dropped."""
+
     def __init__(
         self,
         *,
         waits: _abc.Iterable[_history_pb2.Wait] | None = ...,
+        pages: _abc.Mapping[_builtins.int, Global___Waits] | None = ...,
+        partial: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages", "partial", b"partial", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
