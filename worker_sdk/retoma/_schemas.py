@@ -57,7 +57,8 @@ class _Generator(GenerateJsonSchema):
 
     def union_schema(self, schema: Any) -> JsonSchemaValue:
         choices = [it[0] if isinstance(it, tuple) else it for it in schema["choices"]]
-        return super().union_schema({**schema, "choices": [*map(self._unskipped, choices)]})
+        whole: Any = {**schema, "choices": [*map(self._unskipped, choices)]}
+        return super().union_schema(whole)
 
     def _unskipped(self, choice: Any) -> Any:
         """`SkipJsonSchema` hides a member of a union, which is valid all the same."""
