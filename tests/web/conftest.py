@@ -2,6 +2,7 @@ import httpx
 import pytest
 
 from tests.web import shop
+from tests.web.browsing import new_page  # noqa: F401
 
 TOKENS = {
     name: f"{name}-0123456789abcdef0123456789abcdef" for name in ("root", "ana", "ben", "vera")

@@ -8,7 +8,7 @@ from retoma_server.timeline import OPEN, Row
 from retoma_server.web.console.axis import Axis
 
 _ATTEMPTED = ("activity", "inline")
-_WARNINGS = ("blocked", "stopping", "rejected", "cleanup_cut", "unread")
+_WARNINGS = ("blocked", "stopping", "rejected", "cleanup_cut", "unread", "warning")
 _MOST_DRAWN_ATTEMPTS = 30
 _THINNEST = 0.7
 

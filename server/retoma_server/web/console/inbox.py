@@ -10,7 +10,7 @@ from retoma.v1.history_pb2 import Payload
 from retoma.v1.run_service_pb2 import Approval, ApprovalsRequest, ResumeRequest, SignalRequest
 from retoma_server.api.statuses import http_status
 from retoma_server.web.console.forms import Form
-from retoma_server.web.console.visit import Page, Tab, Visit
+from retoma_server.web.console.visit import Notice, Page, Tab, Visit
 
 _PAGE_SIZE = 25
 # No hook was opened at this time.
@@ -66,8 +66,14 @@ async def answer(visit: Visit) -> web.Response:
         else:
             raise RunClosed(f"run {run_id!r} no longer asks this: it was answered, or has changed")
     except (HookClosed, RunClosed) as error:
-        return visit.redirect(back, f"Your answer was not used: {error}", good=False)
-    return visit.redirect(back, f"Your answer was sent to {run_id}")
+        return _conclude(visit, back, Notice(f"Your answer was not used: {error}", "bad"))
+    return _conclude(visit, back, Notice(f"Your answer was sent to {run_id}"))
+
+
+def _conclude(visit: Visit, back: str, outcome: Notice) -> web.Response:
+    if visit.is_scripted:
+        return visit.render("outcome.html", outcome=outcome)
+    return visit.redirect(back, outcome)
 
 
 async def _still_asked(visit: Visit, run_id: str, mark: str) -> Approval | None:

@@ -23,7 +23,7 @@ from retoma_server.web.console import folding
 from retoma_server.web.console.chart import Chart
 from retoma_server.web.console.forms import Form
 from retoma_server.web.console.inbox import cards_of
-from retoma_server.web.console.visit import Page, Visit
+from retoma_server.web.console.visit import Notice, Page, Visit
 
 FOLDINGS = web.AppKey("foldings", folding.Foldings)
 
@@ -89,7 +89,7 @@ async def signal(visit: Visit) -> web.Response:
                 request_id=given.get("request", ""),
             )
             await visit.call("Signal", request)
-            return visit.redirect(visit.run_url(run.id), f"Signal {name} was sent")
+            return visit.redirect(visit.run_url(run.id), Notice(f"Signal {name} was sent"))
         except (InvalidArgument, RunClosed) as error:
             problem, status = str(error), http_status(error)
     return visit.render(
@@ -109,8 +109,8 @@ async def stop(method: str, notice: str, visit: Visit) -> web.Response:
         method, CancelRequest(id=run.id, reason=(await visit.form()).get("reason", ""))
     )
     if run.closed_at:
-        return visit.redirect(visit.run_url(run.id), "The run had ended already", good=False)
-    return visit.redirect(visit.run_url(run.id), notice)
+        return visit.redirect(visit.run_url(run.id), Notice("The run had ended already", "bad"))
+    return visit.redirect(visit.run_url(run.id), Notice(notice))
 
 
 async def fork(visit: Visit) -> web.Response:
@@ -122,7 +122,9 @@ async def fork(visit: Visit) -> web.Response:
         request_id=given.get("request", ""),
     )
     forked = await visit.call("Fork", request)
-    return visit.redirect(visit.run_url(forked.id), f"This is the new run, forked from {run_id}")
+    return visit.redirect(
+        visit.run_url(forked.id), Notice(f"This is the new run, forked from {run_id}")
+    )
 
 
 async def _describe(visit: Visit) -> RunDescription:

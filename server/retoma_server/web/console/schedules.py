@@ -7,7 +7,7 @@ from aiohttp import web
 from retoma._client.schedules import overlap_of
 from retoma._errors import RunExists
 from retoma.v1.run_service_pb2 import ListSchedulesRequest, ScheduleId, TriggerScheduleRequest
-from retoma_server.web.console.visit import Page, Tab, Visit
+from retoma_server.web.console.visit import Notice, Page, Tab, Visit
 
 
 async def show(visit: Visit) -> web.Response:
@@ -19,7 +19,7 @@ async def show(visit: Visit) -> web.Response:
 async def switch(method: str, done: str, visit: Visit) -> web.Response:
     name = (await visit.form()).get("schedule", "")
     await visit.call(method, ScheduleId(id=name))
-    return visit.redirect(_back(visit), f"Schedule {name} was {done}")
+    return visit.redirect(_back(visit), Notice(f"Schedule {name} was {done}"))
 
 
 async def trigger(visit: Visit) -> web.Response:
@@ -30,8 +30,8 @@ async def trigger(visit: Visit) -> web.Response:
     try:
         started = await visit.call("TriggerSchedule", request)
     except RunExists as error:
-        return visit.redirect(_back(visit), str(error), good=False)
-    return visit.redirect(visit.run_url(started.id), f"This is the new run of {request.id}")
+        return visit.redirect(_back(visit), Notice(str(error), "bad"))
+    return visit.redirect(visit.run_url(started.id), Notice(f"This is the new run of {request.id}"))
 
 
 def _back(visit: Visit) -> str:

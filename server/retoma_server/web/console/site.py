@@ -16,7 +16,7 @@ from retoma_server.web.console.visit import TABS, Page, Visit
 # In the order of their tabs.
 _PAGES = (*runs.PAGES, *run.PAGES, *inbox.PAGES, *schedules.PAGES, *queues.PAGES, *signin.PAGES)
 _STATIC = Path(__file__).with_name("static")
-_ASSETS = {"console.css", "timeline.css", "console.js", "stream.js", "icon.svg"}
+_ASSETS = {path.name for path in _STATIC.iterdir()}
 
 
 def add_pages(app: web.Application) -> None:

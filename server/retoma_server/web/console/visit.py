@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from secrets import token_hex
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from aiohttp import web
@@ -17,7 +17,7 @@ from retoma_server.web.rest.reading import read_body
 
 _NOTICE_COOKIE = "retoma_notice"
 _LONGEST_NOTICE = 280
-# Sent by the script that refreshes a page.
+# Sent by the scripts that refresh a page and send its answers.
 _LIVE_HEADER = "Retoma-Live"
 
 
@@ -35,6 +35,13 @@ class Page(NamedTuple):
     public: bool = False
 
 
+class Notice(NamedTuple):
+    """What became of something that a person asked for."""
+
+    text: str
+    tone: Literal["good", "warn", "bad"] = "good"
+
+
 TABS = web.AppKey("tabs", dict[str, Tab])
 
 
@@ -47,7 +54,8 @@ class Visit:
     def __post_init__(self) -> None:
         self.api = self.request.app[API]
         self.query = self.request.query
-        self.is_refresh = _LIVE_HEADER in self.request.headers
+        self.is_scripted = _LIVE_HEADER in self.request.headers
+        self._form: dict[str, str] | None = None
 
     @property
     def caller(self) -> Caller:
@@ -64,13 +72,16 @@ class Visit:
         return {path: tab for path, tab in self.request.app[TABS].items() if self.may(tab.method)}
 
     async def form(self) -> dict[str, str]:
+        if self._form is not None:
+            return self._form
         body = await read_body(self.request)
         try:
             pairs = parse_qsl(body.decode(), True, errors="strict", max_num_fields=2000)
         except ValueError:
             raise InvalidArgument("the form cannot be read: reload the page") from None
         # Browsers send every line break as CRLF.
-        return {name: value.replace("\r\n", "\n") for name, value in pairs}
+        self._form = {name: value.replace("\r\n", "\n") for name, value in pairs}
+        return self._form
 
     def url(self, path: str, **query: Any) -> str:
         """The namespace travels in each link, so that two tabs never act in each other's."""
@@ -90,7 +101,9 @@ class Visit:
         return self.url(self.request.rel_url.raw_path, **{**query, **changes})
 
     def render(self, template: str, *, http_status: int = 200, **context: Any) -> web.Response:
-        left = "" if self.is_refresh else unquote(self.request.cookies.get(_NOTICE_COOKIE, ""))
+        # A notice that was left for another page would be read as the outcome of this POST.
+        is_visited = self.request.method == "GET" and not self.is_scripted
+        left = unquote(self.request.cookies.get(_NOTICE_COOKIE, "")) if is_visited else ""
         tone, _, notice = left.partition(":")
         page = templates().get_template(template)
         text = page.render(
@@ -111,10 +124,11 @@ class Visit:
             response.del_cookie(_NOTICE_COOKIE)
         return response
 
-    def redirect(self, url: str, notice: str = "", *, good: bool = True) -> web.Response:
+    def redirect(self, url: str, notice: Notice | None = None) -> web.Response:
         response = web.Response(status=303, headers={"Location": url})
         if notice:
-            short = notice if len(notice) <= _LONGEST_NOTICE else notice[:_LONGEST_NOTICE] + "…"
-            value = quote(f"{'good' if good else 'bad'}:{short}", safe="")
+            text, tone = notice
+            short = text if len(text) <= _LONGEST_NOTICE else text[:_LONGEST_NOTICE] + "…"
+            value = quote(f"{tone}:{short}", safe="")
             response.set_cookie(_NOTICE_COOKIE, value, max_age=60, httponly=True, samesite="Strict")
         return response

@@ -1,5 +1,9 @@
 // Keeps each `[data-live=SECONDS]` region fresh, by fetching the page again and patching what
-// differs. What the reader has opened, focused or typed stays. Every page works without this.
+// differs. Every page works without any script.
+
+import { answersEnded, reopenRefused } from "./answers.js";
+import { patch } from "./patching.js";
+import { guardingButtons } from "./presses.js";
 
 const offline = document.getElementById("offline");
 
@@ -13,64 +17,8 @@ function localiseTimes(root) {
   }
 }
 
-function patch(old, fresh) {
-  if (old.nodeType !== Node.ELEMENT_NODE) {
-    if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
-    return;
-  }
-  if (old.hasAttribute("data-keep") || old.isEqualNode(fresh)) return;
-  for (const name of old.getAttributeNames()) {
-    if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
-  }
-  for (const { name, value } of fresh.attributes) {
-    if (name !== "open" && old.getAttribute(name) !== value) old.setAttribute(name, value);
-  }
-  patchChildren(old, fresh);
-}
-
-// Elements pair up by id, and other nodes by their order among their kind.
-function patchChildren(old, fresh) {
-  const keyOf = (node) => (node.id ? `#${node.id}` : node.nodeName);
-  const unpaired = new Map();
-  for (const node of old.childNodes) {
-    if (!unpaired.has(keyOf(node))) unpaired.set(keyOf(node), []);
-    unpaired.get(keyOf(node)).push(node);
-  }
-  const wanted = [...fresh.childNodes].map((node) => {
-    const twin = unpaired.get(keyOf(node))?.shift();
-    if (twin) patch(twin, node);
-    return twin ?? node;
-  });
-  const held = new Set();
-  for (const node of [...unpaired.values()].flat()) {
-    // If a closed question vanished, the next one's "Approve" would slide under the pointer.
-    if (node.hasAttribute?.("data-hold")) {
-      node.classList.add("gone");
-      held.add(node);
-    } else {
-      node.remove();
-    }
-  }
-  let place = old.firstChild;
-  for (const node of wanted) {
-    while (held.has(place)) place = place.nextSibling;
-    if (node === place) place = place.nextSibling;
-    // Moving an element would take its focus away, so text is moved instead.
-    else if (node.parentNode === old && node.nodeType === Node.ELEMENT_NODE && follows(node, place)) {
-      place = node.nextSibling;
-    } else old.insertBefore(node, place);
-  }
-}
-
-// Whether only blank text and held elements lie between `place` and `node`.
-function follows(node, place) {
-  while (place && place !== node && (place.nodeValue?.trim() === "" || place.classList?.contains("gone"))) {
-    place = place.nextSibling;
-  }
-  return place === node;
-}
-
 async function refresh(region) {
+  const endedBefore = answersEnded;
   const response = await fetch(location.href, {
     headers: { "Retoma-Live": "1" },
     signal: AbortSignal.timeout(30_000),
@@ -81,8 +29,13 @@ async function refresh(region) {
     const said = page.querySelector("[role=alert]")?.textContent;
     return response.status === 401 ? "You were signed out: reload to sign in." : said || "Trying again…";
   }
+  // A copy that was made before an answer arrived would bring its question back.
+  if (answersEnded !== endedBefore) return "";
   localiseTimes(fresh);
-  patch(region, fresh);
+  guardingButtons(() => {
+    reopenRefused(region, fresh);
+    patch(region, fresh);
+  });
   document.dispatchEvent(new Event("refreshed"));
   return "";
 }
@@ -100,7 +53,7 @@ function keepFresh(region) {
 }
 
 document.addEventListener("submit", (event) => {
-  if (event.target.method !== "post") return;
+  if (event.target.method !== "post" || event.defaultPrevented) return;
   if (event.target.ariaBusy) event.preventDefault();
   event.target.ariaBusy = "true";
   setTimeout(() => (event.target.ariaBusy = null), 3000);
