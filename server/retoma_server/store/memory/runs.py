@@ -21,6 +21,7 @@ from retoma_server.store.base import (
     Queued,
 )
 from retoma_server.store.memory.clock import SkippableClock
+from retoma_server.store.memory.refusals import require_storable
 from retoma_server.store.memory.tables import ItemRow, RunRow, Tables
 from retoma_server.store.rows import rows_of
 
@@ -31,7 +32,9 @@ class MemoryRuns:
         self.tables = Tables()
 
     async def commit(self, runs: Sequence[Run], version: int) -> Committed:
-        return self.tables.commit(rows_of(runs, version), self._now())
+        rows = rows_of(runs, version)
+        require_storable((rows, [run.labels for run in runs]))
+        return self.tables.commit(rows, self._now())
 
     async def load(self, wanted: Mapping[bytes, Wanted], due_before: float) -> dict[bytes, Loaded]:
         runs = self.tables.runs
@@ -51,6 +54,7 @@ class MemoryRuns:
     async def search(
         self, namespace: str, request: ListRequest, parent: bytes | None, before: bytes, limit: int
     ) -> list[Listed]:
+        require_storable((request.workflow, request.labels))
         keys = (
             key
             for key, run in self.tables.runs.items()
