@@ -106,6 +106,7 @@ class Server:
         await database.open()
 
         engine = self.engine = Engine(PostgresStore(database), settings.engine)
+        database.on_error = engine.database_errors.record
         api = self.api = Api(engine, authenticates=settings.auth)
         await tokens.bootstrap(engine.store.tokens, first_tokens)
         stack.push_async_callback(engine.stop)

@@ -94,7 +94,7 @@ def test_a_fatal_timeout_is_fatal_also_when_the_server_finds_it(fatal, silent):
     assert len(rig.tasks) == 1 and rig.inbox[0].failure.type == "TimeoutError"
 
 
-def test_a_redelivery_is_free_and_a_lost_lease_costs_an_attempt():
+def test_a_redelivery_is_free_and_a_lost_lease_begins_another_attempt():
     rig = running()
     rig.apply(Redeliver("w", 1))
     assert rig.tasks[0] == rig.tasks[1] and not rig.wrote

@@ -32,7 +32,7 @@ def explain(
         if (
             (item.step == TURN or item.home)
             and item.lane
-            and (why := unserved(engine, item.home or item.lane))
+            and (why := unserved(engine, item.home or lanes.home_of(item.lane)))
         ):
             return stopping + why
     asked = [item for item in items if item.kind == stored.ITEM_KIND_WAITS]
@@ -57,6 +57,9 @@ def _phrases(item: stored.Item, now: float) -> list[str]:
         return f" ({describe(max(0.0, until - now))} left)" if until else ""
 
     match item.kind:
+        case _ if item.lane.startswith(lanes.SUSPECT):
+            what = item.name or "its code"
+            return [f"a worker to try {what} apart from other work, as workers have died with it"]
         case stored.ITEM_KIND_TURN:
             return [
                 f"its delayed start{left(item.due)}" if item.due else "a worker to run its code"

@@ -1,6 +1,8 @@
 """The server's end of a worker's report stream."""
 
+import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from retoma._errors import RunNotFound
@@ -8,11 +10,12 @@ from retoma.v1.worker_service_pb2 import Answer, Delivery, Receipts, Reports
 from retoma_server.api.caller import Caller
 from retoma_server.api.channels import Channel
 from retoma_server.core.activities import ReportChunks, ReportOutcome
+from retoma_server.core.blocking import Stall, unstorable
 from retoma_server.core.decision import Command
 from retoma_server.core.run import TURN
 from retoma_server.core.turns import ReportTurn
 from retoma_server.engine.engine import Engine
-from retoma_server.engine.jobs import Job
+from retoma_server.engine.jobs import UNSTORABLE_PAUSE, Job, Unstorable
 from retoma_server.engine.sessions import Mail, Session, put_in
 
 
@@ -55,8 +58,9 @@ class ReportChannel(Channel[Receipts]):
             # Freed first, so that the same commit can fill the room again.
             for step in ended if session is not None else ():
                 session.release(key, step)  # type: ignore[union-attr]
-            done = partial(self._done, report.id, size)
-            engine.committer.submit(Job(key, command, done, caller.namespace, size, reply))
+            job = Job(key, command, None, caller.namespace, size, reply)
+            job.done = partial(self._done, report.id, job)
+            engine.committer.submit(job)
 
     def close(self) -> None:
         if self._session is not None and self._session.with_receipts == self._post:
@@ -73,11 +77,30 @@ class ReportChannel(Channel[Receipts]):
     def _delivery(self) -> Delivery:
         return self._outgoing().delivery
 
-    def _done(self, report: int, size: int, result: object) -> None:
-        receipts = self._outgoing(size)
+    def _done(self, report: int, job: Job, result: object) -> None:
+        job.done = None  # or the job would be left to the garbage collector
+        if isinstance(result, Unstorable):
+            self._unstorable(report, job, str(result))
+            return
+        receipts = self._outgoing(job.size)
         if result is True:
             receipts.accepted.append(report)
         elif result is False or isinstance(result, RunNotFound):
             receipts.refused.append(report)
         else:
             receipts.retry.append(report)
+
+    def _unstorable(self, report: int, job: Job, reason: str) -> None:
+        """Block the run. A turn can be taken again, but a result is kept by its worker."""
+        committer, command = self._engine.committer, job.command
+        if isinstance(command, ReportTurn) and not command.turn.HasField("blocked"):
+            why = unstorable(f"The run's next turn cannot be stored: {reason}")
+            job = replace(job, command=command.as_blocked(why), rejections=0, wanted=None)
+            job.done = partial(self._done, report, job)
+            committer.submit(job)
+            return
+        stall = Stall(f"What a worker reports for this run cannot be stored: {reason}")
+        committer.submit(Job(job.key, stall, namespace=job.namespace))
+        asyncio.get_running_loop().call_later(
+            UNSTORABLE_PAUSE, lambda: self._outgoing().retry.append(report)
+        )

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from retoma._errors import InvalidArgument, RunNotFound
+from retoma._errors import InvalidArgument, RunNotFound, Unavailable
 from retoma._protocol import PROTOCOL
-from retoma.v1.history_pb2 import Empty
+from retoma.v1.history_pb2 import Empty, Record
 from retoma.v1.storage_pb2 import Hints
 from retoma.v1.worker_service_pb2 import (
     Delivery,
@@ -19,10 +19,13 @@ from retoma.v1.worker_service_pb2 import (
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.core.activities import Heartbeat
+from retoma_server.core.blocking import Unblock
 from retoma_server.core.decision import Command
 from retoma_server.core.leases import TakeBack
-from retoma_server.core.placement import Redeliver, Unblock
+from retoma_server.core.placement import Redeliver
 from retoma_server.core.run import TURN
+from retoma_server.engine.catalog import WORKFLOW
+from retoma_server.engine.directory import version_of
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.jobs import Job
 from retoma_server.engine.sessions import Session
@@ -67,7 +70,7 @@ class Workers:
         stored = await engine.store.runs.held_by(worker)
         now, timeout = engine.clock.now(), engine.config.turn_timeout
         held = {(each.run, each.step and each.claim) for each in request.held}
-        commands: list[tuple[bytes, Command[None]]] = []
+        commands: list[tuple[bytes, Command[object]]] = []
         for row in stored:
             age = now - row.since
             if row.step == TURN and (request.stalled > timeout or age > _TURN_PATIENCE * timeout):
@@ -93,7 +96,9 @@ class Workers:
             )
             for key, command in commands
         ]
-        await asyncio.gather(*jobs, return_exceptions=True)
+        # The next renewal finds again whatever else fails here.
+        results = await asyncio.gather(*jobs, return_exceptions=True)
+        delivery.resend_progress = any(isinstance(result, Unavailable) for result in results)
         delivery.now = engine.clock.now()
         return delivery
 
@@ -111,6 +116,7 @@ class Workers:
         if was_away and not session.draining:
             engine.dispatcher.queued_in(session.lanes, certain=False)
             engine.gates.look_soon()
+            engine.probation.look_soon()
         # gRPC rounds the caller's timeout up, so the poll ends well before it.
         delivery = await session.collect(min(_LONG_POLL, 0.95 * (caller.timeout or _LONG_POLL)))
         delivery.now = engine.clock.now()
@@ -118,11 +124,20 @@ class Workers:
 
     async def replay(self, caller: Caller, request: ReplayRequest) -> ReplayPage:
         runs = self._engine.store.runs
-        run = self._engine.cache.get(request.run) or await runs.get(request.run)
+        cached = self._engine.cache.get(request.run) if request.semantics else None
+        run = cached or await runs.get(request.run)
         if run is None or run.state.namespace != caller.namespace:
             raise RunNotFound("the run has been deleted")
         end = min(request.end, request.start + _REPLAY_PAGE)
-        return ReplayPage(records=await runs.history(request.run, request.start, end))
+        records = await runs.history(request.run, request.start, end)
+        state = run.state
+        if records and not request.semantics and request.start == state.first_record:
+            # A 0.1.0 worker looks only here for rules that it does not know, and then blocks.
+            first = Record.FromString(records[0])
+            start = first.events[0].start
+            start.semantics = max(start.semantics, state.semantics)
+            records[0] = first.SerializeToString()
+        return ReplayPage(records=records)
 
     async def leave(self, caller: Caller, request: LeaveRequest) -> Empty:
         engine = self._engine
@@ -133,7 +148,7 @@ class Workers:
             engine.hints.send(Hints(members=True))
             for member in engine.directory.ended:
                 if member.id == request.worker:
-                    await engine.take_back(member)
+                    await engine.takeover.take_back(member)
         return Empty()
 
     async def _open(self, worker: str, namespace: str) -> Session | None:
@@ -145,6 +160,8 @@ class Workers:
             return None
         held = await engine.store.runs.held_by(worker)
         workflows = [definition.name for definition in known.info.workflows]
+        if known.info.activities:  # a run of any workflow may be blocked on one of them
+            workflows += engine.catalog.names(namespace, WORKFLOW)
         blocked = await engine.store.runs.blocked(known.namespace, workflows)
         if worker in engine.dispatcher.sessions:
             return engine.dispatcher.sessions[worker]
@@ -153,5 +170,5 @@ class Workers:
             session.take(row.run, row.step)
             engine.committer.submit(Job(row.run, Redeliver(worker, row.step)))
         for key in blocked:
-            engine.committer.submit(Job(key, Unblock()))
+            engine.committer.submit(Job(key, Unblock(version_of(known.info))))
         return session

@@ -8,7 +8,6 @@ from retoma.v1.history_pb2 import (
     KIND_ATTEMPT_FAILED,
     KIND_INLINE,
     KIND_RESULT,
-    KIND_WAKE,
     Event,
     Failure,
     Payload,
@@ -113,6 +112,7 @@ def fail_attempt(
     pause: float | None = None,
 ) -> None:
     streams.reset(decision, item)
+    item.ClearField("blocked")
     policy = retry.policy_of(item.options)
     ended = Event(step=item.step, failure=failure, attempt=item.attempt, started_at=item.since)
     if item.stopping and decision.state.cancel_stage == stored.CANCEL_STAGE_HELD:
@@ -122,13 +122,13 @@ def fail_attempt(
         decision.note(ended)
         cancel.attempt_ended(decision, item)
         return
-    if fatal or item.stopping or not retry.may_retry(policy, item.attempt):
+    if fatal or item.stopping or not retry.may_retry(policy, item.attempt - item.excused):
         ended.kind = KIND_RESULT
         decision.run.drop(item.step)
         decision.enqueue(ended)
         return
     if pause is None:
-        pause = retry.pause_after(policy, item.attempt, decision.world.random())
+        pause = retry.pause_after(policy, item.attempt - item.excused, decision.world.random())
     ended.kind, ended.name, ended.seconds = KIND_ATTEMPT_FAILED, item.name, pause
     # An activity that is retried for days must not grow its history without end.
     if item.attempt <= 20 or item.attempt & (item.attempt - 1) == 0:
@@ -178,6 +178,8 @@ def due(decision: Decision, item: stored.Item) -> None:
             steps.stop_attempt(decision, item)
         _expire(decision, item)
     elif not item.worker:
+        if item.HasField("blocked") and not item.lane and not blocking.step_due(decision, item):
+            return
         # Still due at its deadline, in case this decision runs that late.
         item.due = item.deadline
         decision.run.put(item)
@@ -215,22 +217,33 @@ class ReportOutcome(Command[bool]):
             if _refuses(decision, item, outcome.progress, "progress"):
                 return True
             item.progress.CopyFrom(outcome.progress)
+        if decision.state.HasField("blocked"):
+            blocking.Stall().apply(decision)
         match outcome.WhichOneof("end"):
             case "result":
                 succeed(decision, item, outcome.result)
             case "failure":
+                item.ClearField("suspicion")
                 asked = outcome.HasField("retry_after")
                 pause = retry.bounded(outcome.retry_after) if asked else None
                 fail_attempt(decision, item, outcome.failure, fatal=outcome.fatal, pause=pause)
             case "blocked":
-                worker = item.worker
-                hand_back(decision, item, started=False, pause=BLOCKED_PAUSE)
-                if not decision.state.unfit:
-                    decision.enqueue(Event(kind=KIND_WAKE))
-                    blocking.block(decision, worker, outcome.blocked)
+                _block(decision, item, outcome.blocked)
             case _:
                 hand_back(decision, item, started=outcome.interrupted)
         return True
+
+
+def _block(decision: Decision, item: stored.Item, why: Failure) -> None:
+    """The worker's code cannot read the activity's input, or cannot reach the inline step."""
+    worker = item.worker
+    item.ClearField("suspicion")
+    hand_back(decision, item, started=False, pause=BLOCKED_PAUSE)
+    if item.kind == stored.ITEM_KIND_INLINE:
+        if not decision.state.unfit:
+            blocking.block(decision, worker, why)
+    elif not item.stopping:
+        blocking.block_step(decision, item, worker, why)
 
 
 @dataclass(slots=True)

@@ -121,6 +121,8 @@ class Delivered(Command[None]):
     step: int
     claim: int
     refusal: Failure | None = None
+    # The message's place in the outbox.
+    number: int = 0
 
     def wants(self) -> Wanted:
         return Wanted(steps={self.step})
@@ -129,6 +131,8 @@ class Delivered(Command[None]):
         item = decision.run.item(self.step)
         if item is None or item.claim != self.claim:
             return
+        if self.refusal is not None:
+            decision.run.remember(_refused(self.number))
         if self.refusal is not None or item.kind == stored.ITEM_KIND_SEND:
             decision.run.drop(self.step)
             decision.enqueue(Event(kind=KIND_RESULT, step=self.step, failure=self.refusal))
@@ -136,6 +140,23 @@ class Delivered(Command[None]):
             item.claim = 0
             decision.run.put(item)
             decision.enqueue(Event(kind=KIND_CHILD_STARTED, step=self.step, run_id=item.run_id))
+
+
+@dataclass(slots=True)
+class WasRefused(Command[bool]):
+    """Asks whether the run's code has been told that this message of its outbox was refused."""
+
+    number: int
+
+    def wants(self) -> Wanted:
+        return Wanted(receipts={_refused(self.number)})
+
+    def apply(self, decision: Decision) -> bool:
+        return decision.run.has_seen(_refused(self.number))
+
+
+def _refused(number: int) -> str:
+    return f"x:{number}"
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ from typing import TypeVar
 from retoma._errors import RetomaError
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import KIND_TIMER_FIRED, Event
-from retoma_server.core import activities, attachments, cancel, events, hooks, placement
+from retoma_server.core import activities, attachments, blocking, cancel, events, hooks, placement
 from retoma_server.core.decision import Command, Decision
 
 T = TypeVar("T")
@@ -14,7 +14,7 @@ T = TypeVar("T")
 def decide(decision: Decision, command: Command[T]) -> T | RetomaError:
     """Apply a command. A refusal is returned, because what fired before it must still commit."""
     run = decision.run
-    while (item := run.pop_due(decision.now)) is not None:
+    while not command.overtakes and (item := run.pop_due(decision.now)) is not None:
         _WHEN_DUE[item.kind](decision, item)
     result: T | RetomaError
     try:
@@ -22,6 +22,8 @@ def decide(decision: Decision, command: Command[T]) -> T | RetomaError:
     except RetomaError as refusal:
         result = refusal
     placement.hand_out(decision)
+    if decision.state.HasField("blocked"):
+        blocking.review(decision)
     return result
 
 

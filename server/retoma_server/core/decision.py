@@ -4,7 +4,7 @@ from collections.abc import Container
 from typing import Generic, Protocol, TypeVar
 
 from retoma.v1.history_pb2 import Event, Record
-from retoma.v1.storage_pb2 import Message
+from retoma.v1.storage_pb2 import Message, Suspicion
 from retoma.v1.worker_service_pb2 import Activation, Stop, Task
 from retoma_server.core.limits import Limits
 from retoma_server.core.run import Run, Wanted
@@ -30,10 +30,14 @@ class World(Protocol):
         prefer: str = "",
         avoid: Container[str] = (),
         queued: bool = False,
+        suspicion: Suspicion | None = None,
     ) -> str | None:
         """A worker with room for an item, whose room is then taken. `queued` items go first."""
 
     def serves(self, worker: str, lane: str) -> bool: ...
+
+    def has_untried(self, lane: str, unfit: Container[str]) -> bool:
+        """Whether a live worker that is not in `unfit` serves the lane."""
 
     def random(self) -> float: ...
 
@@ -92,6 +96,8 @@ class Command(Generic[T_co]):
 
     # The decision's time is at least this.
     not_before = 0.0
+    # It is applied without first letting what is overdue happen.
+    overtakes = False
 
     def apply(self, decision: Decision) -> T_co:
         """Change the run, or raise a `RetomaError` without having changed it."""

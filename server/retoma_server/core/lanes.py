@@ -15,6 +15,8 @@ ACTIVITY = "a"
 # Attempts that wait for their limits, and waits for events.
 GATE = "g"
 EVENT = "e"
+# Work that must be tried apart, because workers have died with it in hand.
+SUSPECT = "p"
 
 
 def lane(kind: str, namespace: str, queue: str, name: str, build: str = "") -> str:
@@ -24,6 +26,16 @@ def lane(kind: str, namespace: str, queue: str, name: str, build: str = "") -> s
 def of_code(kind: str, state: RunState) -> str:
     """The lane of work that needs the run's workflow code."""
     return lane(kind, state.namespace, state.queue, state.workflow, state.build)
+
+
+def of_suspects(home: str) -> str:
+    """The lane of the suspects that would otherwise wait in `home`."""
+    return f"{SUSPECT}{SEPARATOR}{home}"
+
+
+def home_of(lane: str) -> str:
+    """The lane that a worker must serve to take work from this one."""
+    return lane.removeprefix(of_suspects(""))
 
 
 def asking(namespace: str) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from retoma.v1.history_pb2 import STATUS_COMPLETED, Options
-from retoma.v1.storage_pb2 import ITEM_KIND_INLINE, ITEM_KIND_TURN, Item
+from retoma.v1.storage_pb2 import ITEM_KIND_INLINE, ITEM_KIND_TURN, Item, RunState
 from retoma.v1.worker_service_pb2 import Activation, Task
 from retoma_server.core import lanes
 from retoma_server.core.decision import Command, Decision
@@ -14,6 +14,8 @@ DEFAULT_TIMEOUT = 600.0
 TIMEOUT_GRACE = 1.0
 # A blocked run is offered to a worker that has not failed it this often, and to any after the last.
 UNBLOCK_PAUSES = (0.05, 1.0, 5.0, 15.0, 60.0)
+# A suspect that waits is offered anew this often, since a 0.1.0 server does not look in its lane.
+_SUSPECT_PAUSE = 60.0
 
 
 def hand_out(decision: Decision) -> None:
@@ -23,19 +25,20 @@ def hand_out(decision: Decision) -> None:
         item = run.items.get(step)
         if item is None or item.worker:
             continue
+        if item.HasField("blocked") and not item.gate:
+            run.input_of(step)  # from its lane, it would go to any worker
         if item.gate:
             item.claim = decision.new_claim()  # its permits are tied to this
         elif _start_attempt(decision, item):
             continue
-        item.lane, item.due = item.gate or item.home, item.deadline
         item.since = decision.now + position * 1e-6  # lanes are served in this order
-        run.put(item)
+        _queue(decision, item, item.gate or item.home, apart=not item.gate and _is_apart(item))
     if (
         (state.accepted > state.consumed or not state.turns)
         and TURN not in run.items
         and state.status < STATUS_COMPLETED
     ):
-        _offer_turn(decision, Item(kind=ITEM_KIND_TURN))
+        offer_turn(decision, Item(kind=ITEM_KIND_TURN))
 
 
 def activation(decision: Decision) -> Activation:
@@ -47,6 +50,10 @@ def activation(decision: Decision) -> Activation:
         mail.inputs.extend(run.inbox_page())
     if run.start is not None:
         mail.start.CopyFrom(run.start)
+    else:
+        mail.run_id = state.id
+    if state.HasField("suspicion"):
+        mail.alone = state.suspicion.group == 1
     if decision.taken:
         mail.taken.update(decision.taken)
     return mail
@@ -84,21 +91,35 @@ def release_turn(decision: Decision, *, keep_holder: bool = False) -> None:
 def turn_due(decision: Decision, item: Item) -> None:
     """A delayed start is over, or it is time to try a blocked run again."""
     item.attempt += 1
-    if not decision.state.unfit or item.attempt >= len(UNBLOCK_PAUSES):
-        _offer_turn(decision, item)
-    elif not _give_turn(decision, item, avoid=list(decision.state.unfit)):
+    state = decision.state
+    if not state.unfit or _is_apart(state) or item.attempt >= len(UNBLOCK_PAUSES):
+        offer_turn(decision, item)
+    elif not give_turn(decision, item, avoid=list(state.unfit)):
         item.due = decision.now + UNBLOCK_PAUSES[item.attempt]
         decision.run.put(item)
 
 
-def _offer_turn(decision: Decision, item: Item) -> None:
-    if not _give_turn(decision, item):
-        item.lane = lanes.of_code(lanes.TURN, decision.state)
-        item.since, item.due = decision.now, 0
-        decision.run.put(item)
+def offer_turn(decision: Decision, item: Item) -> None:
+    """Give the turn to a worker, or leave it in its lane."""
+    if not give_turn(decision, item):
+        item.since, state = decision.now, decision.state
+        _queue(decision, item, lanes.of_code(lanes.TURN, state), apart=_is_apart(state))
 
 
-def _give_turn(
+def _queue(decision: Decision, item: Item, lane: str, *, apart: bool) -> None:
+    item.lane, item.due = lane, item.deadline
+    if apart:
+        again = decision.now + _SUSPECT_PAUSE
+        item.lane, item.due = lanes.of_suspects(lane), min(again, item.deadline or again)
+    decision.run.put(item)
+
+
+def _is_apart(holder: RunState | Item) -> bool:
+    """Whether it is a suspect that may share its worker with only some others, or with none."""
+    return holder.HasField("suspicion") and holder.suspicion.group > 0
+
+
+def give_turn(
     decision: Decision, item: Item, *, avoid: list[str] | None = None, queued: bool = False
 ) -> bool:
     run, state = decision.run, decision.state
@@ -109,6 +130,7 @@ def _give_turn(
         prefer=state.holder,
         avoid=avoid or (),
         queued=queued or bool(avoid),
+        suspicion=state.suspicion if _is_apart(state) else None,
     )
     if worker is None:
         return False
@@ -125,12 +147,22 @@ def _give_turn(
     return True
 
 
-def _start_attempt(decision: Decision, item: Item, *, queued: bool = False) -> bool:
+def _start_attempt(
+    decision: Decision, item: Item, *, queued: bool = False, anywhere: bool = False
+) -> bool:
     run, step = decision.run, item.step
     if step not in run.inputs and item.kind != ITEM_KIND_INLINE:
         return False
-    holder = decision.state.holder
-    worker = decision.world.place(item.home, run.key, step, prefer=holder, queued=queued)
+    avoid = list(item.unfit) if item.HasField("blocked") and not anywhere else ()
+    worker = decision.world.place(
+        item.home,
+        run.key,
+        step,
+        prefer=decision.state.holder,
+        avoid=avoid,
+        queued=queued or bool(avoid),
+        suspicion=item.suspicion if _is_apart(item) else None,
+    )
     if worker is None:
         return False
     item.worker, item.lane, item.since = worker, "", decision.now
@@ -170,6 +202,8 @@ def _task(decision: Decision, item: Item) -> Task:
         task.arguments = run.input_of(item.step)
     if item.HasField("options"):
         task.options.CopyFrom(item.options)
+    if item.HasField("suspicion"):
+        task.suspect, task.alone = True, item.suspicion.group == 1
     if item.HasField("progress"):
         task.progress.CopyFrom(item.progress)
     return task
@@ -189,10 +223,12 @@ class Claim(Command[bool]):
         if item is None or not item.lane:
             return False
         if item.kind == ITEM_KIND_TURN:
-            return _give_turn(decision, item, queued=True)
+            return give_turn(decision, item, queued=True)
+        if lanes.home_of(item.lane) != item.home:
+            return False
         if item.kind != ITEM_KIND_INLINE:
             decision.run.input_of(self.step)
-        return item.lane == item.home and _start_attempt(decision, item, queued=True)
+        return _start_attempt(decision, item, queued=True, anywhere=True)
 
 
 @dataclass(slots=True)
@@ -212,8 +248,8 @@ class Admit(Command[bool]):
         if item.kind != ITEM_KIND_INLINE:
             decision.run.input_of(self.step)
         if not _start_attempt(decision, item, queued=True):
-            item.lane, item.since = item.home, decision.now
-            decision.run.put(item)
+            item.since = decision.now
+            _queue(decision, item, item.home, apart=_is_apart(item))
         return True
 
 
@@ -247,14 +283,3 @@ class Snapshot(Command[Activation]):
         if state.accepted > state.consumed and state.consumed + 1 not in decision.run.inbox:
             raise NotLoaded(Wanted())
         return activation(decision)
-
-
-class Unblock(Command[None]):
-    """New code has arrived, which may fit a blocked run."""
-
-    __slots__ = ()
-
-    def apply(self, decision: Decision) -> None:
-        item = decision.run.item(TURN)
-        if item is not None and not item.worker and decision.state.unfit:
-            _give_turn(decision, item, avoid=list(decision.state.unfit))

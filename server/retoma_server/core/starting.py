@@ -84,7 +84,7 @@ def continue_as_new(decision: Decision, arguments: bytes, unread: Iterable[Event
     run.change().generations.append(state.records)
     state.generation += 1
     state.first_record = state.records
-    state.turns = state.history_bytes = 0
+    state.turns = state.history_bytes = state.semantics = 0
     state.build = ""
     start = Start(
         id=state.id,

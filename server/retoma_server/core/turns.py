@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from retoma._errors import LimitExceeded, RetomaError
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import storage_pb2 as stored
-from retoma.v1.history_pb2 import Event, Record
+from retoma.v1.history_pb2 import Event, Failure, Record
 from retoma.v1.worker_service_pb2 import Turn
 from retoma_server.core import (
     activities,
@@ -71,7 +71,11 @@ class ReportTurn(Command[bool]):
         holds = turn.claim == state.claim and self.worker == state.holder
         if holds and self.report == state.report and turn.record.turn == state.turns:
             return True  # a repeat, after a lost receipt
-        if holds and not turn.HasField("blocked") and self._may_commit(decision):
+        blocked = turn.blocked if turn.HasField("blocked") else self._unknown_command()
+        if holds and state.HasField("suspicion"):
+            decision.run.change()
+            state.ClearField("suspicion")  # the worker has survived the turn
+        if holds and blocked is None and self._may_commit(decision):
             if (error := self._over_limit(decision)) is None:
                 self._commit(decision)
                 return True
@@ -81,12 +85,28 @@ class ReportTurn(Command[bool]):
             if event.claim and (item := activities.running(decision, event.step, event.claim)):
                 activities.succeed(decision, item, event.payload)
         if holds and not decision.run.closed:
-            if turn.HasField("blocked"):
-                blocking.block(decision, self.worker, turn.blocked)
+            if blocked is not None:
+                blocking.block(decision, self.worker, blocked)
             else:
                 placement.release_turn(decision, keep_holder=True)
                 decision.taken = self.taken
         return False
+
+    def as_blocked(self, why: Failure) -> "ReportTurn":
+        """Make a report that keeps this turn's riding results, and blocks the run in its place."""
+        turn = Turn(claim=self.turn.claim, blocked=why)
+        turn.record.events.extend(event for event in self.listed if event.claim)
+        return ReportTurn(self.worker, self.report, turn, self.large)
+
+    def _unknown_command(self) -> Failure | None:
+        for event in self.listed:
+            if history.KIND_SEND_CANCEL < event.kind < history.KIND_COMPLETE:
+                return Failure(
+                    type="Blocked",
+                    message=f"Step {event.step} is a command of kind {event.kind}, which this "
+                    "server does not know. Upgrade the servers, and the run goes on.",
+                )
+        return None
 
     def _may_commit(self, decision: Decision) -> bool:
         state = decision.state
@@ -146,6 +166,7 @@ class ReportTurn(Command[bool]):
             run.drop(TURN)
             run.start = None
             state.build = turn.build
+            state.semantics = self.listed[0].semantics if self.listed else 0
             if turn.trace:
                 state.trace = turn.trace[:_TRACE_LENGTH]
         if state.status == history.STATUS_BLOCKED:

@@ -1,6 +1,9 @@
 """What workers have registered: names, queues and schemas."""
 
+from collections.abc import Iterable
+
 from retoma.v1.worker_service_pb2 import Definition, WorkerInfo
+from retoma_server.engine.directory import KnownWorker
 from retoma_server.store.base import MemberStore
 
 WORKFLOW = "workflow"
@@ -20,17 +23,27 @@ class Catalog:
         return sorted(key[2] for key in self._definitions if key[:2] == (namespace, kind))
 
     async def register(self, namespace: str, worker: WorkerInfo) -> None:
-        definitions = {(WORKFLOW, each.name): each for each in worker.workflows}
-        definitions |= {(ACTIVITY, each.name): each for each in worker.activities}
-        for name, schema in worker.signals.items():
-            definitions[SIGNAL, name] = Definition(name=name, signals={name: schema})
+        definitions = _definitions_of(worker).items()
         await self._store.define(
-            namespace,
-            {key: each.SerializeToString(deterministic=True) for key, each in definitions.items()},
+            namespace, {key: it.SerializeToString(deterministic=True) for key, it in definitions}
         )
 
-    async def refresh(self) -> None:
-        self._definitions = {
+    async def refresh(self, live: Iterable[KnownWorker] = ()) -> None:
+        """Read the definitions. Those of live workers win, or a rollback would leave new ones."""
+        definitions = {
             (namespace, kind, name): Definition.FromString(body)
             for namespace, kind, name, body in await self._store.definitions()
         }
+        for worker in sorted(live, key=lambda worker: worker.member.joined_at):
+            if not worker.info.retiring:
+                for (kind, name), definition in _definitions_of(worker.info).items():
+                    definitions[worker.namespace, kind, name] = definition
+        self._definitions = definitions
+
+
+def _definitions_of(worker: WorkerInfo) -> dict[tuple[str, str], Definition]:
+    definitions = {(WORKFLOW, each.name): each for each in worker.workflows}
+    definitions |= {(ACTIVITY, each.name): each for each in worker.activities}
+    for name, schema in worker.signals.items():
+        definitions[SIGNAL, name] = Definition(name=name, signals={name: schema})
+    return definitions

@@ -8,22 +8,24 @@ from time import monotonic
 from typing import Any
 
 from retoma._clock import Clock
-from retoma._errors import RetomaError, RunNotFound, Unavailable
+from retoma._errors import RunNotFound, Unavailable
 from retoma._yielding import after_the_work
 from retoma.v1.storage_pb2 import RunState
+from retoma_server.core.blocking import Stall
 from retoma_server.core.decide import Tick, decide
 from retoma_server.core.decision import Decision, World
-from retoma_server.core.placement import ticket_turn
+from retoma_server.core.leases import TakeBack
+from retoma_server.core.placement import Admit, Claim, ticket_turn
 from retoma_server.core.run import NotLoaded, Run
 from retoma_server.core.starting import Create
 from retoma_server.core.turns import ReportTurn
 from retoma_server.engine.cache import RunCache
 from retoma_server.engine.effects import Effects
-from retoma_server.engine.jobs import Job, fail
+from retoma_server.engine.jobs import Job, Unstorable, fail
 from retoma_server.engine.loader import Loader
 from retoma_server.engine.tasks import Tasks, log
 from retoma_server.store.base import RunStore
-from retoma_server.store.errors import Aborted, Cause, Rejected
+from retoma_server.store.errors import Rejected, may_spare_others
 
 # In large batches runs would move as one block, and workers, this server and Postgres would take
 # turns instead of working at once. So batches grow only with a long backlog.
@@ -41,7 +43,7 @@ _AHEAD_BYTES = 32 * 1024
 class _Entry:
     run: Run
     decided: list[tuple[Job, Decision, object]] = field(default_factory=list)
-    # It is being committed, so its run's next jobs must wait.
+    # It is being committed or must stay as it is, so its run's next jobs must wait.
     sealed: bool = False
 
 
@@ -103,7 +105,8 @@ class Committer:
         most = min(_BATCH_JOBS, max(_SMALL_BATCH, len(ready) // _BACKLOG_SHARE))
         while ready and count < most and self._bytes < _BATCH_BYTES:
             job = ready.popleft()
-            if (entry := batch.get(job.key)) is not None and entry.sealed:
+            if (entry := batch.get(job.key)) is not None and (entry.sealed or job.rejections):
+                entry.sealed = True
                 behind.append(job)
                 count += 1
                 continue
@@ -116,6 +119,8 @@ class Committer:
                 self._effects.undone(decision)
                 self._start_over(batch.pop(job.key), job, error)
             else:
+                if job.rejections:
+                    entry.sealed, job.patient = True, False
                 alone = job.patient and len(entry.decided) == 1 and job.size < _AHEAD_BYTES
                 if not (alone and self._went_ahead(job, decision)):
                     self._jobs += 1
@@ -180,7 +185,7 @@ class Committer:
             jobs.append(job)
         else:
             log.error("a decision failed", run=entry.run.state.id, exc_info=error)
-            job.finish(RetomaError("the server failed on this request: see its log"))
+            self._give_up(job, f"the server failed on this request ({type(error).__name__})")
         if entry.run.version:
             self._reload(job.key, jobs)
         else:
@@ -225,7 +230,7 @@ class Committer:
         try:
             committed = await self._store.commit([entry.run for entry in entries], version)
         except Unavailable as error:
-            if len(entries) > 1 and isinstance(error, Aborted) and error.cause != Cause.RESOURCES:
+            if len(entries) > 1 and may_spare_others(error):
                 await self._split(entries, error)
                 return
             for entry in entries:
@@ -254,15 +259,22 @@ class Committer:
             await self._commit(entries[len(entries) // 2 :])
             return
         run, jobs = entries[0].run, self._undo(entries[0])
-        jobs[0].rejections += 1
-        if jobs[0].rejections >= _MOST_REJECTIONS:
+        for job in jobs:
+            job.rejections += 1
+        if len(jobs) == 1 and jobs[0].rejections >= _MOST_REJECTIONS:
             reason = str(error) if isinstance(error, Rejected) else type(error).__name__
             log.error("a run could not be committed", run=run.state.id, reason=reason)
-            fail(jobs, RetomaError(f"the server could not store this: {reason}"))
+            self._give_up(jobs[0], f"the server could not store this: {reason}")
         elif run.version:
             self._reload(run.key, jobs)
         else:
             self._resume(jobs)
+
+    def _give_up(self, job: Job, reason: str) -> None:
+        """Tell whoever waits for the job. If it is the run's own work, block the run."""
+        job.finish(Unstorable(reason))
+        if isinstance(job.command, Tick | Claim | Admit | TakeBack):
+            self.submit(Job(job.key, Stall(f"What this run waits for cannot happen: {reason}")))
 
     def _retry(self, entry: _Entry, taken: dict[str, str] | None) -> None:
         jobs = self._undo(entry)
@@ -279,7 +291,10 @@ class Committer:
     def _act(self, entry: _Entry, version: int) -> None:
         run = entry.run
         if (changes := run.changes) is not None:
-            self._effects.changed(run, changes)
+            try:
+                self._effects.changed(run, changes)
+            except Exception:  # scans find what is left undone, and the batch's callers still wait
+                log.exception("a commit's effects failed", run=run.state.id)
             run.committed(version)
         if run.closed or run.key in self._loader.waiting:
             self._cache.drop(run.key)

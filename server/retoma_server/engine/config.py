@@ -24,4 +24,5 @@ class Config:
     @property
     def pulse(self) -> float:
         """How often a server renews its lease and looks for what others have left."""
-        return self.lease / 6
+        # Timers and recovery rest on this too, so a long lease must not slow it.
+        return min(self.lease / 6, 1.0)

@@ -11,6 +11,7 @@ from operator import attrgetter
 from time import monotonic
 
 from retoma._clock import Clock
+from retoma.v1.storage_pb2 import Suspicion
 from retoma_server.core import lanes
 from retoma_server.core.placement import Claim
 from retoma_server.core.run import TURN
@@ -88,7 +89,10 @@ class Dispatcher:
         prefer: str = "",
         avoid: Container[str] = (),
         queued: bool = False,
+        suspicion: Suspicion | None = None,
     ) -> str | None:
+        if suspicion is not None:
+            return self._place_suspect(lane, run, step, suspicion) if queued else None
         turn = step == TURN
         may_pass = queued or lane not in self._backlog
         session = self.sessions.get(prefer)
@@ -116,6 +120,12 @@ class Dispatcher:
             return self._untried_elsewhere(lane, avoid) if avoid else None
         best.take(run, step)
         return best.id
+
+    def _place_suspect(self, lane: str, run: bytes, step: int, suspicion: Suspicion) -> str | None:
+        """Choose the least busy worker that may try it, or the one being cleared for it."""
+        able = [session for session in self.serving(lane) if session.may_try(step, suspicion.group)]
+        best = min(able, key=lambda it: (not it.reserved, len(it.tasks)), default=None)
+        return best.id if best is not None and best.take_suspect(run, step, suspicion) else None
 
     def _untried_elsewhere(self, lane: str, avoid: Container[str]) -> str | None:
         """For a blocked run: the code that fits it may be polling another server."""

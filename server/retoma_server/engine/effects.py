@@ -30,13 +30,16 @@ class Effects:
             if lane.startswith(lanes.GATE):
                 engine.gates.look_soon()
                 engine.hints.send(Hints(lanes=[lanes.GATE]))
+            elif lane.startswith(lanes.SUSPECT):
+                engine.probation.look_soon()
+                engine.hints.send(Hints(lanes=[lanes.SUSPECT]))
             elif lane.startswith((lanes.TURN, lanes.INLINE, lanes.ACTIVITY)):
                 engine.dispatcher.queued_in([lane])
                 engine.hints.send(Hints(lanes=[lane]))
         if changes.chunks:
             engine.followers.changed(run, changes)
         if changes.messages:
-            engine.courier.carry(run.key, changes.messages)
+            engine.courier.carry(run.key, changes.messages, fresh=True)
         if not run.version:
             engine.metrics.runs_started.inc()
         if run.settled:

@@ -17,7 +17,6 @@ from retoma_server import keys
 from retoma_server.core import lanes
 from retoma_server.core.attachments import Attach, Detach
 from retoma_server.core.decision import Command
-from retoma_server.core.leases import TakeBack
 from retoma_server.core.placement import Redeliver
 from retoma_server.core.run import Changes, Run
 from retoma_server.engine.cache import RunCache
@@ -25,6 +24,7 @@ from retoma_server.engine.catalog import Catalog
 from retoma_server.engine.committer import Committer
 from retoma_server.engine.config import Config
 from retoma_server.engine.courier import Courier
+from retoma_server.engine.database_errors import DatabaseErrors
 from retoma_server.engine.directory import Directory
 from retoma_server.engine.dispatch import Dispatcher
 from retoma_server.engine.effects import Effects
@@ -35,11 +35,13 @@ from retoma_server.engine.hints import HintSender
 from retoma_server.engine.jobs import Job
 from retoma_server.engine.metrics import Metrics
 from retoma_server.engine.outcomes import Outcomes
+from retoma_server.engine.probation import Probation
 from retoma_server.engine.schedules import Scheduler
 from retoma_server.engine.survey import survey
+from retoma_server.engine.takeover import Takeover
 from retoma_server.engine.tasks import Tasks, log
 from retoma_server.engine.timers import Timers
-from retoma_server.store.base import Found, Member, Store
+from retoma_server.store.base import Found, Store
 
 T = TypeVar("T")
 
@@ -49,8 +51,6 @@ _DEAF_POLL = 0.1
 _DRAIN_LIMIT = 10.0
 _STOPPING = "the server is shutting down: call another, or try again shortly"
 _CUT_OFF = "the server has lost its database: call another, or try again shortly"
-# An ended member is swept for this many leases: a server that has not heard may still give it work.
-_SWEPT_LEASES = 5
 _SURVEY_PULSES = 10
 
 
@@ -89,6 +89,17 @@ class Engine:
         )
         self.followers = Followers(store.streams, self.hints)
         self.schedules = Scheduler(store, self.clock, self.committer, self.catalog, self.hints)
+        self.probation = Probation(store, self.committer, self.dispatcher)
+        self.takeover = Takeover(
+            store,
+            self.clock,
+            config.lease,
+            self.directory,
+            self.dispatcher,
+            self.committer,
+            self.metrics,
+        )
+        self.database_errors = DatabaseErrors(self.metrics)
         self.timed: list[Timed] = [self.timers, self.gates, self.schedules]
         # Called after each commit that changes a run, and for each hint from another server.
         self.on_change: list[Callable[[Run, Changes], None]] = []
@@ -106,6 +117,7 @@ class Engine:
         self.limits, self.lease = config.limits, config.lease
         self.lost_server_grace = config.lost_server_grace
         self.place, self.random = self.dispatcher.place, random.random
+        self.has_untried = self.directory.has_untried
 
     async def start(self) -> None:
         tasks, pulse = self.tasks, self.config.pulse
@@ -117,8 +129,9 @@ class Engine:
         self.followers.start(tasks)
         self.hints.start(tasks)
         self.gates.start(tasks)
+        self.probation.start(tasks)
         self._refresh_soon = tasks.when(self.refresh)
-        self._sweep_soon = tasks.when(self._sweep)
+        self._sweep_soon = tasks.when(self.takeover.sweep)
         await self.catalog.refresh()
         await self._pulse()
         self.hints.send(Hints(members=True))
@@ -219,14 +232,21 @@ class Engine:
 
     async def refresh(self) -> None:
         """Learn who is there, and what they have registered."""
+        directory = self.directory
         async with self._refreshing:
-            revived, joined = await self.directory.pulse()
-            if joined:
-                await self.catalog.refresh()
-        for key, attach in self.attached.values() if revived else ():
-            self.committer.submit(Job(key, attach))
-        if self.directory.ended:
-            self._sweep_soon()
+            await directory.pulse()
+            if directory.revived:
+                directory.revived = False
+                for key, attach in self.attached.values():
+                    self.committer.submit(Job(key, attach, self._attached_again))
+            if directory.ended:
+                self._sweep_soon()
+            if directory.workers_changed:
+                await self.catalog.refresh(directory.workers.values())
+                directory.workers_changed = False
+
+    def _attached_again(self, result: object) -> None:
+        self.directory.revived |= isinstance(result, Unavailable)
 
     # Skipping time
 
@@ -298,6 +318,7 @@ class Engine:
             await asyncio.sleep(_DEAF_POLL)
 
     async def _survey(self) -> None:
+        self.probation.look_soon()  # in case a hint was lost
         await survey(self.store, self.directory, self.metrics, self.clock.now())
 
     def _add_gauges(self) -> None:
@@ -312,21 +333,6 @@ class Engine:
         self.outcomes.check()
         self.followers.check()
 
-    async def _sweep(self) -> None:
-        swept = [member for member in self.directory.ended if await self.take_back(member)]
-        long_ago = self.clock.now() - _SWEPT_LEASES * self.lease
-        if old := [member.id for member in swept if member.expires_at < long_ago]:
-            await self.store.members.forget(old)
-
-    async def take_back(self, member: Member) -> bool:
-        """Hand on an ended member's work. True if it had none left."""
-        self.dispatcher.close(member.id)
-        held = await self.store.runs.held_by(member.id)
-        self.metrics.leases_lost.inc(0 if member.graceful else len(held))
-        jobs = [self.apply(row.run, TakeBack(member.id, row.step, member.graceful)) for row in held]
-        await asyncio.gather(*jobs, return_exceptions=True)
-        return not held
-
     def _hear(self, body: bytes) -> None:
         hints = Hints.FromString(body)
         if hints.server == self.id:
@@ -336,6 +342,8 @@ class Engine:
         self.dispatcher.queued_in(hints.lanes, certain=False)
         if lanes.GATE in hints.lanes and self.dispatcher.sessions:
             self.gates.look_soon()
+        if lanes.SUSPECT in hints.lanes:
+            self.probation.look_soon()
         if hints.settled:
             self.outcomes.check(set(hints.settled))
         self.followers.hear(hints)

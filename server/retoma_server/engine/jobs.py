@@ -10,6 +10,9 @@ from retoma.v1.worker_service_pb2 import Delivery
 from retoma_server.core.decision import Command
 from retoma_server.core.run import Wanted
 
+# Work that ended as `Unstorable` is tried again after this long.
+UNSTORABLE_PAUSE = 3.0
+
 
 @dataclass(slots=True)
 class Job:
@@ -25,11 +28,17 @@ class Job:
     # Nobody needs to hear of its commit before the run's next turn, so that may go ahead.
     patient: bool = False
     wanted: Wanted | None = None
+    # How often a commit with it was refused. After the first time it shares none with its run's
+    # other jobs, so that only the one at fault fails.
     rejections: int = 0
 
     def finish(self, result: object) -> None:
         if self.done is not None:
             self.done(result)
+
+
+class Unstorable(RetomaError):
+    """A job failed in a way that trying it again at once would not mend. It changed nothing."""
 
 
 def fail(jobs: Iterable[Job], error: RetomaError) -> None:

@@ -4,16 +4,18 @@ from collections.abc import Callable, Container
 from itertools import islice
 
 from retoma._clock import Clock
-from retoma._errors import RetomaError, RunNotFound
+from retoma._errors import RunNotFound, Unavailable
 from retoma_server.core.run import Run, Wanted
 from retoma_server.engine.effects import Effects
-from retoma_server.engine.jobs import Job, fail
+from retoma_server.engine.jobs import Job, Unstorable, fail
 from retoma_server.engine.tasks import Tasks, log
 from retoma_server.store.base import RunStore
+from retoma_server.store.errors import may_spare_others
 
 _LOAD_RUNS = 250
 # A loaded run has all of its items that are due within this many seconds.
 _LOAD_AHEAD = 5.0
+_UNREADABLE = "the server could not read this run: see its log"
 
 
 class Loader:
@@ -66,9 +68,8 @@ class Loader:
         due_before = self._clock.now() + _LOAD_AHEAD
         try:
             loaded = await self._store.load(wanted, due_before)
-        except RetomaError as error:
-            for key in wanted:
-                fail(self.waiting.pop(key), error)
+        except Exception as error:
+            await self._failed(wanted, error)
             return
         for key, rows in wanted.items():
             jobs = self.waiting.pop(key)
@@ -82,6 +83,19 @@ class Loader:
             except Exception:
                 log.exception("a stored run could not be read", execution=key.hex())
                 self.loaded.pop(key, None)
-                fail(jobs, RetomaError("the server could not read this run: see its log"))
+                fail(jobs, Unstorable(_UNREADABLE))
             else:
                 self._resume(jobs)
+
+    async def _failed(self, wanted: dict[bytes, Wanted], error: Exception) -> None:
+        """One run that cannot be read must not fail the runs beside it."""
+        if len(wanted) > 1 and may_spare_others(error):
+            rows = list(wanted.items())
+            await self._load(dict(rows[: len(rows) // 2]))
+            await self._load(dict(rows[len(rows) // 2 :]))
+            return
+        if not isinstance(error, Unavailable):
+            log.error("a run could not be loaded", execution=min(wanted).hex(), exc_info=error)
+            error = Unstorable(_UNREADABLE)
+        for key in wanted:
+            fail(self.waiting.pop(key), error)

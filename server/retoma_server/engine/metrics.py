@@ -53,6 +53,12 @@ class Metrics:
             "Attempts, turns and callers taken back because a lease ran out",
             registry=registry,
         )
+        self.culprits = Counter(
+            "retoma_culprits", "Deaths of workers traced to one turn or step", registry=registry
+        )
+        self.database_errors = Counter(
+            "retoma_database_errors", "Failed statements, by cause", ["cause"], registry=registry
+        )
 
     def read(self, name: str, meaning: str, value: Callable[[], float]) -> None:
         """Add a gauge that is read at each scrape."""

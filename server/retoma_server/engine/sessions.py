@@ -3,10 +3,13 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from math import inf
 from time import monotonic
 
+from retoma.v1.storage_pb2 import Suspicion
 from retoma.v1.worker_service_pb2 import Activation, Delivery, Question, Stop, Task
 from retoma_server.core.run import TURN
+from retoma_server.core.suspects import QUIET_SECONDS
 from retoma_server.engine.directory import KnownWorker
 
 Mail = Activation | Task | Stop | Question
@@ -15,6 +18,10 @@ _MOST_TURNS = 2000
 _DELIVERY_BYTES = 16 * 1024 * 1024
 # Between two polls, a worker still counts as there for this long.
 _BETWEEN_POLLS = 2.0
+# A worker is kept free of other work for at most this long while it tries a suspect alone, and for
+# this long after each sign that another suspect waits for it.
+_LONGEST_RESERVATION = 30.0
+_SHORTEST_RESERVATION = 0.5
 
 
 def put_in(delivery: Delivery, mail: Mail) -> None:
@@ -38,6 +45,10 @@ class Session:
         # What it was given and has not reported, with when it was given.
         self.turns: dict[tuple[bytes, int], float] = {}
         self.tasks: dict[tuple[bytes, int], float] = {}
+        # The suspects among those: each one's group size, and until when it counts as a suspect.
+        self._suspects: dict[tuple[bytes, int], tuple[int, float]] = {}
+        # In this span it is given no work but a suspect to try alone.
+        self._reserved_since = self._reserved_until = 0.0
         # Adds mail to the receipts on its open report stream.
         self.with_receipts: Callable[[Mail], None] | None = None
         self._mailbox: deque[Mail] = deque()
@@ -54,7 +65,15 @@ class Session:
         """The worker has not polled here for a while: it has failed over, or is stuck."""
         return self._poll is None and monotonic() > self._seen_at + 2 * _BETWEEN_POLLS
 
+    @property
+    def reserved(self) -> bool:
+        if self._reserved_until and monotonic() >= self._reserved_until:
+            self._reserved_until = 0.0
+        return bool(self._reserved_until)
+
     def room(self, *, turns: bool) -> int:
+        if self._reserved_until and self.reserved:
+            return 0
         return _MOST_TURNS - len(self.turns) if turns else self.concurrency - len(self.tasks)
 
     def take(self, run: bytes, step: int) -> None:
@@ -62,6 +81,30 @@ class Session:
 
     def release(self, run: bytes, step: int) -> None:
         (self.turns if step == TURN else self.tasks).pop((run, step), None)
+        if self._suspects and self._suspects.pop((run, step), (0, 0))[0] == 1:
+            self._reserved_until = monotonic() + _SHORTEST_RESERVATION
+
+    def may_try(self, step: int, group: int) -> bool:
+        """Whether a suspect may join the suspects that this worker has."""
+        now = monotonic()
+        groups = [size for size, until in self._suspects.values() if until > now]
+        if len(groups) >= min([group, *groups]):
+            return False
+        return group == 1 or self.room(turns=step == TURN) > 0
+
+    def take_suspect(self, run: bytes, step: int, suspicion: Suspicion) -> bool:
+        """Take a suspect. For one that must be alone, this is False until the worker is clear."""
+        now, until = monotonic(), monotonic() + suspicion.seconds
+        if suspicion.group == 1:
+            if not self.reserved:
+                self._reserved_since = now
+            self._reserved_until = now + _SHORTEST_RESERVATION
+            if (self.turns or self.tasks) and now - self._reserved_since < QUIET_SECONDS:
+                return False
+            self._reserved_until, until = min(until, now + _LONGEST_RESERVATION), inf
+        self._suspects[run, step] = suspicion.group, until
+        self.take(run, step)
+        return True
 
     def post(self, mail: Mail) -> None:
         if self._poll is None and self.with_receipts and not self._mailbox and self.usable:

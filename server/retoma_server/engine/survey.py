@@ -12,6 +12,7 @@ _KINDS = {
     lanes.ACTIVITY: "activity",
     lanes.INLINE: "inline",
     lanes.GATE: "limited",
+    lanes.SUSPECT: "suspect",
 }
 
 

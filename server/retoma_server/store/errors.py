@@ -56,3 +56,10 @@ _CAUSES = {
 def cause_of(sqlstate: str) -> Cause:
     """Classify an error of Postgres's. One that is not listed is taken to pass."""
     return _CAUSES.get(sqlstate) or _CAUSES.get(sqlstate[:2], Cause.UNKNOWN)
+
+
+def may_spare_others(error: Exception) -> bool:
+    """Whether a statement about many runs may have failed for the sake of one of them."""
+    if isinstance(error, Aborted):
+        return error.cause != Cause.RESOURCES
+    return not isinstance(error, Unavailable)

@@ -21,7 +21,7 @@ from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.outcomes import is_fatal, outcome_of
 from retoma._worker.outlet import Outlet
 from retoma._worker.reporter import Reporter
-from retoma._worker.runs import Runs
+from retoma._worker.runs import TRYING_ALONE, Runs
 from retoma.v1.history_pb2 import KIND_RESULT, Event, Failure
 from retoma.v1.worker_service_pb2 import Held, Outcome, Report, Stop, Task
 
@@ -173,6 +173,8 @@ class Attempts:
             partial(self._heartbeat, attempt),
             partial(self._outlet_of, attempt),
         )
+        if task.alone:
+            _log.warning(TRYING_ALONE, run=task.run_id, activity=task.name)
         self.running += 1
         runner = attempt.runner = self._loop.create_task(
             self._run(attempt, end), name=task.name, context=self._context.copy()
@@ -204,10 +206,11 @@ class Attempts:
             event.kind, event.step, event.claim = KIND_RESULT, task.step, task.claim
             write(event.payload, result)
             finished = event, partial(self._release, attempt.key)
+            report = self._runs.report_alone if task.suspect else self._runs.finished
             if attempt.outlet is None:
-                self._runs.finished(task.run, finished)
+                report(task.run, finished)
             else:
-                attempt.outlet.finish(partial(self._runs.finished, task.run, finished))
+                attempt.outlet.finish(partial(report, task.run, finished))
 
     def _failed(self, attempt: Attempt, error: BaseException) -> None:
         task = attempt.task

@@ -71,7 +71,10 @@ class LeaseKeeper:
         try:
             delivery = self._transport.call_blocking("Renew", request, self._lease / 3)
         except RetomaError:
+            delivery = None
+        if delivery is None or delivery.resend_progress:
             self._unheard = {(h.run, h.claim): h for h in request.held if h.HasField("progress")}
+        if delivery is None:
             return False
         # Read here, where a busy event loop cannot make it stale: a late clock sets early timers.
         self._clock.observe(delivery.now, asked_at)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from retoma._client.connection import Backoff
-from retoma._errors import Unavailable
+from retoma._errors import InvalidArgument, PermissionDenied, RetomaError, Unauthenticated
 from retoma._transport import Duplex, Transport
 from retoma._yielding import after_the_work
 from retoma.v1.worker_service_pb2 import Delivery, Report, Reports
@@ -19,6 +19,11 @@ _SILENCE = 15.0
 
 # Told whether the report was accepted.
 Done = Callable[[bool], None]
+
+
+def may_pass(error: RetomaError) -> bool:
+    """Whether a worker should keep trying. It stops only where its own settings are at fault."""
+    return not isinstance(error, Unauthenticated | PermissionDenied | InvalidArgument)
 
 
 class Reporter:
@@ -59,7 +64,9 @@ class Reporter:
                         break
                 for task in done:
                     task.result()
-            except Unavailable:
+            except RetomaError as error:
+                if not may_pass(error):
+                    raise
                 backoff = Backoff() if self._heard_at > opened else backoff
             finally:
                 duplex.close()

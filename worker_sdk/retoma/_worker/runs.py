@@ -12,7 +12,7 @@ import structlog
 
 from retoma import _tracing
 from retoma._clock import Clock
-from retoma._errors import RetomaError
+from retoma._errors import RetomaError, RunNotFound
 from retoma._failures import clip, failure_of
 from retoma._replay.checks import check_repeatable
 from retoma._replay.instance import Instance
@@ -24,6 +24,8 @@ from retoma.v1.history_pb2 import Event, Failure
 from retoma.v1.worker_service_pb2 import Activation, Report
 
 _log = structlog.get_logger("retoma.worker")
+
+TRYING_ALONE = "workers have died with this work in hand, so it is being tried alone"
 
 _RIDING_BYTES = 16 * 1024 * 1024
 # So many turns are reported before the next are taken, so that the server works meanwhile.
@@ -43,6 +45,8 @@ def fault_failure(fault: BaseException) -> Failure:
 class _Slot:
     def __init__(self, key: bytes) -> None:
         self.key = key
+        # For the log. A 0.1.0 server does not send it.
+        self.run_id = ""
         self.instance: Instance | None = None
         self.claim = self.first_record = self.committed_steps = 0
         self.activation: Activation | None = None
@@ -98,6 +102,9 @@ class Runs:
         key = activation.run
         if (slot := self._slots.get(key)) is None:
             slot = self._slots[key] = _Slot(key)
+            slot.run_id = activation.run_id or activation.start.id
+        if activation.alone:
+            _log.warning(TRYING_ALONE, run=slot.run_id)
         if slot.activation is None or _age(activation) >= _age(slot.activation):
             slot.activation = activation
         self._stir(slot)
@@ -106,7 +113,7 @@ class Runs:
         """A result rides with the next turn if this worker holds the run's code."""
         slot = self._slots.get(key)
         if slot is None or slot.instance is None:
-            self._report_alone(key, result)
+            self.report_alone(key, result)
         else:
             slot.results.append(result)
             self._stir(slot)
@@ -192,7 +199,11 @@ class Runs:
         try:
             slot.instance = await self._replayer.rebuild(activation)
             slot.committed_steps = slot.instance.steps
-        except RetomaError:
+        except RunNotFound as error:  # if the run itself is gone, the server refuses this report
+            self._block(slot, WorkflowFault(f"The run cannot be replayed: {error}."))
+            return
+        except RetomaError as error:
+            _log.warning("a history could not be read", run=slot.run_id, reason=str(error))
             slot.activation = None  # the server sends it again if it still stands
         except (WorkflowFault, Exception) as fault:
             self._block(slot, fault)
@@ -224,7 +235,7 @@ class Runs:
             late = {event.step for event in unused}
             for result in riding:
                 if result[0].step in late:
-                    self._report_alone(slot.key, result)
+                    self.report_alone(slot.key, result)
             riding = [result for result in riding if result[0].step not in late]
         if turn.record.turn:
             slot.busy = True
@@ -253,8 +264,7 @@ class Runs:
 
     def _block(self, slot: _Slot, fault: BaseException) -> None:
         failure = fault_failure(fault)
-        run = slot.instance.start.id if slot.instance is not None else slot.key.hex()
-        _log.warning("a run is blocked", run=run, reason=failure.message)
+        _log.warning("a run is blocked", run=slot.run_id or slot.key.hex(), reason=failure.message)
         self._discard(slot)
         report = Report(run=slot.key)
         report.turn.claim = slot.claim
@@ -267,7 +277,7 @@ class Runs:
         slot.committed_steps = 0
         results, slot.results = slot.results, []
         for result in results:
-            self._report_alone(slot.key, result)
+            self.report_alone(slot.key, result)
         if instance is not None:
             instance.close()
 
@@ -276,7 +286,7 @@ class Runs:
         if self._slots.get(slot.key) is slot:
             del self._slots[slot.key]
 
-    def _report_alone(self, key: bytes, result: Result) -> None:
+    def report_alone(self, key: bytes, result: Result) -> None:
         event, done = result
         report = Report(run=key)
         report.outcome.step, report.outcome.claim = event.step, event.claim

@@ -12,7 +12,7 @@ import structlog
 
 from retoma._client.connection import Backoff, Connection
 from retoma._clock import Clock
-from retoma._errors import DeadlineExceeded, RetomaError, Unavailable
+from retoma._errors import RetomaError
 from retoma._worker.attempts import Attempts
 from retoma._worker.calls import Calls
 from retoma._worker.lease import LeaseKeeper
@@ -20,7 +20,7 @@ from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.questions import report_for
 from retoma._worker.registry import Registry
 from retoma._worker.replaying import Replayer
-from retoma._worker.reporter import Reporter
+from retoma._worker.reporter import Reporter, may_pass
 from retoma._worker.runs import Runs
 from retoma._yielding import after_the_work
 from retoma.v1.worker_service_pb2 import (
@@ -142,7 +142,9 @@ class Shift:
             asked_at = monotonic()
             try:
                 delivery = await self._transport.call("Poll", request, _POLL_TIMEOUT)
-            except (Unavailable, DeadlineExceeded) as error:
+            except RetomaError as error:
+                if not may_pass(error):
+                    raise
                 if backoff is None:
                     _log.warning("lost the server, and keeps trying", reason=str(error))
                 backoff = backoff or Backoff()

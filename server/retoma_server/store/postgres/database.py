@@ -68,6 +68,8 @@ class Database:
         self._room = asyncio.Semaphore(pool_size)
         self._listener: asyncpg.Connection | None = None
         self._closed = False
+        # Told of each failure: its cause, the statement's name, and the error's class and code.
+        self.on_error: Callable[[Cause, str, str], None] = lambda *_: None
 
     async def open(self, *, migrate: bool = True) -> int:
         """Connect and, with `migrate`, bring the schema up to date. Returns its version."""
@@ -105,7 +107,7 @@ class Database:
         try:
             rows = await connection.fetch(STATEMENTS[name], *args)
         except BaseException as error:
-            raise self._failed(connection, error) from None
+            raise self._failed(connection, name, error) from None
         finally:
             guard.cancel()
         self._give_back(connection)
@@ -121,7 +123,7 @@ class Database:
                     await connection.execute(_GIVE_UP_LOCKS)
                     yield connection
             except BaseException as error:
-                raise self._failed(connection, error) from None
+                raise self._failed(connection, "transaction", error) from None
             finally:
                 guard.cancel()
             self._give_back(connection)
@@ -184,12 +186,16 @@ class Database:
         else:
             self._idle.append(connection)
 
-    def _failed(self, connection: asyncpg.Connection, error: BaseException) -> BaseException:
+    def _failed(
+        self, connection: asyncpg.Connection, name: str, error: BaseException
+    ) -> BaseException:
         state = getattr(error, "sqlstate", "")
         if state and (cause := cause_of(state)) != Cause.OUTAGE and not connection.is_closed():
             self._give_back(connection)
             # Only the class and the code: Postgres's own message may quote a payload.
-            message = f"Postgres refused a statement ({type(error).__name__}, {state})"
+            kind = f"{type(error).__name__}, {state}"
+            self.on_error(cause, name, kind)
+            message = f"Postgres refused a statement ({kind})"
             return Rejected(message) if cause == Cause.DATA else Aborted(message, cause)
         connection.terminate()
         if not state and not isinstance(error, _LOST):
@@ -206,6 +212,9 @@ class Database:
             self._listener = None
 
     def _unreachable(self, error: BaseException) -> Unavailable:
+        state = getattr(error, "sqlstate", "") or ""
+        short = cause_of(state) == Cause.RESOURCES
+        self.on_error(Cause.RESOURCES if short else Cause.OUTAGE, "connect", type(error).__name__)
         cause = str(error).partition("\n")[0] or type(error).__name__
         return Unavailable(
             f"the database at {location(self._url)} cannot be used ({cause}): "
