@@ -13,6 +13,18 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: A server cannot reach Postgres.
+      - alert: RetomaDatabaseFull
+        expr: sum(increase(retoma_database_errors_total{cause="resources"}[5m])) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: Postgres is out of disk, memory or connections. Writes fail until it has more.
+      - alert: RetomaDatabaseErrors
+        expr: sum by (cause) (rate(retoma_database_errors_total{cause=~"contention|unknown|data"}[5m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Statements keep failing. The server's log says which, and with what code.
       - alert: RetomaNoWorkers
         expr: max(retoma_workers) == 0 and max(retoma_queued) > 0
         for: 2m
@@ -24,7 +36,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: Deployed code does not fit some open runs. See `retoma runs --status blocked`.
+          summary: Some open runs cannot go on. See `retoma runs --status blocked`.
       - alert: RetomaQueueStuck
         expr: max by (kind) (retoma_oldest_queued_seconds{kind!="limited"}) > 300
         for: 5m
@@ -61,6 +73,11 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Workers or servers keep dying with work in hand.
+      - alert: RetomaWorkersKilled
+        expr: sum(increase(retoma_culprits_total[15m])) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: An activity or a workflow kills the workers that run it. The server's log names it.
       - alert: RetomaOldTransaction
         expr: max(retoma_oldest_transaction_seconds) > 600
         for: 5m

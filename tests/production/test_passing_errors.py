@@ -8,9 +8,18 @@ from urllib.parse import urlsplit
 import pytest
 from structlog.testing import capture_logs
 
-from retoma import InvalidPayload, Signal, Unavailable, activity, sleep, workflow
+from retoma import (
+    InvalidPayload,
+    RunNotFound,
+    Signal,
+    Unavailable,
+    activity,
+    other_run,
+    sleep,
+    workflow,
+)
 from retoma_server.engine.config import Config
-from tests.production.common import Gate, connected, http_get, pair
+from tests.production.common import TALLY, Gate, add, connected, http_get, pair, tally
 from tests.support.waiting import until, until_status
 
 
@@ -229,3 +238,35 @@ async def test_a_long_lease_does_not_delay_a_timer(cluster):
     await cluster.worker(napping)
     # With a look for timers every sixth of a lease, this would take 100 s.
     await asyncio.wait_for(cluster.client.execute(napping), 30)
+
+
+async def test_a_signal_that_its_sender_was_told_had_failed_is_never_delivered(
+    cluster, database_url
+):
+    await cluster.start()
+
+    @workflow
+    async def sender() -> str:
+        try:
+            await other_run("later").signal(add, 1)
+        except RunNotFound:
+            return "refused"
+        return "sent"
+
+    worker = await cluster.worker(sender)
+    async with connected(database_url) as connection:
+        # As if the server died before it could delete the message.
+        await connection.execute(
+            "CREATE RULE keep AS ON DELETE TO retoma.outbox DO INSTEAD NOTHING"
+        )
+        assert await cluster.client.execute(sender) == "refused"
+        later = await cluster.client.start(tally, 1, id="later")
+        await cluster.stop(worker)
+        await cluster.stop(cluster.main)
+        await connection.execute("DROP RULE keep ON retoma.outbox")
+        await cluster.start()
+        await until(lambda: connection.fetchval("SELECT count(*) = 0 FROM retoma.outbox"))
+    await cluster.worker(*TALLY)
+    later = cluster.client.run(later.id)
+    await later.signal(add, 5)
+    assert await later.result() == [10]
