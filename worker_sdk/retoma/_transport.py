@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import ssl
 from collections import defaultdict
 from contextlib import suppress
@@ -38,6 +39,8 @@ _OPTIONS = [
 # A server tracks a worker's room by its polls and reports, so the two must go to the same one.
 _FOLLOWING = ("Poll", "Report")
 _RECALLED = -1
+# A host or a bracketed IPv6 address, perhaps after one of gRPC's schemes, and then the port.
+_ADDRESS = re.compile(r"(?:[a-z][a-z0-9-]*:)?(?:[^\s/:@;\[\]]+|\[[^\s/\[\]]+\]):([0-9]{1,5})")
 _LOOPBACK = ("127.", "localhost:", "[::1]")
 _BY_CODE: dict[grpc.StatusCode, type[errors.RetomaError]] = {
     grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineExceeded,
@@ -294,15 +297,17 @@ def _drop_late_endings(closed: Any) -> None:
 
 
 def _parse_addresses(text: str) -> list[str]:
-    addresses = [part.strip() for part in text.split(",") if part.strip()]
-    for index, address in enumerate(addresses or [text]):
-        if address and "/" not in address and (":" not in address or address.endswith("]")):
-            addresses[index] = address = f"{address}:7466"
-        port = address.rpartition(":")[2]
-        if "/" in address or not port.isdecimal() or not 0 < int(port) < 65536:
+    parts = [part.strip() for part in text.split(",")] if isinstance(text, str) else []
+    addresses = [
+        part if ":" in part and not part.endswith("]") else f"{part}:7466" for part in parts if part
+    ]
+    for address in addresses or [""]:
+        found = _ADDRESS.fullmatch(address)
+        if found is None or not address.isprintable() or not 0 < int(found[1]) < 65536:
+            shown = text if len(addresses) < 2 else address
             raise errors.InvalidArgument(
-                f"{address!r:.100} is not a server's address: write HOST:PORT, such as "
-                f"{DEFAULT_ADDRESS}, or several with commas between"
+                f"{shown!r:.100} is not a server's address: write HOST:PORT, such as "
+                f"{DEFAULT_ADDRESS}, or several in one string with commas between"
             )
     return addresses
 

@@ -15,6 +15,8 @@ class Caller:
     role: str = "admin"
     # The seconds that the caller gave this call.
     timeout: float | None = None
+    # The timeout came as a gRPC deadline, which is rounded up on its way.
+    rounded: bool = False
     # Makes a block that raises `Unauthenticated` if the caller's token is revoked meanwhile.
     while_valid: Callable[[], AbstractAsyncContextManager[None]] = field(
         default=nullcontext, repr=False, compare=False

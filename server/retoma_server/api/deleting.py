@@ -20,6 +20,7 @@ class Deleting:
         if request.execution:
             found = await engine.store.runs.find(caller.namespace, run_id)
             if found is None or found.key.hex() != request.execution:
+                await finish_deletions(engine)  # the first call may have been cut short
                 return Empty()
         else:
             found = await engine.find(caller.namespace, run_id)

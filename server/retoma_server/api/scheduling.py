@@ -1,8 +1,9 @@
 """Schedule, and the calls about a schedule that exists."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
-from retoma._errors import InvalidArgument
+from retoma._errors import InvalidArgument, InvalidPayload, ScheduleNotFound
 from retoma._names import check_name
 from retoma.v1 import run_service_pb2 as service
 from retoma.v1.run_service_pb2 import ScheduleDescription, ScheduleId, ScheduleRequest
@@ -28,6 +29,16 @@ class Scheduling:
         engine = self._engine
         engine.admit()
         wanted = self._checked(caller, request)
+        known = engine.catalog.get(caller.namespace, WORKFLOW, wanted.workflow)
+        try:
+            self._checks.arguments(wanted.args, wanted.workflow, known)
+        except InvalidPayload as misfit:
+            # The same call may have been accepted before a deploy changed the types.
+            with suppress(ScheduleNotFound):
+                stored = (await engine.schedules.read(caller.namespace, wanted.id)).described
+                if stored.schedule == wanted:
+                    return stored
+            raise misfit from None
         state = await engine.schedules.change(
             caller.namespace,
             wanted.id,
@@ -64,7 +75,12 @@ class Scheduling:
         engine.admit()
         request_id = self._checks.optional_name(request.request_id, "the request id")
         run_id = schedules.triggered_id(name, request_id.encode() or engine.new_key())
-        created = await engine.schedules.trigger(caller.namespace, name, run_id, caller.name)
+        try:
+            created = await engine.schedules.trigger(caller.namespace, name, run_id, caller.name)
+        except ScheduleNotFound:
+            if await engine.store.runs.find(caller.namespace, run_id) is None:
+                raise
+            created = False  # a repeat, after the schedule was deleted
         return service.StartResponse(id=run_id, created=created)
 
     async def delete_schedule(
@@ -90,8 +106,6 @@ class Scheduling:
         workflow = checks.name(request.workflow, "the workflow's name")
         if (size := sum(arg.ByteSize() for arg in request.args)) > _ARGUMENT_BYTES:
             raise too_large(f"the input of schedule {name!r}", size, _ARGUMENT_BYTES)
-        known = engine.catalog.get(caller.namespace, WORKFLOW, workflow)
-        checks.arguments(request.args, workflow, known)
         if schedules.LABEL in request.labels:
             raise InvalidArgument(
                 f"the label {schedules.LABEL!r} is set to the schedule's id: choose another name"

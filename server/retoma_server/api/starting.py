@@ -2,22 +2,65 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from hashlib import blake2b
+from typing import NamedTuple
 
-from retoma._errors import InvalidArgument, RunExists, RunNotFound, Unavailable
-from retoma.v1.history_pb2 import Payload, Record, Start
+from retoma._errors import InvalidArgument, InvalidPayload, RunExists, RunNotFound, Unavailable
+from retoma.v1.history_pb2 import CHECK_TYPE, STATUS_TIMED_OUT, Payload, Record, Start
 from retoma.v1.run_service_pb2 import ForkRequest, RunOutcome, StartRequest, StartResponse
 from retoma.v1.storage_pb2 import RunState
-from retoma_server.api import waiting
+from retoma_server.api import budgets, waiting
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.core import fork, signals
+from retoma_server.core.decision import Command, Decision
 from retoma_server.core.reading import Inspect
+from retoma_server.core.run import Wanted
 from retoma_server.core.starting import Create
 from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.engine import Engine
 
 TRUE = Payload(json="true")
+
+
+@dataclass(slots=True)
+class _Create(Create):
+    """Creates a run for a call, and records which call that was."""
+
+    request_id: str = ""
+    # What to apply if the run turns out to exist: the signal that came with the start.
+    for_existing: Command[None] | None = None
+
+    def apply(self, decision: Decision) -> bool:
+        created = Create.apply(self, decision)
+        if created and self.request_id:
+            decision.run.change().records[0].events[0].request_id = self.request_id
+        return created
+
+
+@dataclass(slots=True)
+class _OnlyIfSeen(Command[None]):
+    """Stands for a signal that no longer fits its type, and so can only be a repeat."""
+
+    receipt: str
+    misfit: InvalidPayload
+
+    def wants(self) -> Wanted:
+        return Wanted(receipts={self.receipt})
+
+    def apply(self, decision: Decision) -> None:
+        if not decision.run.has_seen(self.receipt):
+            raise self.misfit
+
+
+class _Existing(NamedTuple):
+    key: bytes
+    start: Start
+    request_id: str
+
+    def was_created_by(self, request_id: str) -> bool:
+        return bool(request_id) and request_id == self.request_id
 
 
 class Starting:
@@ -27,70 +70,97 @@ class Starting:
 
     async def start(self, caller: Caller, request: StartRequest) -> StartResponse:
         key = self._engine.new_key()
-        create = self._prepare(caller, request, key)
-        created = await self._engine.apply(key, create, size=request.ByteSize())
-        if not created:
-            await self._join_existing(create)
-        return StartResponse(id=create.start.id, created=created)
+        create, misfit = self._prepare(caller, request, key)
+        if misfit is None and await self._engine.apply(key, create, size=request.ByteSize()):
+            return StartResponse(id=create.start.id, created=True)
+        existing = await self._join_existing(create, misfit)
+        # A caller who never heard the reply to its first try did create the run.
+        own = not request.id or existing.was_created_by(request.request_id)
+        return StartResponse(id=create.start.id, created=own and bool(request.retries))
 
     async def execute(self, caller: Caller, request: StartRequest) -> RunOutcome:
         engine = self._engine
         key = engine.new_key()
-        create = self._prepare(caller, request, key)
-        rounded = 0.0
-        if caller.timeout is not None:
-            budget = max(0.0, caller.timeout - create.delay)
-            if create.budget is None or budget < create.budget:
-                create.budget, rounded = budget, caller.timeout
+        create, misfit = self._prepare(caller, request, key)
+        budget = budgets.fit(create, caller, engine.clock.now())
+        rounded = budget.seconds if budget is not None and budget.advance else 0.0
         if not request.HasField("abandon_after"):
             create.abandon_after = 0.0
         attach = create.attach = waiting.attachment(engine, caller, request)
         # Nobody else knows a generated id, and no run has it unless this call is a repeat.
         patient = not request.id and not request.retries
-        with waiting.present(engine, key, attach, rounded) as presence:
-            if await engine.apply(key, create, size=request.ByteSize(), patient=patient):
-                outcome = await waiting.outcome(engine, key, fresh=True)
+        outcome = None
+        if misfit is None:
+            with waiting.present(engine, key, attach, rounded) as presence:
+                if await engine.apply(key, create, size=request.ByteSize(), patient=patient):
+                    outcome = await waiting.outcome(engine, key, fresh=True)
                 presence.kept = False
-                return outcome
-            presence.kept = False
-        return await waiting.attached_outcome(
-            engine, await self._join_existing(create), attach, rounded
-        )
+        if outcome is None:
+            key = (await self._join_existing(create, misfit)).key
+            outcome = await waiting.attached_outcome(engine, key, attach, rounded, budget)
+        if budget is not None and outcome.status == STATUS_TIMED_OUT:
+            await budget.run_out(engine.clock.now())
+        return outcome
 
     async def fork(self, caller: Caller, request: ForkRequest) -> StartResponse:
-        engine = self._engine
+        engine, namespace = self._engine, caller.namespace
         engine.admit()
-        self._checks.optional_name(request.new_id, "the new id")
-        source = await engine.find(caller.namespace, self._checks.name(request.id, "the run's id"))
+        source_id = self._checks.name(request.id, "the run's id")
+        request_id = self._checks.optional_name(request.request_id, "the request id")
+        key = engine.new_key()
+        new_id = self._checks.optional_name(request.new_id, "the new id") or _generated_id(
+            (await engine.find(namespace, source_id)).workflow, request_id, key
+        )
+        # Asked first, since the source may have moved on or been deleted before a repeat.
+        existing = await self._existing(namespace, new_id)
+        if (
+            existing is not None
+            and existing.was_created_by(request_id)
+            and existing.start.fork.source_id == source_id
+            and not _other_step(existing, request)
+        ):
+            return StartResponse(id=new_id)
+        source = await engine.find(namespace, source_id)
         state, _ = await engine.apply(source.key, Inspect())
         records = await self._read(source.key, state.first_record, state.records)
         origin = records[0].events[0].start
-        key = engine.new_key()
         listed = await engine.store.runs.get(source.key)
         start = Start(
-            id=request.new_id or _generated_id(state.workflow, request.request_id, key),
+            id=new_id,
             workflow=state.workflow,
             queue=state.queue,
             labels=listed.labels if listed else None,
             seed=origin.seed or source.key,
             actor=caller.name,
-            namespace=caller.namespace,
+            namespace=namespace,
+            origin=origin.origin,
         )
         inputs = fork.inherit(start, state.id, records, request.step)
         key_base = b"" if request.new_keys else state.key_base or source.key
         inherited = RunState(key_base=key_base, generation=state.generation)
-        create = Create(start, inherited=inherited, inputs=inputs)
-        created = await engine.apply(key, create, size=sum(e.ByteSize() for e in inputs))
-        if not created:
-            await self._join_existing(create, request.step)
-        return StartResponse(id=start.id, created=created)
+        create = _Create(start, inherited=inherited, inputs=inputs, request_id=request_id)
+        if await engine.apply(key, create, size=sum(e.ByteSize() for e in inputs)):
+            return StartResponse(id=new_id, created=True)
+        existing = await self._join_existing(create)
+        if _other_step(existing, request):
+            raise _taken(new_id, f"a fork at step {existing.start.fork.step}")
+        made, _ = await engine.apply(existing.key, Inspect())
+        if bool(made.key_base) == request.new_keys:
+            raise _taken(new_id, f"{'the same' if made.key_base else 'new'} idempotency keys")
+        return StartResponse(id=new_id)
 
-    def _prepare(self, caller: Caller, request: StartRequest, key: bytes) -> Create:
+    def _prepare(
+        self, caller: Caller, request: StartRequest, key: bytes
+    ) -> tuple[_Create, InvalidPayload | None]:
+        """Check a request, and build its command.
+
+        An input that does not fit is returned and not raised, because the call may be the repeat
+        of one that was accepted before a deploy changed the types.
+        """
         checks = self._checks
         self._engine.admit()
         workflow = checks.name(request.workflow, "the workflow's name")
         known = self._engine.catalog.get(caller.namespace, WORKFLOW, workflow)
-        checks.arguments(request.args, workflow, known)
         request_id = checks.optional_name(request.request_id, "the request id")
         queue = checks.optional_name(request.queue, "the queue")
         start = Start(
@@ -107,43 +177,59 @@ class Starting:
         if request.labels:
             checks.labels(request.labels)
             start.labels.update(request.labels)
-        create = Create(start, delay=checks.seconds(request.delay, "the delay"))
+        delay = checks.seconds(request.delay, "the delay")
+        # A generated id follows from the request id, which then need not be stored.
+        create = _Create(start, delay=delay, request_id=request.id and request_id)
         if request.HasField("deadline"):
             create.budget = checks.seconds(request.deadline, "the deadline")
         if request.HasField("abandon_after") and not request.abandon_after < 0:
             create.abandon_after = checks.seconds(request.abandon_after, "abandon_after")
+        if request.HasField("signal_payload") and not request.signal:
+            raise InvalidArgument("there is a signal payload but no signal: name the signal")
+        misfit = None
+        try:
+            checks.arguments(start.args, workflow, known)
+        except InvalidPayload as error:
+            misfit = error
         if request.signal:
             payload = request.signal_payload if request.HasField("signal_payload") else TRUE
-            checks.signal(request.signal, payload, known)
             receipt = request_id and f"r:{request_id}"
-            create.signal = signals.Send(request.signal, payload, receipt, caller.name)
-        elif request.HasField("signal_payload"):
-            raise InvalidArgument("there is a signal payload but no signal: name the signal")
-        return create
+            try:
+                checks.signal(request.signal, payload, known)
+            except InvalidPayload as error:
+                misfit = misfit or error
+                create.for_existing = _OnlyIfSeen(receipt, error)
+            else:
+                create.signal = signals.Send(request.signal, payload, receipt, caller.name)
+                create.for_existing = create.signal
+        if misfit is not None and not (request.id or request_id):
+            raise misfit
+        return create, misfit
 
-    async def _join_existing(self, create: Create, fork_step: int = 0) -> bytes:
-        """The id is in use. That is this very run if the input is the same."""
-        engine, start = self._engine, create.start
-        try:
-            found = await engine.store.runs.find(start.namespace, start.id)
-            if found is None:
-                raise RunNotFound(start.id)
-            existing = (await self._read(found.key, 0, 1))[0].events[0].start
-        except RunNotFound:
-            raise Unavailable(f"run {start.id!r} was being deleted: try again") from None
-        if existing.workflow != start.workflow:
-            difference = f"workflow {existing.workflow}"
-        elif existing.fork.source_id != start.fork.source_id or not _same(
-            existing.args, start.args
-        ):
-            difference = "another input"
-        elif fork_step and fork_step != existing.fork.step:
-            difference = f"a fork at step {existing.fork.step}"
-        else:
-            if create.signal is not None:
-                await engine.apply(found.key, create.signal)
-            return found.key
-        raise RunExists(f"run {start.id!r} exists already, with {difference}: choose another id")
+    async def _join_existing(
+        self, create: _Create, misfit: InvalidPayload | None = None
+    ) -> _Existing:
+        """Find the run that has the id, and refuse the call unless it has the same input."""
+        start = create.start
+        if (existing := await self._existing(start.namespace, start.id)) is None:
+            raise misfit or Unavailable(f"run {start.id!r} was being deleted: try again")
+        stored = existing.start
+        if stored.workflow != start.workflow:
+            raise misfit or _taken(start.id, f"workflow {stored.workflow}")
+        if stored.fork.source_id != start.fork.source_id or not _same(stored.args, start.args):
+            raise misfit or _taken(start.id, "another input")
+        if create.for_existing is not None:
+            await self._engine.apply(existing.key, create.for_existing)
+        return existing
+
+    async def _existing(self, namespace: str, run_id: str) -> _Existing | None:
+        runs = self._engine.store.runs
+        if (found := await runs.find(namespace, run_id)) is None:
+            return None
+        if not (first := await runs.history(found.key, 0, 1)):
+            return None
+        created = Record.FromString(first[0]).events[0]
+        return _Existing(found.key, created.start, created.request_id)
 
     async def _read(self, key: bytes, start: int, end: int) -> list[Record]:
         records: list[Record] = []
@@ -159,11 +245,31 @@ def _generated_id(workflow: str, request_id: str, key: bytes) -> str:
     return f"{workflow[:60]}-{unique.hex()}"
 
 
+def _taken(run_id: str, difference: str) -> RunExists:
+    return RunExists(f"run {run_id!r} exists already, with {difference}: choose another id")
+
+
+def _other_step(existing: _Existing, request: ForkRequest) -> bool:
+    return request.step not in (0, existing.start.fork.step)
+
+
 def _same(stored: Sequence[Payload], given: Sequence[Payload]) -> bool:
-    return len(stored) == len(given) and all(
-        a == b or (a.json and b.json and _canonical(a.json) == _canonical(b.json))
-        for a, b in zip(stored, given, strict=True)
-    )
+    """Whether two inputs have the same values: by name if both have names, else by position."""
+    if len(stored) != len(given):
+        return False
+    names = [sorted(arg.name for arg in args) for args in (stored, given)]
+    if names[0] == names[1] and all(names[0]):
+        stored, given = (sorted(args, key=lambda arg: arg.name) for args in (stored, given))
+    return all(map(_same_value, stored, given))
+
+
+def _same_value(one: Payload, other: Payload) -> bool:
+    # Only an SDK that had the type sends traits, so others' lack of them is no difference.
+    if one.checked == other.checked == CHECK_TYPE and one.traits != other.traits:
+        return False
+    if one.HasField("data") or other.HasField("data"):
+        return (one.data, one.encoding, one.json) == (other.data, other.encoding, other.json)
+    return one.json == other.json or _canonical(one.json) == _canonical(other.json)
 
 
 def _canonical(text: str) -> str:

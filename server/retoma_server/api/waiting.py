@@ -2,17 +2,20 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from hashlib import blake2b
 from random import getrandbits
 from typing import Any
 
-from retoma._errors import RetomaError, Unavailable
+from retoma._durations import describe
+from retoma._errors import DeadlineExceeded, RetomaError, Unavailable
 from retoma.v1.run_service_pb2 import RunOutcome, RunRequest, StartRequest, StreamRequest
+from retoma_server.api.budgets import Budget
 from retoma_server.api.caller import Caller
 from retoma_server.api.roles import VIEWER
 from retoma_server.core.attachments import Attach, Detach
-from retoma_server.core.run import FIRST_ATTACHMENT
+from retoma_server.core.reading import Inspect
+from retoma_server.core.run import FIRST_ATTACHMENT, Run
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.tasks import RETRY_PAUSE
 
@@ -88,14 +91,40 @@ def outcome_for(
 
 
 async def attached_outcome(
-    engine: Engine, key: bytes, attach: Attach, rounded_timeout: float = 0.0
+    engine: Engine,
+    key: bytes,
+    attach: Attach,
+    rounded_timeout: float = 0.0,
+    budget: Budget | None = None,
 ) -> RunOutcome:
+    """Wait as an attached caller. `budget` is that of an `Execute` which found the run there."""
     with present(engine, key, attach, rounded_timeout) as presence:
         run = engine.cache.get(key)
         if run is None or run.state.HasField("abandon_after"):
             presence.kept = await engine.apply(key, attach)
         else:
             presence.kept = False
-        result = await outcome(engine, key)
+        if budget is None:
+            result = await outcome(engine, key)
+        else:
+            result = await _outcome_within(engine, key, attach, budget)
         presence.kept = False
         return result
+
+
+async def _outcome_within(engine: Engine, key: bytes, attach: Attach, budget: Budget) -> RunOutcome:
+    """Wait for a run that may have a later deadline, or none, and then say what became of it."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(budget.due - engine.clock.now()):
+            return await outcome(engine, key)
+    state, _ = await engine.apply(key, Inspect())
+    if not 0 < state.deadline <= budget.due + budget.spare:
+        await engine.apply(key, Detach(attach.step, attach.call, _TRAVEL))
+        state, _ = await engine.apply(key, Inspect())
+        if not Run(key, state).settled:
+            fate = "is being cancelled" if state.cancel_stage else "goes on"
+            raise DeadlineExceeded(
+                f"run {state.id!r} had been started by an earlier call, and did not end within "
+                f"this call's deadline of {describe(budget.seconds)}: it {fate}"
+            )
+    return await outcome(engine, key)

@@ -5,12 +5,30 @@ import re
 
 from cyclopts import App, ArgumentCollection, Token
 
+from retoma_server.cli.terminal import note
+
 # Kubernetes gives each pod RETOMA_PORT=tcp://10.0.0.1:7466 if there is a service named `retoma`.
 _SERVICE_LINK = re.compile(r"tcp://\S+:[0-9]+")
+
+# Flags that say what one call does. A variable that was left set changes that, so it is mentioned.
+_PER_CALL = {
+    *("--id", "--key", "--deadline", "--delay", "--label", "--queue", "--step", "--new-keys"),
+    *("--reason", "--on-behalf-of", "--cron", "--timezone", "--overlap", "--role"),
+    *("--status", "--workflow", "--parent", "--run", "--since", "--until", "--limit"),
+}
+# These are configured by variables as a rule.
+_SERVICES = ("dev", "server", "worker", "migrate")
+
+_taken: set[str] = set()
 
 
 def variable_for(flag: str) -> str:
     return "RETOMA_" + flag.removeprefix("--").upper().replace("-", "_")
+
+
+def source_of(flag: str) -> str:
+    """What gave a flag of the running command its value: the flag itself, or its variable."""
+    return variable_for(flag) if flag in _taken else flag
 
 
 def read_environment(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
@@ -19,6 +37,7 @@ def read_environment(app: App, commands: tuple[str, ...], arguments: ArgumentCol
     Cyclopts's own reader also fills positional arguments and matches by prefix, so that
     RETOMA_BUILD_DATE would be taken for a part of --build.
     """
+    _taken.clear()
     for argument in arguments:
         flag = next((name for name in argument.names if name.startswith("--")), None)
         if flag is None or argument.tokens or argument.children:
@@ -26,6 +45,11 @@ def read_environment(app: App, commands: tuple[str, ...], arguments: ArgumentCol
         value = os.environ.get(variable := variable_for(flag), "")
         if not value or (flag.endswith("port") and _SERVICE_LINK.fullmatch(value)):
             continue
+        if (commands, flag) == (("resume",), "--key"):
+            continue  # left set for `signal`, it would make a new answer pass for a repeat
+        _taken.add(flag)
+        if flag in _PER_CALL and commands and commands[0] not in _SERVICES:
+            note(f"Using {flag} {value!r} from {variable}.")
         repeatable = argument.token_count()[1]
         for index, part in enumerate(value.split(",") if repeatable else [value]):
             argument.append(Token(keyword=variable, value=part.strip(), index=index, source="env"))

@@ -7,7 +7,6 @@ from cyclopts import App
 
 from retoma._client.schedules import Overlap, overlap_of, schedule_request
 from retoma._client.starting import start_request
-from retoma._errors import ScheduleNotFound
 from retoma._names import check_name
 from retoma.v1.run_service_pb2 import (
     ListSchedulesRequest,
@@ -107,14 +106,16 @@ async def trigger(
     request = TriggerScheduleRequest(id=_named(id).id, request_id=token_hex(12))
     async with connect.client() as client:
         started = await client._connection.call("TriggerSchedule", request)
+        started.created = True  # if not by this try of the call, then by an earlier one
         return await _tell(client._connection, started, wait, json)
 
 
 @app.command
 async def delete(id: str, /, *, connect: Connect = LOCAL) -> None:
     """Delete a schedule. Its runs go on."""
-    if not (await connect.call("DeleteSchedule", _named(id))).deleted:
-        raise ScheduleNotFound(f"no schedule has the id {id!r}: see `retoma schedule list`")
+    # Asked first: a deletion that is repeated after a lost reply finds nothing either.
+    await connect.call("DescribeSchedule", _named(id))
+    await connect.call("DeleteSchedule", _named(id))
     note(f"Deleted schedule {id!r}.")
 
 

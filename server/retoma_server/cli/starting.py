@@ -16,6 +16,7 @@ from retoma._errors import InvalidArgument, RetomaError
 from retoma.v1.history_pb2 import STATUS_COMPLETED
 from retoma.v1.run_service_pb2 import ForkRequest, RunRequest, StartResponse
 from retoma_server.cli.connecting import LOCAL, Connect
+from retoma_server.cli.environment import source_of
 from retoma_server.cli.options import Json, Value, labels_of
 from retoma_server.cli.payloads import print_json, read_payloads
 from retoma_server.cli.show import is_stuck
@@ -104,12 +105,16 @@ async def fork(
     )
     async with connect.client() as client:
         connection = client._connection
-        return await _tell(connection, await connection.call("Fork", request), wait, json)
+        started = await connection.call("Fork", request)
+        started.created |= not id  # only an earlier try of this very call can have made that id
+        return await _tell(connection, started, wait, json)
 
 
 async def _tell(connection: Connection, started: StartResponse, wait: bool, json: bool) -> int:
     if not started.created:
-        note(f"Run {started.id!r} exists already with this input, and was not started again.")
+        source = source_of("--id")
+        why = "" if source == "--id" else f" The id came from {source}."
+        note(f"Run {started.id!r} exists already with this input, and was not started again.{why}")
     if wait:
         return await _wait(connection, started.id)
     if json:

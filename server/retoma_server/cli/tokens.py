@@ -13,11 +13,15 @@ from retoma._names import check_name, check_namespace
 from retoma_server import tokens
 from retoma_server.api.caller import DEFAULT_NAMESPACE
 from retoma_server.cli.terminal import note, say
+from retoma_server.store.memory import MemoryStore
 from retoma_server.store.postgres import PostgresStore
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.tokens import TokenStore
 
 Role = Literal["admin", "worker", "client", "approver", "viewer"]
+
+# The migration that adds the table of tokens.
+_TOKENS_SINCE = 3
 
 app = App(name="token", help="Create, list and revoke API tokens.")
 
@@ -47,7 +51,7 @@ async def create(
     json
         Print JSON.
     """
-    async with _store(database_url) as store:
+    async with _store(database_url, set_up=True) as store:
         secret = await tokens.create(store, name, role, namespace)
     if json:
         print(dumps({"name": name, "namespace": namespace, "role": role, "token": secret}))
@@ -118,15 +122,24 @@ async def revoke(
 
 
 @asynccontextmanager
-async def _store(database_url: str) -> AsyncIterator[TokenStore]:
+async def _store(database_url: str, *, set_up: bool = False) -> AsyncIterator[TokenStore]:
+    """Open the tokens without migrating, since older servers may be using the database.
+
+    With `set_up`, a database that has no schema at all, and so no server, is given one.
+    """
     if not database_url:
         raise InvalidArgument(
             "no database is named: pass --database-url or set RETOMA_DATABASE_URL"
         )
     database = Database(database_url)
     try:
-        await database.open()
-        yield PostgresStore(database).tokens
+        version = await database.open(migrate=False)
+        if not version and set_up:
+            version = await database.open()
+        if 0 < version < _TOKENS_SINCE:
+            raise InvalidArgument("this database's schema has no tokens yet: run `retoma migrate`")
+        # With no schema there are no tokens to list or revoke.
+        yield PostgresStore(database).tokens if version else MemoryStore().tokens
     finally:
         await database.close()
 

@@ -48,7 +48,7 @@ async def _unary(api: Api, method: Method, request: Any, context: Context) -> An
     try:
         caller = await _identify(api, context)
         if (timeout := context.time_remaining()) is not None and timeout < _NO_DEADLINE:
-            caller = replace(caller, timeout=timeout)
+            caller = replace(caller, timeout=timeout, rounded=True)
         if not (api.authenticates and method.name in WAITING_METHODS):
             return await api.call(method.name, caller, request)
         async with caller.while_valid():

@@ -3,11 +3,11 @@
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from secrets import token_hex
-from time import monotonic
 from typing import Any, Self, TypeVar, TypeVarTuple, overload
 
-from retoma._budget import time_left
+from retoma._calling import request_id_for
 from retoma._client.connection import Connection
+from retoma._client.executing import execute
 from retoma._client.run import Run, result_of
 from retoma._client.schedules import (
     Overlap,
@@ -18,8 +18,8 @@ from retoma._client.schedules import (
 )
 from retoma._client.starting import checked_labels, start_request
 from retoma._client.views import Approval, RunStatus, RunSummary, approval_of, summary_of
-from retoma._durations import Duration, describe, seconds
-from retoma._errors import DeadlineExceeded, InvalidArgument
+from retoma._durations import Duration, seconds
+from retoma._errors import InvalidArgument
 from retoma._names import check_name
 from retoma._payloads import encode_loose
 from retoma._signals import Signal, encode_signal
@@ -167,28 +167,7 @@ class Client:
         request.abandon_after = (
             -1 if abandon_after is None else seconds(abandon_after, "abandon_after")
         )
-        budget = time_left()
-        if request.HasField("deadline"):
-            budget = request.deadline if budget is None else min(budget, request.deadline)
-        if budget is None:
-            return result_of(await self._connection.call("Execute", request, forever=True), codec)
-
-        # Chosen here, so that the error can name the run though the server never answers.
-        request.id = request.id or f"{request.workflow[:60]}-{token_hex(10)}"
-
-        def with_budget(left: float) -> service.StartRequest:
-            request.deadline = left  # exact, where the gRPC deadline is rounded
-            return request
-
-        try:
-            outcome = await self._connection.call_until(
-                "Execute", with_budget, monotonic() + budget
-            )
-        except TimeoutError:
-            raise DeadlineExceeded(
-                f"the {describe(budget)} deadline of run {request.id!r} ran out"
-            ) from None
-        return result_of(outcome, codec)
+        return result_of(await execute(self._connection, request), codec)
 
     @overload
     def run(self, id: str) -> Run[Any]: ...
@@ -208,11 +187,12 @@ class Client:
         parent: str | None = None,
     ) -> AsyncIterator[RunSummary]:
         """The runs that fit all the filters, newest first."""
+        name = workflow.name if isinstance(workflow, Workflow) else workflow
         request = service.ListRequest(
             statuses=map(status_number, [status] if isinstance(status, str) else status or ()),
-            workflow=workflow.name if isinstance(workflow, Workflow) else workflow or "",
+            workflow=check_name(name, "the workflow's name") if name else "",
             labels=checked_labels(labels),
-            parent_id=parent or "",
+            parent_id=check_name(parent, "the parent's id") if parent else "",
         )
         async for page in self._pages("List", request):
             for run in page.runs:
@@ -236,7 +216,7 @@ class Client:
     async def publish(
         self, signal: Signal[Any] | str, payload: Any = True, *, key: str | None = None
     ) -> int:
-        """Store an event, and say how many waits it ended. A repeated `key` is dropped."""
+        """Store an event, and say how many waits it ended. A repeated `key` gets the same reply."""
         name, data = encode_signal(signal, payload)
         request = service.PublishRequest(
             name=name,
@@ -247,14 +227,22 @@ class Client:
         return int((await self._connection.call("Publish", request)).woken)
 
     async def resume(
-        self, token: str, payload: Any = True, *, on_behalf_of: str | None = None
+        self,
+        token: str,
+        payload: Any = True,
+        *,
+        on_behalf_of: str | None = None,
+        key: str | None = None,
     ) -> Run[Any]:
-        """Answer a hook. Raises `HookClosed`, saying what happened, if it is not open."""
+        """Answer a hook. Raises `HookClosed`, saying what happened, if it is not open.
+
+        A repeat with the same `key` gets the first reply, and answers no later hook.
+        """
         request = service.ResumeRequest(
             token=check_name(token, "the hook's token"),
             payload=payload_of(encode_loose(payload, f"the answer to hook {token!r}")),
             on_behalf_of=check_name(on_behalf_of, "on_behalf_of") if on_behalf_of else "",
-            request_id=token_hex(12),
+            request_id=answer_id(token, key),
         )
         return Run(self._connection, (await self._connection.call("Resume", request)).run_id)
 
@@ -319,6 +307,13 @@ class Client:
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
+
+
+def answer_id(token: str, key: str | None) -> str:
+    """The request id of an answer to a hook. A key gives the same one as it does over HTTP."""
+    if key is None:
+        return token_hex(12)
+    return request_id_for({"token": token}, check_name(key, "the answer's key"))
 
 
 def status_number(status: str) -> "Status.ValueType":

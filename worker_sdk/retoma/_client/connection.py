@@ -2,21 +2,25 @@
 
 import asyncio
 import itertools
+import math
 import random
 from collections.abc import AsyncGenerator, Callable
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
-from retoma._errors import DeadlineExceeded, PayloadTooLarge, RetomaError, Unavailable
+from retoma._calling import GRPC_ROUNDING, OUTCOME_GRACE
+from retoma._errors import PayloadTooLarge, RetomaError, Unavailable
 from retoma._failures import refusal
 from retoma._methods import METHODS
 from retoma._payloads import MAX_PAYLOAD_BYTES
 from retoma._transport import Transport, check_not_forked
-from retoma.v1.run_service_pb2 import Calls
+from retoma.v1.run_service_pb2 import Calls, RunOutcome, StartRequest
 
 _MESSAGE_BYTES = 16 * 1024 * 1024
 # A server ends the stream, and every call on it, at a message that is much larger.
 _LARGEST_CALL = max(128 * 1024 * 1024, 2 * MAX_PAYLOAD_BYTES)
+# How often a run's outcome is asked for after its deadline. Each try goes to the next address.
+_LATE_TRIES = 6
 
 
 class Backoff:
@@ -25,8 +29,8 @@ class Backoff:
     def __init__(self) -> None:
         self._pause = 0.01
 
-    async def wait(self) -> None:
-        await asyncio.sleep(self._pause * random.uniform(0.5, 1))
+    async def wait(self, longest: float = math.inf) -> None:
+        await asyncio.sleep(min(longest, self._pause * random.uniform(0.5, 1)))
         self._pause = min(0.5, self._pause * 2)
 
 
@@ -143,21 +147,44 @@ class Connection:
         """One try at a call that streams back. The caller closes it after the last page."""
         return self._open().stream(method, request.SerializeToString())
 
-    async def call_until(self, method: str, request: Callable[[float], Any], end: float) -> Any:
-        """A call of its own, whose gRPC deadline is `end` on the monotonic clock."""
-        tries = itertools.count()
+    async def execute_within(self, request: StartRequest, budget: float) -> RunOutcome | None:
+        """Execute a run that has `budget` seconds, and wait for its outcome.
+
+        The server alone knows whether the run beat its deadline, so the call outlasts that by
+        `OUTCOME_GRACE`. Returns None if no server has said by then, or none can be reached.
+        """
+        end = monotonic() + budget
+        tries, late_tries = itertools.count(), itertools.count(1)
 
         async def attempt() -> Any:
-            if (left := end - monotonic()) <= 0:
-                raise DeadlineExceeded("no time was left")
-            message = request(left)
-            message.retries = next(tries)
-            return await self.transport.call(method, message, left)
+            request.retries = next(tries)
+            request.deadline = left = max(0.0, end - monotonic()) if request.retries else budget
+            # Longer than the wait, or the server would shorten the run's deadline to fit the call.
+            timeout = (left + 2 * OUTCOME_GRACE) * GRPC_ROUNDING
+            while True:
+                try:
+                    return await self.transport.call("Execute", request, timeout)
+                except Unavailable:
+                    if monotonic() < end:
+                        raise
+                    if next(late_tries) >= _LATE_TRIES:
+                        return None
+                await Backoff().wait()
+                request.deadline, request.retries = 0.0, next(tries)
 
-        async with asyncio.timeout(max(0.0, end - monotonic()) + 0.01):
-            return await self.repeat(attempt, forever=True)
+        limit = asyncio.timeout(budget + OUTCOME_GRACE)
+        try:
+            async with limit:
+                return cast("RunOutcome | None", await self.repeat(attempt, forever=True, end=end))
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            return None
 
-    async def repeat(self, attempt: Callable[[], Any], *, forever: bool = False) -> Any:
+    async def repeat(
+        self, attempt: Callable[[], Any], *, forever: bool = False, end: float = math.inf
+    ) -> Any:
+        """Call `attempt` until it is not `Unavailable`. No pause between tries goes past `end`."""
         backoff: Backoff | None = None
         give_up = 0.0
         while True:
@@ -173,9 +200,9 @@ class Connection:
                     self.proven |= forever and waited > 4
                 if monotonic() >= give_up and not (forever and self.proven):
                     raise
-                await backoff.wait()
+                await backoff.wait(end - monotonic())
             else:
-                self.proven = True
+                self.proven |= result is not None
                 return result
 
     async def close(self) -> None:

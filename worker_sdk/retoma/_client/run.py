@@ -113,7 +113,7 @@ class Run(Generic[R]):
         await self._connection.call("Cancel", request)
 
     async def terminate(self, reason: str = "") -> None:
-        """End the run at once, without cleanup."""
+        """End the run and all below it at once, and cut any cleanup that is under way."""
         request = service.CancelRequest(id=self.id, reason=clip(reason, 1000))
         await self._connection.call("Terminate", request)
 

@@ -59,7 +59,7 @@ class SyncRun(Generic[R]):
     ) -> Generator[Chunk[Any]]:
         """The chunks past the offset `after`, live. It ends, or raises, as `result()` would."""
     def terminate(self, reason: str = "") -> None:
-        """End the run at once, without cleanup."""
+        """End the run and all below it at once, and cut any cleanup that is under way."""
 
 class SyncSchedule(Generic[R]):
     """A `Schedule` whose methods block. Made by a `SyncClient`."""
@@ -123,17 +123,25 @@ class SyncClient:
         """A handle on an existing schedule."""
     @overload
     def publish(self, signal: Signal[bool], /, *, key: str | None = None) -> int:
-        """Store an event, and say how many waits it ended. A repeated `key` is dropped."""
+        """Store an event, and say how many waits it ended. A repeated `key` gets the same reply."""
     @overload
     def publish(self, signal: Signal[R], payload: R, *, key: str | None = None) -> int:
-        """Store an event, and say how many waits it ended. A repeated `key` is dropped."""
+        """Store an event, and say how many waits it ended. A repeated `key` gets the same reply."""
     @overload
     def publish(self, signal: str, payload: Any = True, *, key: str | None = None) -> int:
-        """Store an event, and say how many waits it ended. A repeated `key` is dropped."""
+        """Store an event, and say how many waits it ended. A repeated `key` gets the same reply."""
     def resume(
-        self, token: str, payload: Any = True, *, on_behalf_of: str | None = None
+        self,
+        token: str,
+        payload: Any = True,
+        *,
+        on_behalf_of: str | None = None,
+        key: str | None = None,
     ) -> SyncRun[Any]:
-        """Answer a hook. Raises `HookClosed`, saying what happened, if it is not open."""
+        """Answer a hook. Raises `HookClosed`, saying what happened, if it is not open.
+
+        A repeat with the same `key` gets the first reply, and answers no later hook.
+        """
     @overload
     def run(self, id: str) -> SyncRun[Any]:
         """A handle on an existing run. With `workflow`, its result has the declared type."""

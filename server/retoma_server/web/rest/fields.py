@@ -21,6 +21,17 @@ Sort = Literal[
 _DURATIONS = {"StartRequest.deadline", "ScheduleRequest.deadline", "Options.deadline"}
 _TIMES = {"at", "since", "due", "until", "now", "oldest", "deadline"}
 _TIMES |= {"created_after", "created_before"}
+# Fields that only workers, servers and the SDK have a use for.
+_HIDDEN = {
+    "Event.request_id",
+    "Event.semantics",
+    "Record.reads",
+    "Record.draws",
+    "ScheduleRequest.origin",
+    "Start.origin",
+    "Wait.number",
+}
+_WHOLE = ("Wait", "Rejection", "Problem")
 _SORTS: dict[int, Sort] = {
     FieldDescriptor.TYPE_ENUM: "enum",
     FieldDescriptor.TYPE_BOOL: "boolean",
@@ -40,6 +51,11 @@ def sort_of(field: Any) -> Sort:
         named = f"{field.containing_type.name}.{field.name}"
         return "time" if is_time and named not in _DURATIONS else "duration"
     return _SORTS.get(field.type, "integer")
+
+
+@cache
+def is_shown(field: Any) -> bool:
+    return f"{field.containing_type.name}.{field.name}" not in _HIDDEN
 
 
 @cache
@@ -64,4 +80,4 @@ def enum_names(field: Any) -> dict[int, str]:
 
 def is_sparse(message: Any) -> bool:
     """History's messages have many fields and use few, so those that are unset are left out."""
-    return bool(message.file.name.endswith("history.proto")) and message.name != "Wait"
+    return bool(message.file.name.endswith("history.proto")) and message.name not in _WHOLE

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from aiohttp import web
 
+from retoma._calling import OUTCOME_GRACE
 from retoma._durations import describe
 from retoma._errors import DeadlineExceeded, RetomaError
 from retoma._methods import METHODS
@@ -20,9 +21,6 @@ from retoma_server.web.rest.events import serve_events
 from retoma_server.web.rest.reading import read_budget, read_request
 from retoma_server.web.rest.routes import PREFIX, ROUTES, Route
 from retoma_server.web.rest.writing import error_json, to_json
-
-# `Execute` outlasts its budget by this much, so that it can answer with the run's own outcome.
-_GRACE = 1.0
 
 
 def add_routes(router: web.UrlDispatcher) -> None:
@@ -54,8 +52,9 @@ async def _serve(route: Route, request: web.Request) -> web.StreamResponse:
     if METHODS[route.method].streams_back:
         return await serve_events(request, caller, call)
     budget, waits = caller.timeout, route.method in WAITING_METHODS
+    # `Execute` outlasts its budget, so that it can answer with the run's own outcome.
     limit = asyncio.timeout(
-        None if budget is None else budget + _GRACE * (route.method == "Execute")
+        None if budget is None else budget + OUTCOME_GRACE * (route.method == "Execute")
     )
     try:
         async with limit, caller.while_valid() if waits else nullcontext():
@@ -63,7 +62,8 @@ async def _serve(route: Route, request: web.Request) -> web.StreamResponse:
     except TimeoutError:
         if budget is None or not limit.expired():
             raise
-        raise DeadlineExceeded(f"the call's budget of {describe(budget)} ran out") from None
+        unsure = "" if route.verb == "GET" else ", and the call may still have had its effect"
+        raise DeadlineExceeded(f"the call's budget of {describe(budget)} ran out{unsure}") from None
     response = _json(to_json(reply))
     if isinstance(reply, StartResponse) and reply.created:
         response.set_status(201)

@@ -4,7 +4,8 @@ from importlib.metadata import version
 from typing import Any
 
 from retoma._methods import METHODS
-from retoma_server.web.rest.fields import enum_names, is_list, is_map, is_sparse, sort_of
+from retoma.v1.history_pb2 import Problem
+from retoma_server.web.rest.fields import enum_names, is_list, is_map, is_shown, is_sparse, sort_of
 from retoma_server.web.rest.reading import BUDGET_HEADER, KEY_HEADER
 from retoma_server.web.rest.routes import PREFIX, ROUTES, Route
 
@@ -30,7 +31,15 @@ _ERROR = {
         "error": {
             "type": "object",
             "required": ["type", "message"],
-            "properties": {"type": _TEXT, "message": _TEXT},
+            "properties": {
+                "type": _TEXT,
+                "message": _TEXT,
+                "problems": {
+                    "type": "array",
+                    "description": "For an `InvalidPayload`: the parts that do not fit.",
+                    "items": {"$ref": "#/components/schemas/Problem"},
+                },
+            },
         }
     },
 }
@@ -42,6 +51,7 @@ _EVENTS = (
 
 def document() -> Schema:
     schemas: dict[str, Schema] = {"Refusal": _ERROR}
+    _message(Problem.DESCRIPTOR, schemas)
     paths: dict[str, Schema] = {}
     for route in ROUTES:
         paths.setdefault(PREFIX + route.path, {})[route.verb.lower()] = _operation(route, schemas)
@@ -115,9 +125,10 @@ def _message(message: Any, schemas: dict[str, Schema]) -> Schema:
     if message.name not in schemas:
         # Entered before its fields are, since a failure's cause is a failure.
         schema = schemas[message.name] = {"type": "object"}
-        schema["properties"] = {field.name: _field(field, schemas) for field in message.fields}
+        fields = list(filter(is_shown, message.fields))
+        schema["properties"] = {field.name: _field(field, schemas) for field in fields}
         if not is_sparse(message):
-            schema["required"] = [field.name for field in message.fields if not field.has_presence]
+            schema["required"] = [field.name for field in fields if not field.has_presence]
     return _reference(message.name)
 
 

@@ -4,11 +4,11 @@ import json
 import re
 from contextlib import suppress
 from datetime import UTC, datetime
-from hashlib import blake2b
 from typing import Any
 
 from aiohttp import web
 
+from retoma._calling import request_id_for
 from retoma._durations import seconds
 from retoma._errors import InvalidArgument, PayloadTooLarge
 from retoma._methods import METHODS
@@ -37,9 +37,7 @@ async def read_request(route: Route, request: web.Request) -> Any:
         if "key" in route.fields:
             values.setdefault("key", key)
         else:
-            # The same key on another run or hook is another request.
-            scoped = json.dumps([named, key]).encode()
-            values["request_id"] = blake2b(scoped, digest_size=16).hexdigest()
+            values["request_id"] = request_id_for(named, key)
     trace = request.headers.get("traceparent", "")
     if "trace" in route.fields and _TRACEPARENT.fullmatch(trace):
         values["trace"] = trace

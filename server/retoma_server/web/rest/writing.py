@@ -5,9 +5,10 @@ from base64 import b64encode
 from datetime import UTC, datetime
 from typing import Any
 
+from retoma._errors import InvalidPayload
 from retoma.v1.history_pb2 import Payload
 from retoma_server.web.jsontext import embeddable
-from retoma_server.web.rest.fields import enum_names, is_list, is_map, is_sparse, sort_of
+from retoma_server.web.rest.fields import enum_names, is_list, is_map, is_shown, is_sparse, sort_of
 
 
 def to_json(message: Any) -> str:
@@ -19,7 +20,8 @@ def to_json(message: Any) -> str:
             for field in message.DESCRIPTOR.fields
             if not field.has_presence or message.HasField(field.name)
         ]
-    return "{" + ",".join(f'"{field.name}":{_field(field, it)}' for field, it in present) + "}"
+    shown = (f'"{field.name}":{_field(field, it)}' for field, it in present if is_shown(field))
+    return "{" + ",".join(shown) + "}"
 
 
 def _field(field: Any, value: Any) -> str:
@@ -65,4 +67,7 @@ def _timestamp(seconds: float) -> str | None:
 
 
 def error_json(error: Exception) -> str:
-    return json.dumps({"error": {"type": type(error).__name__, "message": str(error)}})
+    refusal: dict[str, Any] = {"type": type(error).__name__, "message": str(error)}
+    if isinstance(error, InvalidPayload) and error._problems:
+        refusal["problems"] = [{"path": path, "reason": why} for path, why in error._problems]
+    return json.dumps({"error": refusal})
