@@ -23,13 +23,14 @@ _TIMES = {"at", "since", "due", "until", "now", "oldest", "deadline"}
 _TIMES |= {"created_after", "created_before"}
 # Fields that only workers, servers and the SDK have a use for.
 _HIDDEN = {
-    "Event.request_id",
-    "Event.semantics",
-    "Record.reads",
-    "Record.draws",
-    "ScheduleRequest.origin",
-    "Start.origin",
-    "Wait.number",
+    "Event": {"request_id", "semantics", "parameters", "draws", "wait"},
+    "Fork": {"fixed"},
+    "HistoryPage": {"inbox", "arguments"},
+    "Options": {"since"},
+    "Record": {"reads", "draws"},
+    "ScheduleRequest": {"origin", "request_id"},
+    "Start": {"origin", "defaults"},
+    "Wait": {"number"},
 }
 _WHOLE = ("Wait", "Rejection", "Problem")
 _SORTS: dict[int, Sort] = {
@@ -55,7 +56,7 @@ def sort_of(field: Any) -> Sort:
 
 @cache
 def is_shown(field: Any) -> bool:
-    return f"{field.containing_type.name}.{field.name}" not in _HIDDEN
+    return field.name not in _HIDDEN.get(field.containing_type.name, ())
 
 
 @cache

@@ -9,7 +9,7 @@ from retoma._methods import METHODS
 PREFIX = "/api/v1"
 
 # These come from headers, or make sense only in gRPC.
-_NOT_GIVEN = ("request_id", "trace", "since", "origin", "refuse_repeat")
+_NOT_GIVEN = ("request_id", "trace", "since", "origin", "refuse_repeat", "outstanding")
 # A repeated parameter reads better in the singular.
 _PARAMETERS = {"statuses": "status", "labels": "label"}
 
