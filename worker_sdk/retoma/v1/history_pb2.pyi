@@ -297,6 +297,7 @@ class Failure(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
+    EXCEPTIONS_FIELD_NUMBER: _builtins.int
     type: _builtins.str
     """The exception's class name."""
     message: _builtins.str
@@ -310,6 +311,10 @@ class Failure(_message.Message):
     def details(self) -> Global___Payload: ...
     @_builtins.property
     def cause(self) -> Global___Failure: ...
+    @_builtins.property
+    def exceptions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Failure]:
+        """For an exception group: what it held, with nested groups flattened."""
+
     def __init__(
         self,
         *,
@@ -321,10 +326,11 @@ class Failure(_message.Message):
         reason: Global___Reason.ValueType = ...,
         origin: _builtins.str = ...,
         actor: _builtins.str = ...,
+        exceptions: _abc.Iterable[Global___Failure] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "details", b"details"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "cause", b"cause", "details", b"details", "message", b"message", "origin", b"origin", "reason", b"reason", "traceback", b"traceback", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "cause", b"cause", "details", b"details", "exceptions", b"exceptions", "message", b"message", "origin", b"origin", "reason", b"reason", "traceback", b"traceback", "type", b"type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
