@@ -1,74 +1,159 @@
 """Signal and Resume: messages to a run's code."""
 
-from collections.abc import Awaitable
-from functools import partial
+import asyncio
+from collections.abc import Callable
 from secrets import token_hex
 
-from retoma._errors import HookClosed, RunNotFound
-from retoma.v1.history_pb2 import Empty
-from retoma.v1.run_service_pb2 import (
-    ResumeRequest,
-    ResumeResponse,
-    SignalRequest,
-)
+from retoma._errors import HookClosed, RunClosed, RunNotFound
+from retoma.v1.history_pb2 import Empty, Event, Payload
+from retoma.v1.run_service_pb2 import ResumeRequest, ResumeResponse, SignalRequest
+from retoma_server.api import past_answers
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
-from retoma_server.api.roles import APPROVER
-from retoma_server.api.schemas import fits
-from retoma_server.api.starting import TRUE
-from retoma_server.core import hooks, signals
-from retoma_server.core.reading import Inspect
-from retoma_server.engine.catalog import WORKFLOW
+from retoma_server.api.roles import APPROVER, authorise
+from retoma_server.api.validating import Validating
+from retoma_server.core import hooks, repeats, signals
+from retoma_server.core.reading import Addressee, Inspect
 from retoma_server.engine.engine import Engine
-from retoma_server.store.base import Found
+from retoma_server.store.base import Found, Hook
+
+_RunName = tuple[str, str]
 
 
 class Answering:
     """Checks signals and answers to hooks, and stores them."""
 
-    def __init__(self, engine: Engine, checks: Checks) -> None:
+    def __init__(self, engine: Engine, checks: Checks, validating: Validating) -> None:
         self._engine = engine
         self._checks = checks
+        self._validating = validating
+        # For each run with signals on their way: resolves once the latest has been handed on.
+        self._latest: dict[_RunName, asyncio.Future[None]] = {}
 
     async def signal(self, caller: Caller, request: SignalRequest) -> Empty:
         engine, checks = self._engine, self._checks
         engine.admit()
-        key = checks.optional_name(request.key, "the signal's key")
-        request_id = checks.optional_name(request.request_id, "the request id")
-        payload = request.payload if request.HasField("payload") else TRUE
-        receipt = f"k:{key}" if key else request_id and f"r:{request_id}"
-        send = signals.Send(request.name, payload, receipt, caller.name)
-        send.only_if_awaited = caller.role == APPROVER
+        run_id = checks.name(request.id, "the run's id")
+        send = self._send_of(caller, request)
+        earlier, make_way = self._line_up((caller.namespace, run_id))
 
-        def accept(found: Found) -> Awaitable[None]:
-            known = engine.catalog.get(caller.namespace, WORKFLOW, found.workflow)
-            checks.signal(request.name, payload, known)
-            return engine.apply(found.key, send, size=request.ByteSize())
+        async def accept(found: Found) -> None:
+            try:
+                await self._validating.signal(caller.namespace, found, send)
+                if earlier is not None and not earlier.done():
+                    await asyncio.shield(earlier)
+                stored = engine.apply(found.key, send, size=request.ByteSize())
+                make_way()
+                await stored
+            except (signals.WaitOver, RunClosed) as closed:
+                make_way()
+                if not send.since:
+                    raise
+                fate = await past_answers.fate_of_wait(engine, found.key, send.name, send.since)
+                message = f"the wait of run {run_id!r} for signal {send.name!r} {fate}"
+                if isinstance(closed, RunClosed):
+                    raise RunClosed(f"{message}; {closed}") from None
+                raise HookClosed(message) from None
 
-        await engine.by_id(caller.namespace, checks.name(request.id, "the run's id"), accept)
+        try:
+            await engine.by_id(caller.namespace, run_id, accept)
+        finally:
+            make_way()
         return Empty()
 
     async def resume(self, caller: Caller, request: ResumeRequest) -> ResumeResponse:
-        engine, checks = self._engine, self._checks
+        engine, checks, namespace = self._engine, self._checks, caller.namespace
         engine.admit()
         token = checks.name(request.token, "the hook's token")
-        payload = request.payload if request.HasField("payload") else TRUE
-        what = f"the answer to hook {token!r}"
-        check = partial(fits, checks.parse(payload, what), what=what)
         user = checks.optional_name(request.on_behalf_of, "on_behalf_of")
-        receipt = f"r:{checks.optional_name(request.request_id, 'the request id') or token_hex()}"
-        hook = await engine.store.runs.hook(caller.namespace, token)
+        request_id = checks.optional_name(request.request_id, "the request id") or token_hex(12)
+        payload = _payload_of(request)
+        fingerprint = repeats.fingerprint(payload)
+        # In this order: if the token has a new owner, the receipt was committed before that.
+        hook = await engine.store.runs.hook(namespace, token)
+        receipt = await engine.store.runs.hook(namespace, hooks.receipt_token(token, request_id))
+        if receipt is not None:
+            if receipt.ending != fingerprint:
+                raise repeats.answered_otherwise(f"hook {token!r}")
+            try:
+                state, _ = await engine.apply(receipt.run, Inspect())
+            except RunNotFound:
+                raise HookClosed(f"hook {token!r} was answered, and its run deleted") from None
+            return ResumeResponse(run_id=state.id)
         if hook is None:
             raise HookClosed(f"no hook has the token {token!r}: `retoma approvals` lists open ones")
-        answer = hooks.Answer(hook.step, token, payload, caller.name, user, receipt, check)
-        answer.since = request.since
-        try:
-            if await engine.apply(hook.run, answer, size=request.ByteSize()):
-                state, _ = await engine.apply(hook.run, Inspect())
-                return ResumeResponse(run_id=state.id)
-        except RunNotFound:
-            pass
+        answer = hooks.Answer(
+            hook.step, token, payload, caller.name, user, request_id, fingerprint, request.since
+        )
+        if (run_id := await self._answer(namespace, hook, answer)) is not None:
+            return ResumeResponse(run_id=run_id)
         # Never passed on to a later hook with the same token: that is another question.
-        latest = await engine.store.runs.hook(caller.namespace, token)
+        latest = await engine.store.runs.hook(namespace, token)
         ending = latest.ending if latest is not None and latest[:2] == hook[:2] else hook.ending
         raise HookClosed(f"hook {token!r} {ending or 'is closed'}")
+
+    async def earlier(self, caller: Caller, run_id: str, request_id: str) -> Event | None:
+        """Return the answer that this request id gave to the run, or None if it gave none.
+
+        The event has no payload if the run remembers only that the call was made.
+        """
+        authorise(caller, "Signal")
+        engine, checks = self._engine, self._checks
+        if not checks.optional_name(request_id, "the request id"):
+            return None
+        found = await engine.store.runs.find(caller.namespace, checks.name(run_id, "the run's id"))
+        return None if found is None else await past_answers.given_by(engine, found.key, request_id)
+
+    async def _answer(self, namespace: str, hook: Hook, answer: hooks.Answer) -> str | None:
+        """Return the id of the run that has the answer, or None if the hook is closed."""
+        try:
+            to = await self._engine.apply(hook.run, hooks.Preview(answer))
+            if not isinstance(to, Addressee):
+                return to
+            answer.since = to.since  # what is checked is for this hook, and for no later one
+            await self._validating.answer(namespace, answer, to)
+            return await self._engine.apply(hook.run, answer, size=answer.payload.ByteSize())
+        except RunNotFound:
+            return None
+
+    def _send_of(self, caller: Caller, request: SignalRequest) -> signals.Send:
+        key = self._checks.optional_name(request.key, "the signal's key")
+        request_id = self._checks.optional_name(request.request_id, "the request id")
+        receipt = ""
+        if key:
+            receipt = f"k:{key}"
+        elif request_id and not request.since:  # an answer to one wait has receipts of its own
+            receipt = repeats.receipt_of(request_id)
+        return signals.Send(
+            self._checks.name(request.name, "the signal's name"),
+            _payload_of(request),
+            receipt,
+            caller.name,
+            only_if_awaited=caller.role == APPROVER,
+            since=request.since,
+            request_id=request_id,
+            key=key,
+            refuse_repeat=request.refuse_repeat,
+        )
+
+    def _line_up(self, run: _RunName) -> tuple[asyncio.Future[None] | None, Callable[[], None]]:
+        """Keep a run's signals in their order of arrival, however long each takes to check.
+
+        Returns what to wait for before handing the signal on, and what to call after that.
+        """
+        earlier = self._latest.get(run)
+        mine = self._latest[run] = asyncio.get_running_loop().create_future()
+
+        def make_way(_: object = None) -> None:
+            if earlier is not None and not earlier.done():
+                earlier.add_done_callback(make_way)
+            elif not mine.done():
+                mine.set_result(None)
+                if self._latest.get(run) is mine:
+                    del self._latest[run]
+
+        return earlier, make_way
+
+
+def _payload_of(request: SignalRequest | ResumeRequest) -> Payload:
+    return request.payload if request.HasField("payload") else Payload(json="true")

@@ -1,18 +1,17 @@
 """Approvals: everything that waits for a person."""
 
 import struct
-from collections import Counter
 from collections.abc import Iterator
 from math import inf, isnan
 
 from retoma._errors import InvalidArgument
-from retoma.v1.history_pb2 import KIND_SIGNAL, Event
+from retoma.v1.history_pb2 import Event
 from retoma.v1.run_service_pb2 import Approval, ApprovalPage, ApprovalsRequest
 from retoma.v1.storage_pb2 import ITEM_KIND_HOOK, Item
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.api.reading import page_size
-from retoma_server.core import lanes
+from retoma_server.core import lanes, waits
 from retoma_server.core.run import Wanted
 from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.engine import Engine
@@ -29,6 +28,8 @@ _PAGE_BYTES = 2 * 1024 * 1024
 
 
 class Approvals:
+    """Lists open hooks and waits for signals, the oldest first."""
+
     def __init__(self, engine: Engine, checks: Checks) -> None:
         self._engine = engine
         self._checks = checks
@@ -62,7 +63,7 @@ class Approvals:
         return page
 
     def _asked(
-        self, caller: Caller, run: Listed, item: Item, unread: Counter[str] | None
+        self, caller: Caller, run: Listed, item: Item, unread: waits.Answered | None
     ) -> Iterator[tuple[int, Approval]]:
         state, options = run.state, item.options
         common = Approval(
@@ -79,23 +80,26 @@ class Approvals:
                     allow=options.allow,
                 )
                 hook.MergeFrom(common)
+                if options.HasField("rejection"):
+                    hook.rejection.CopyFrom(options.rejection)
                 yield 0, hook
             return
         known = self._engine.catalog.get(state.namespace, WORKFLOW, state.workflow)
-        for index, wait in enumerate(item.waits):
-            if unread and unread[wait.signal] > 0:
-                unread[wait.signal] -= 1
+        for index, wait in enumerate(waits.dated(item)):
+            if unread is not None and unread.takes(wait):
                 continue
             asked = Approval(
                 signal=wait.signal,
                 prompt=wait.prompt,
                 until=wait.until,
                 schema=wait.schema or (known.signals.get(wait.signal, "") if known else ""),
+                rejection=wait.rejection if wait.HasField("rejection") else None,
             )
             asked.MergeFrom(common)
+            asked.since = wait.since
             yield index, asked
 
-    async def _unread_signals(self, rows: list[tuple[Listed, Item]]) -> dict[bytes, Counter[str]]:
+    async def _unread_signals(self, rows: list[tuple[Listed, Item]]) -> dict[bytes, waits.Answered]:
         """A wait is stored until the next turn, but is not asked again once it is answered."""
         behind = {
             run.key: Wanted()
@@ -105,11 +109,7 @@ class Approvals:
         if not behind:
             return {}
         return {
-            key: Counter(
-                event.name
-                for event in map(Event.FromString, loaded.inbox.values())
-                if event.kind == KIND_SIGNAL
-            )
+            key: waits.Answered(map(Event.FromString, loaded.inbox.values()))
             for key, loaded in (await self._engine.store.runs.load(behind, 0.0)).items()
         }
 

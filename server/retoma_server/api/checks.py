@@ -9,8 +9,9 @@ from pydantic_core import from_json
 
 from retoma._errors import InvalidArgument, InvalidPayload
 from retoma._names import check_name
-from retoma.v1.history_pb2 import Payload
-from retoma.v1.worker_service_pb2 import Definition
+from retoma._protocol import STUB
+from retoma.v1.history_pb2 import CHECK_NOTHING, CHECK_SCHEMA, CHECK_TYPE, Payload
+from retoma.v1.worker_service_pb2 import Definition, Parameter
 from retoma_server.api.schemas import OPAQUE, fits
 from retoma_server.core.limits import Limits
 from retoma_server.core.oversize import too_large
@@ -52,8 +53,11 @@ class Checks:
     def parse(self, payload: Payload, what: str) -> Any:
         opaque = payload.HasField("data")
         body = payload.data if opaque else payload.json.encode()
-        if len(body) > self._limits.payload_bytes:
-            raise too_large(what, len(body), self._limits.payload_bytes)
+        size = len(body)
+        if payload.traits:
+            size += len(payload.traits.encode())
+        if size > self._limits.payload_bytes:
+            raise too_large(what, size, self._limits.payload_bytes)
         if opaque:
             self.optional_name(payload.encoding, f"the encoding of {what}")
             return OPAQUE
@@ -70,37 +74,39 @@ class Checks:
             self._refuse_depth(what)
         return value
 
-    def arguments(self, args: Sequence[Payload], workflow: str, known: Definition | None) -> None:
-        parameters = known.parameters if known is not None else ()
-        if known is not None:
-            fewest = sum(parameter.required for parameter in parameters)
-            if len(args) < fewest or (len(args) > len(parameters) and not known.variadic):
-                names = ", ".join(parameter.name for parameter in parameters)
-                raise InvalidPayload(
-                    f"{workflow}({names}) cannot take {len(args)} "
-                    f"argument{'s' * (len(args) != 1)}: give one JSON value for each parameter"
-                )
-        for index, payload in enumerate(args):
-            if parameters:
-                parameter = parameters[min(index, len(parameters) - 1)]
-                self.payload(
-                    payload, f"argument {parameter.name!r} of {workflow}", parameter.schema
-                )
-            else:
+    def arguments(
+        self, args: Sequence[Payload], workflow: str, known: Definition | None, origin: str = ""
+    ) -> None:
+        """Check a start's arguments, and stamp each with its parameter and what it fits."""
+        if known is None:
+            for index, payload in enumerate(args):
+                self.optional_name(payload.name, "an argument's name")
                 self.payload(payload, f"argument {index + 1} of {workflow}")
+                if payload.checked != CHECK_TYPE:
+                    payload.checked = CHECK_NOTHING
+            return
+        bound = _bind(args, known, from_stub=origin == STUB)
+        for payload, parameter in zip(args, bound, strict=True):
+            self.payload(payload, f"argument {parameter.name!r} of {workflow}", parameter.schema)
+            is_rest = known.variadic and parameter.name == known.parameters[-1].name
+            payload.name = "" if is_rest else parameter.name
+            if payload.checked != CHECK_TYPE:
+                described = parameter.schema and not payload.HasField("data")
+                payload.checked = CHECK_SCHEMA if described else CHECK_NOTHING
 
-    def signal(self, name: str, payload: Payload, known: Definition | None) -> None:
+    def signal_name(self, name: str, known: Definition | None) -> None:
         """A workflow that declares no signals takes any."""
         self.name(name, "the signal's name")
-        schema = ""
-        if known is not None and known.signals:
-            if name not in known.signals:
-                raise InvalidPayload(
-                    f"workflow {known.name} has no signal {name!r}. "
-                    f"Its signals are {', '.join(sorted(known.signals))}."
-                    + suggestion(name, known.signals)
-                )
-            schema = known.signals[name]
+        if known is not None and known.signals and name not in known.signals:
+            raise InvalidPayload(
+                f"workflow {known.name} has no signal {name!r}. "
+                f"Its signals are {', '.join(sorted(known.signals))}."
+                + suggestion(name, known.signals)
+            )
+
+    def signal(self, name: str, payload: Payload, known: Definition | None) -> None:
+        self.signal_name(name, known)
+        schema = known.signals.get(name, "") if known is not None else ""
         self.payload(payload, f"the payload of signal {name!r}", schema)
 
     def _refuse_depth(self, what: str) -> NoReturn:
@@ -108,6 +114,40 @@ class Checks:
             f"{what} is nested deeper than the limit of {self._limits.payload_depth} levels: "
             "flatten it"
         )
+
+
+def _bind(args: Sequence[Payload], known: Definition, *, from_stub: bool) -> list[Parameter]:
+    """Find each argument's parameter: by its name if it has one, and else by its position.
+
+    A stub may spell the names in its own way, so its unknown names go by position too.
+    """
+    parameters = known.parameters[:]
+    fixed = parameters[:-1] if known.variadic else parameters
+    by_name = {parameter.name: parameter for parameter in fixed}
+
+    def refusal(problem: str) -> InvalidPayload:
+        names = ", ".join(parameter.name for parameter in parameters)
+        return InvalidPayload(f"{known.name}({names}) {problem}")
+
+    fewest = sum(parameter.required for parameter in parameters)
+    if len(args) < fewest or (len(args) > len(fixed) and not known.variadic):
+        raise refusal(
+            f"cannot take {len(args)} argument{'s' * (len(args) != 1)}: "
+            "give one JSON value for each parameter"
+        )
+    bound, free = [], dict(by_name)
+    for index, payload in enumerate(args):
+        name = payload.name
+        if name and name not in by_name and not from_stub:
+            raise refusal(f"has no parameter {name!r:.200}.{suggestion(name, by_name)}")
+        parameter = by_name.get(name) or parameters[min(index, len(parameters) - 1)]
+        if parameter.name in by_name and free.pop(parameter.name, None) is None:
+            raise refusal(f"was given two arguments for {parameter.name!r}")
+        bound.append(parameter)
+    for parameter in free.values():
+        if parameter.required:
+            raise refusal(f"was given no argument for {parameter.name!r}")
+    return bound
 
 
 def _is_deeper(value: Any, depth: int) -> bool:

@@ -4,31 +4,41 @@ If no such worker polls this server, the question is posted in the store for the
 """
 
 import asyncio
+from contextlib import suppress
 from secrets import token_hex
 from time import monotonic
 
 from retoma._errors import QueryFailed
 from retoma.v1.run_service_pb2 import QueryRequest, QueryResponse
-from retoma.v1.storage_pb2 import Hints
-from retoma.v1.worker_service_pb2 import Answer, Question
+from retoma.v1.storage_pb2 import Hints, RunState
+from retoma.v1.worker_service_pb2 import Activation, Answer, Question
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.core import lanes
-from retoma_server.core.placement import Snapshot
-from retoma_server.core.reading import Inspect
+from retoma_server.core.reading import Backlog
 from retoma_server.engine.engine import Engine
 
 _PATIENCE = 20.0
 _ASK_AGAIN_AFTER = 2.0
+_VALIDATE_AGAIN_AFTER = 0.7
 _LOOK_AGAIN_AFTER = 0.1
 
 
-def _name(caller: Caller, question: str) -> str:
+def _name(namespace: str, question: str) -> str:
     """Only a worker of the asker's namespace can answer."""
-    return f"{caller.namespace}/{question}"
+    return f"{namespace}/{question}"
+
+
+def _unanswered(state: RunState) -> QueryFailed:
+    return QueryFailed(
+        f"no worker answered within {_PATIENCE:.0f}s: check that one has workflow "
+        f"{state.workflow} on queue {state.queue!r}"
+    )
 
 
 class Queries:
+    """Puts queries and validations to workers, and brings their answers back."""
+
     def __init__(self, engine: Engine, checks: Checks) -> None:
         self._engine = engine
         self._checks = checks
@@ -44,34 +54,62 @@ class Queries:
         engine, checks = self._engine, self._checks
         engine.admit()
         found = await engine.find(caller.namespace, checks.name(request.id, "the run's id"))
-        (state, _), snapshot = await asyncio.gather(
-            engine.apply(found.key, Inspect()), engine.apply(found.key, Snapshot())
-        )
         name = checks.name(request.name, "the query's name")
-        question = Question(id=token_hex(16), name=name, state=snapshot, holder=state.holder)
+        state, where = await self._caught_up(found.key)
+        question = Question(name=name, state=where, holder=state.holder)
         lane = lanes.of_code(lanes.TURN, state)
-        asking = _name(caller, question.id)
+        if (answer := await self.ask(caller.namespace, question, lane, _PATIENCE)) is None:
+            raise _unanswered(state)
+        if answer.HasField("error"):
+            raise QueryFailed(answer.error.message)
+        return QueryResponse(result=answer.result)
+
+    async def ask(
+        self, namespace: str, question: Question, lane: str, patience: float
+    ) -> Answer | None:
+        """Put a question to a worker of the lane. Returns None if none has answered in time."""
+        engine = self._engine
+        question.id = token_hex(16)
+        asking = _name(namespace, question.id)
         answered = self._open[asking] = asyncio.get_running_loop().create_future()
         try:
-            async with asyncio.timeout(_PATIENCE):
-                await self._keep_asking(asking, question, lane)
-        except TimeoutError:
-            raise QueryFailed(
-                f"no worker answered within {_PATIENCE:.0f}s: check that one has workflow "
-                f"{state.workflow} on queue {state.queue!r}"
-            ) from None
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self._keep_asking(asking, question, lane)
         finally:
             del self._open[asking]
             if asking in self._posted:
                 self._posted.remove(asking)
                 engine.tasks.spawn(engine.store.questions.forget(asking, 2 * _PATIENCE))
-        answer = answered.result()
-        if answer.HasField("error"):
-            raise QueryFailed(answer.error.message)
-        return QueryResponse(result=answer.result)
+        return answered.result() if answered.done() else None
+
+    async def _caught_up(self, key: bytes) -> tuple[RunState, Activation]:
+        """Return where the run stands, with all that it has accepted so far and not read.
+
+        A backlog too large for one question is first left to the run's own turns.
+        """
+        engine, wanted, consumed, give_up_at = self._engine, Backlog(), -1, 0.0
+        while True:
+            backlog = await engine.apply(key, wanted)
+            state = backlog.state
+            if backlog.where is not None:
+                return state, backlog.where
+            if backlog.stalled:
+                raise QueryFailed(
+                    f"run {state.id!r} is blocked or has not begun, and has {state.inbox_bytes:,} "
+                    "bytes of unread input, which is too much for a query: ask once it is running"
+                )
+            if state.consumed != consumed:
+                consumed, give_up_at = state.consumed, monotonic() + _PATIENCE
+            elif monotonic() > give_up_at:
+                raise _unanswered(state)
+            if wanted.accepted is None or wanted.generation != state.generation:
+                wanted = Backlog(state.accepted, state.generation)
+            engine.check_staying()
+            await asyncio.sleep(_LOOK_AGAIN_AFTER)
 
     def answered(self, caller: Caller, answer: Answer) -> None:
-        future = self._open.get(name := _name(caller, answer.id))
+        future = self._open.get(name := _name(caller.namespace, answer.id))
         if future is not None and not future.done():
             future.set_result(answer)
         elif future is None and self._engine.directory.peers:
@@ -79,6 +117,7 @@ class Queries:
 
     async def _keep_asking(self, name: str, question: Question, lane: str) -> None:
         engine, answered, ask_at = self._engine, self._open[name], 0.0
+        pause = _VALIDATE_AGAIN_AFTER if question.HasField("validation") else _ASK_AGAIN_AFTER
         while not answered.done():
             engine.check_staying()
             if monotonic() >= ask_at:
@@ -90,7 +129,7 @@ class Queries:
                     engine.hints.send(Hints(asked=True))
                     asked = True
                 if asked:
-                    ask_at = monotonic() + _ASK_AGAIN_AFTER
+                    ask_at = monotonic() + pause
             await asyncio.wait([answered], timeout=_LOOK_AGAIN_AFTER)
             if name in self._posted and not answered.done():
                 self._collect_soon()
@@ -122,7 +161,9 @@ class Queries:
                     self._open[name].set_result(Answer.FromString(body))
 
     def _ask(self, question: Question, lane: str) -> bool:
-        sessions = self._engine.dispatcher.serving(lane)
+        sessions, workers = self._engine.dispatcher.serving(lane), self._engine.directory.workers
+        if question.HasField("validation"):  # which a 0.1.0 worker would take for a query
+            sessions = [s for s in sessions if s.id in workers and workers[s.id].info.protocol]
         if sessions:
             next((s for s in sessions if s.id == question.holder), sessions[0]).post(question)
         return bool(sessions)

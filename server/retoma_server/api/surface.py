@@ -25,6 +25,7 @@ from retoma_server.api.scheduling import Scheduling
 from retoma_server.api.starting import Starting
 from retoma_server.api.steering import Steering
 from retoma_server.api.streaming import Streaming
+from retoma_server.api.validating import Validating
 from retoma_server.api.workers import Workers
 from retoma_server.engine.engine import Engine
 
@@ -42,7 +43,9 @@ class Api:
         self._authenticator = Authenticator(engine)
         checks = self.checks = Checks(engine.limits)
         self._queries = Queries(engine, checks)
-        self.answering = Answering(engine, checks)
+        self.validating = Validating(engine, checks, self._queries)
+        engine.courier.check_signal = self.validating.signal_from_run
+        self.answering = Answering(engine, checks, self.validating)
         parts = (
             Starting(engine, checks),
             Steering(engine, checks),

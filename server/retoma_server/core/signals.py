@@ -1,15 +1,30 @@
 """Accepting a signal."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from retoma._errors import LimitExceeded, PermissionDenied, RunClosed
-from retoma.v1.history_pb2 import KIND_SIGNAL, Event, Payload, Status
+from retoma._errors import (
+    AlreadySent,
+    HookClosed,
+    LimitExceeded,
+    PermissionDenied,
+    RetomaError,
+    RunClosed,
+)
+from retoma.v1.history_pb2 import KIND_SIGNAL, Event, Payload, Status, Wait
+from retoma_server.core import repeats, waits
 from retoma_server.core.decision import Command, Decision
-from retoma_server.core.run import WAITS, Wanted
+from retoma_server.core.reading import Addressee, addressee, whole_inbox
+from retoma_server.core.run import Wanted
+
+
+class WaitOver(HookClosed):
+    """The wait that a signal was addressed to is not open. Its history says what became of it."""
 
 
 @dataclass(slots=True)
 class Send(Command[None]):
+    """Adds a signal to a run's inbox, unless the run has had it."""
+
     name: str
     payload: Payload
     # A signal whose receipt the run holds is a repeat, and is dropped even if the run has ended.
@@ -18,18 +33,72 @@ class Send(Command[None]):
     not_before: float = 0.0
     # The sender may answer a question, but not leave an answer for a later one.
     only_if_awaited: bool = False
+    # Raised unless the signal is a repeat: what was accepted once is never refused later.
+    refusal: RetomaError | None = None
+    # The one wait that it answers; zero for whichever reads it.
+    since: float = 0.0
+    request_id: str = ""
+    # The caller's key, of which `receipt` is made, and whether another call's use of it is refused.
+    key: str = ""
+    refuse_repeat: bool = False
+    _answer: repeats.AnswerReceipts | None = field(init=False, default=None)
+    # Says that this very call used the key.
+    _own_key: str = field(init=False, default="")
+
+    def __post_init__(self) -> None:
+        if self.since and self.request_id:
+            question, answer = f"{self.name}\x1f{self.since!r}", repeats.fingerprint(self.payload)
+            self._answer = repeats.AnswerReceipts.of(self.request_id, question, answer)
+        if self.key and self.request_id:
+            self._own_key = f"c:{repeats.digest(self.key, self.request_id)}"
 
     def wants(self) -> Wanted:
-        return Wanted(receipts={self.receipt} if self.receipt else set())
+        receipts = {self.receipt, self._own_key} - {""}
+        return Wanted(receipts=receipts | self._answer.all() if self._answer else receipts)
 
     def apply(self, decision: Decision) -> None:
-        run, state, limits = decision.run, decision.state, decision.world.limits
-        if self.receipt and run.has_seen(self.receipt):
+        if self.is_repeat(decision):
             return
-        if run.closed:
+        wait, run = self.admit(decision), decision.run
+        if self._answer is not None:
+            self._answer.remember(run)
+        for receipt in (self.receipt, self._own_key):
+            if receipt and receipt not in run.receipts:
+                run.remember(receipt)
+        event = Event(kind=KIND_SIGNAL, name=self.name, payload=self.payload, actor=self.actor)
+        if wait is not None:
+            event.wait, event.started_at = wait.number, wait.since
+        if wait is not None or self.refuse_repeat:
+            event.request_id = self.request_id
+        decision.enqueue(event)
+
+    def is_repeat(self, decision: Decision) -> bool:
+        run, run_id = decision.run, decision.state.id
+        if self._answer and self._answer.is_repeat(run, f"signal {self.name!r} of run {run_id!r}"):
+            return True
+        if self._own_key and run.has_seen(self._own_key):
+            return True
+        if not self.receipt or not run.has_seen(self.receipt):
+            return False
+        if self.key and self.refuse_repeat:
+            raise AlreadySent(
+                f"run {run_id!r} has already had a signal with the key {self.key!r}, so this one "
+                "was dropped: to send another, give it a new key, or none"
+            )
+        return True
+
+    def admit(self, decision: Decision) -> Wait | None:
+        """Raise if the run cannot take this signal. Returns the wait that it is addressed to."""
+        state, limits = decision.state, decision.world.limits
+        if self.refusal is not None and not self.since:
+            raise self.refusal
+        if decision.run.closed:
             status = Status.Name(state.status).removeprefix("STATUS_").lower()
             raise RunClosed(f"run {state.id!r} has ended ({status}) and takes no more signals")
-        if self.only_if_awaited and not _is_awaited(decision, self.name):
+        wait = self._addressed_wait(decision) if self.since else None
+        if self.refusal is not None:
+            raise self.refusal
+        if self.only_if_awaited and wait is None and not _open_waits(decision, self.name):
             raise PermissionDenied(
                 f"run {state.id!r} is not waiting for signal {self.name!r}, and an approver may "
                 "send no other: `retoma approvals` lists what can be answered"
@@ -41,17 +110,48 @@ class Send(Command[None]):
                 f"and the limits are {limits.inbox_inputs:,} and {limits.inbox_bytes:,}: "
                 "check that a worker is running it"
             )
-        if self.receipt:
-            run.remember(self.receipt)
-        decision.enqueue(
-            Event(kind=KIND_SIGNAL, name=self.name, payload=self.payload, actor=self.actor)
-        )
+        return wait
+
+    def _addressed_wait(self, decision: Decision) -> Wait:
+        run_id, asked = decision.state.id, _open_waits(decision, self.name)
+        wait = next((wait for wait in asked if waits.is_same(wait.since, self.since)), None)
+        if wait is None:
+            raise WaitOver(f"run {run_id!r} no longer waits for this signal {self.name!r}")
+        if not wait.number and wait.prompt != asked[0].prompt:
+            raise HookClosed(
+                f"run {run_id!r} follows the rules of Retoma 0.1.0, by which an earlier wait for "
+                f"signal {self.name!r} could take this answer: answer that one first, or send a "
+                "plain signal"
+            )
+        return wait
 
 
-def _is_awaited(decision: Decision, name: str) -> bool:
-    """Waits stay stored until the next turn, also those that are answered or have timed out."""
-    run = decision.run
-    if (item := run.item(WAITS)) is None:
-        return False
-    asked = sum(wait.signal == name and not 0 < wait.until <= decision.now for wait in item.waits)
-    return asked > sum(e.kind == KIND_SIGNAL and e.name == name for e in run.inbox.values())
+@dataclass(slots=True)
+class Preview(Command[Addressee | None]):
+    """Finds out who would read a signal, and stores nothing. None if the signal is a repeat."""
+
+    send: Send
+
+    def wants(self) -> Wanted:
+        return self.send.wants()
+
+    def apply(self, decision: Decision) -> Addressee | None:
+        send, state = self.send, decision.state
+        if send.is_repeat(decision):
+            return None
+        if (wait := send.admit(decision)) is not None:
+            return addressee(decision, wait.schema, wait=wait.number)
+        # With unread inputs, the code may be waiting for another type by the time it reads this.
+        asked = _open_waits(decision, send.name) if state.accepted == state.consumed else []
+        return addressee(decision, asked[0].schema if asked else "")
+
+
+def _open_waits(decision: Decision, name: str) -> list[Wait]:
+    """Return the waits for a signal in the order in which it is offered: handlers come last."""
+    pages = waits.pages_of(decision.run)
+    named = [wait for item in pages for wait in waits.dated(item) if wait.signal == name]
+    if not named:
+        return []
+    named.sort(key=lambda wait: (wait.number < 0, wait.since))
+    answered = waits.Answered(whole_inbox(decision))
+    return [w for w in named if not answered.takes(w) and not 0 < w.until <= decision.now]

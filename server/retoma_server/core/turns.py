@@ -26,7 +26,7 @@ from retoma_server.core import (
 )
 from retoma_server.core.decision import Command, Decision
 from retoma_server.core.oversize import WITH_ARGUMENTS
-from retoma_server.core.run import TURN, Wanted
+from retoma_server.core.run import TURN, WAITS, Wanted
 
 _TRACE_LENGTH = 128
 
@@ -193,7 +193,7 @@ class ReportTurn(Command[bool]):
             run.drop(TURN)
         if last is not None:
             _finish(decision, turn, last, arguments)
-        elif turn.HasField("waits"):
+        elif turn.HasField("waits") or WAITS in run.items:
             waits.set_waits(decision, turn)
 
 

@@ -1,0 +1,195 @@
+"""Refusing a signal, an answer or an event that the worker would drop.
+
+The server checks the JSON Schema. What only the type's own validators can tell, it asks a live
+worker. Each payload is stamped with what it was found to fit.
+"""
+
+from pydantic_core import from_json
+
+from retoma._errors import HookClosed, InvalidArgument, InvalidPayload
+from retoma._wire import body_of
+from retoma.v1.history_pb2 import CHECK_NOTHING, CHECK_SCHEMA, CHECK_TYPE, Payload, Start
+from retoma.v1.worker_service_pb2 import Question, Validation
+from retoma_server.api.checks import Checks
+from retoma_server.api.queries import Queries
+from retoma_server.api.schemas import OPAQUE, fits, needs_worker
+from retoma_server.core import hooks, lanes, signals
+from retoma_server.core.reading import Addressee
+from retoma_server.engine.catalog import SIGNAL, WORKFLOW
+from retoma_server.engine.directory import KnownWorker
+from retoma_server.engine.engine import Engine
+from retoma_server.store.base import Found
+
+# After this long without a worker's verdict, what fits the schema is accepted.
+_PATIENCE = 3.0
+
+
+class Validating:
+    """Checks messages to a run's code.
+
+    A refusal is left in the command, which raises it unless the call turns out to be a repeat.
+    """
+
+    def __init__(self, engine: Engine, checks: Checks, queries: Queries) -> None:
+        self._engine = engine
+        self._checks = checks
+        self._queries = queries
+
+    async def signal(self, namespace: str, found: Found, send: signals.Send) -> None:
+        """Check a caller's signal to an existing run."""
+        try:
+            known = self._engine.catalog.get(namespace, WORKFLOW, found.workflow)
+            self._checks.signal_name(send.name, known)
+        except InvalidArgument as refusal:
+            # A wait that is listed can be answered, even if the workflow does not declare it.
+            if not send.since:
+                send.refusal = refusal
+                return
+        await self.signal_from_run(namespace, found, send)
+
+    async def signal_from_run(self, namespace: str, found: Found, send: signals.Send) -> None:
+        """Check a signal's payload. Runs may send each other signals that are not declared."""
+        send.refusal, what = None, f"the payload of signal {send.name!r}"
+        declared = self._declared(namespace, found.workflow, send.name)
+        try:
+            value = self._parse(send.payload, what)
+            if declared and not send.since and not self._has_builds(namespace):
+                _check_schema(send.payload, value, declared, what)
+                if not _is_in_doubt(send.payload, declared):
+                    return
+            to = await self._engine.apply(found.key, signals.Preview(send))
+            if to is not None:
+                await self._check_signal(namespace, send, value, to)
+        except (InvalidArgument, signals.WaitOver) as refusal:
+            send.refusal = refusal
+
+    async def first_signal(self, start: Start, send: signals.Send) -> None:
+        """Check the signal of a signal-with-start."""
+        namespace = start.namespace
+        to = Addressee(
+            start.workflow, lanes.lane(lanes.TURN, namespace, start.queue, start.workflow)
+        )
+        try:
+            known = self._engine.catalog.get(namespace, WORKFLOW, start.workflow)
+            self._checks.signal_name(send.name, known)
+            value = self._parse(send.payload, f"the payload of signal {send.name!r}")
+            await self._check_signal(namespace, send, value, to)
+        except InvalidArgument as refusal:
+            send.refusal = refusal
+
+    async def answer(self, namespace: str, answer: hooks.Answer, to: Addressee) -> None:
+        """Check the answer to a hook."""
+        payload, what = answer.payload, f"the answer to hook {answer.token!r}"
+        try:
+            _check_schema(payload, self._parse(payload, what), to.schema, what)
+            if _is_in_doubt(payload, to.schema):
+                await self._ask_worker(namespace, answer.token, payload, to)
+        except InvalidArgument as refusal:
+            answer.refusal = refusal
+
+    async def event(self, namespace: str, name: str, payload: Payload) -> None:
+        """Check an event against the `Signal` of its name. Raises `InvalidPayload`."""
+        what = f"the payload of event {name!r}"
+        value = self._parse(payload, what)
+        if (known := self._engine.catalog.get(namespace, SIGNAL, name)) is None:
+            return
+        _check_schema(payload, value, known.signals[name], what)
+        if not _is_in_doubt(payload, known.signals[name]):
+            return
+        # The catalog has the schema of the worker that joined last.
+        for worker in sorted(self._validators(namespace), key=lambda w: -w.member.joined_at):
+            served = [lane for lane in worker.lanes if lane.startswith(lanes.TURN)]
+            if served and name in worker.info.signals and not worker.info.retiring:
+                to = Addressee("", min(served), holder=worker.info.id)
+                await self._ask_worker(namespace, name, payload, to)
+                return
+
+    async def _check_signal(
+        self, namespace: str, send: signals.Send, value: object, to: Addressee
+    ) -> None:
+        payload, what = send.payload, f"the payload of signal {send.name!r}"
+        declared = self._declared(namespace, to.workflow, send.name, to.build)
+        schema = to.schema or declared
+        _check_schema(payload, value, schema or "", what)
+        if schema is not None:
+            doubt = _is_in_doubt(payload, schema)
+        else:
+            # Another workflow's signal of this name may have another type, so this is only a hint.
+            hint = self._engine.catalog.get(namespace, SIGNAL, send.name)
+            doubt = hint is None or not _surely_fits(payload, value, hint.signals[send.name])
+        # Only the worker knows whether an answer fits the `match=` of the wait that it is for.
+        if doubt or to.wait > 0:
+            await self._ask_worker(namespace, send.name, payload, to)
+
+    def _parse(self, payload: Payload, what: str) -> object:
+        """Return the value that the worker would validate, and void the caller's own stamp."""
+        payload.checked, payload.name = CHECK_NOTHING, ""
+        value = self._checks.parse(payload, what)
+        return from_json(body_of(payload)) if value is OPAQUE else value
+
+    def _declared(self, namespace: str, workflow: str, signal: str, build: str = "") -> str | None:
+        """Return a signal's schema, if the code that will read it declares the signal."""
+        known = self._engine.catalog.get(namespace, WORKFLOW, workflow)
+        if build:  # the catalog describes the newest code, which a pinned run never meets
+            builds = (
+                worker.info.workflows
+                for worker in self._engine.directory.workers.values()
+                if (worker.namespace, worker.info.build) == (namespace, build)
+            )
+            known = next((it for each in builds for it in each if it.name == workflow), known)
+        return None if known is None else known.signals.get(signal)
+
+    def _has_builds(self, namespace: str) -> bool:
+        """Whether live workers differ in build, so that a pinned run may have other types."""
+        workers = self._engine.directory.workers.values()
+        return len({worker.info.build for worker in workers if worker.namespace == namespace}) > 1
+
+    def _validators(self, namespace: str) -> list[KnownWorker]:
+        """Return the live workers that can be asked about a payload."""
+        engine = self._engine
+        now, sessions = engine.clock.now(), engine.dispatcher.sessions
+        return [
+            worker
+            for name, worker in engine.directory.workers.items()
+            if worker.namespace == namespace
+            and worker.info.protocol >= 1
+            and worker.member.expires_at > now
+            and not (name in sessions and sessions[name].draining)
+        ]
+
+    async def _ask_worker(self, namespace: str, name: str, payload: Payload, to: Addressee) -> None:
+        if not any(to.lane in worker.lanes for worker in self._validators(namespace)):
+            return
+        validation = Validation(payload=payload, step=to.step, wait=to.wait, workflow=to.workflow)
+        question = Question(name=name, state=to.where, holder=to.holder, validation=validation)
+        if (answer := await self._queries.ask(namespace, question, to.lane, _PATIENCE)) is None:
+            return
+        if answer.error.type == InvalidPayload.__name__:
+            refusal = InvalidPayload(answer.error.message)
+            refusal._problems = tuple((tuple(p.path), p.reason) for p in answer.problems)
+            raise refusal
+        if answer.error.type == HookClosed.__name__:
+            raise signals.WaitOver(answer.error.message)
+        if answer.result.checked == CHECK_TYPE:
+            payload.checked = CHECK_TYPE
+
+
+def _check_schema(payload: Payload, value: object, schema: str, what: str) -> None:
+    fits(value, schema, what)
+    if schema:
+        payload.checked = CHECK_SCHEMA
+    if value is None and not needs_worker(schema):
+        raise InvalidPayload(f"{what} is null, which is what a timeout returns: send a value")
+
+
+def _is_in_doubt(payload: Payload, schema: str) -> bool:
+    """Whether the worker could reject this payload although it fits the schema."""
+    return needs_worker(schema) or payload.HasField("data")
+
+
+def _surely_fits(payload: Payload, value: object, schema: str) -> bool:
+    try:
+        fits(value, schema, "")
+    except InvalidPayload:
+        return False
+    return not _is_in_doubt(payload, schema)

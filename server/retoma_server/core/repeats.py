@@ -1,0 +1,72 @@
+"""Recognising a repeated answer, and telling it from another call with the same request id."""
+
+import json
+from dataclasses import dataclass
+from hashlib import blake2b
+
+from retoma._errors import HookClosed
+from retoma.v1.history_pb2 import Payload
+from retoma_server.core.run import Run
+
+
+def receipt_of(request_id: str) -> str:
+    """Return the receipt that a run keeps for any call with this request id."""
+    return f"r:{request_id}"
+
+
+def fingerprint(payload: Payload) -> str:
+    """Return a digest that is the same however the payload's JSON is spaced or ordered."""
+    try:
+        text = json.dumps(json.loads(payload.json), sort_keys=True)
+    except (ValueError, RecursionError):
+        text = payload.json
+    return digest(text, payload.data.hex())
+
+
+def digest(*parts: str) -> str:
+    return blake2b("\x1f".join(parts).encode(), digest_size=16).hexdigest()
+
+
+def answered_otherwise(question: str) -> HookClosed:
+    return HookClosed(
+        f"{question} was already given another answer under the same idempotency key: that "
+        "answer stands, and a new one needs a new key"
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerReceipts:
+    """What a run remembers of one answer: the call, the question and the answer itself.
+
+    A 0.1.0 server keeps and reads only `call`, so `detailed` says that the others were kept too.
+    """
+
+    call: str
+    detailed: str
+    question: str
+    answer: str
+
+    @classmethod
+    def of(cls, request_id: str, question: str, answer: str) -> "AnswerReceipts":
+        """Build the receipts from the question's identity and the answer's fingerprint."""
+        return cls(
+            receipt_of(request_id),
+            f"a:{digest(request_id)}",
+            f"a:{digest(request_id, question)}",
+            f"a:{digest(request_id, question, answer)}",
+        )
+
+    def all(self) -> set[str]:
+        return {self.call, self.detailed, self.question, self.answer}
+
+    def is_repeat(self, run: Run, question: str) -> bool:
+        """Raises `HookClosed`, naming `question`, if the same call gave it another answer."""
+        if run.has_seen(self.answer):
+            return True
+        if run.has_seen(self.question):
+            raise answered_otherwise(question)
+        return run.has_seen(self.call) and not run.has_seen(self.detailed)
+
+    def remember(self, run: Run) -> None:
+        for receipt in [receipt for receipt in sorted(self.all()) if not run.has_seen(receipt)]:
+            run.remember(receipt)
