@@ -63,3 +63,14 @@ def test_a_turn_that_kills_is_offered_again_only_to_other_code_or_after_a_long_p
     assert rig.turn()
     assert rig.run.state.status == history.STATUS_RUNNING
     assert not rig.run.state.HasField("suspicion")
+
+
+def test_work_that_was_given_to_a_worker_after_its_death_is_not_the_cause():
+    rig = started(attempts=2)
+    assert [die(rig, 1, held=1) for _ in range(2)] == [None, None]
+    assert rig.tasks[-1].alone
+
+    death = Death(at=rig.now - 1, held=1, recent=1, code="old")
+    assert rig.apply(TakeBack("w", 1, death=death)) is None
+    assert not rig.inbox and len(rig.tasks) == 4
+    assert die(rig, 1, held=1)

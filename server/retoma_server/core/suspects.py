@@ -35,10 +35,12 @@ class Death:
 
 def accuse(suspicion: Suspicion, item: Item, death: Death) -> bool:
     """Record that a worker died with `item` in hand. Returns whether that item was the cause."""
+    if item.since > death.at:  # a dead worker is given work until its lease runs out
+        return False
     was_alone = suspicion.group == 1
     suspicion.deaths += 1
     suspicion.deaths_alone += was_alone
-    suspicion.seconds = 2 * max(0.0, death.at - item.since) + 1
+    suspicion.seconds = 2 * (death.at - item.since) + 1
     if suspicion.deaths > 1:
         parts = _TURN_PARTS if item.kind == ITEM_KIND_TURN else _STEP_PARTS
         suspicion.group = ceil(min(suspicion.group or death.held, death.held) / parts)
