@@ -48,5 +48,11 @@ async def sign_in(page, token, path="/"):
     await button(page, "Sign in").click()
 
 
+async def lose_the_reply(route):
+    """A route handler that lets the request reach the server, and then cuts the connection."""
+    await route.fetch(max_redirects=0)
+    await route.abort()
+
+
 async def fits_the_screen(page):
     return await page.locator("html").evaluate("it => it.scrollWidth <= it.clientWidth")

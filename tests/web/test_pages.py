@@ -47,7 +47,7 @@ async def test_a_wait_is_answered_once_and_a_bad_answer_is_kept(open_shop, http)
     form = hidden_fields(await http.get("/approvals"))
     refused = await http.post("/approvals", data=form | {"v.0": "1.5"})
     assert refused.status_code == 422 and 'value="1.5"' in refused.text and "units" in refused.text
-    for said in ("Your answer was sent", "Your answer was not used"):
+    for said in ("Your answer was sent", "You already answered this"):
         page = await http.post("/approvals", data=form | {"v.0": "3"}, follow_redirects=True)
         assert said in page.text
     assert await run.result() == [3]

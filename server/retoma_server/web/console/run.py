@@ -1,38 +1,36 @@
 """A run's page, and what can be done from it."""
 
 import re
-from functools import partial
 
 from aiohttp import web
 
-from retoma._errors import InvalidArgument, RunClosed
-from retoma.v1.history_pb2 import Payload
+from retoma._errors import InvalidArgument, RunNotFound
+from retoma.v1.history_pb2 import REASON_CANCELLED, REASON_DEADLINE, STATUS_TERMINATED
 from retoma.v1.run_service_pb2 import (
     ApprovalsRequest,
     CancelRequest,
     ForkRequest,
     RunDescription,
     RunRequest,
-    SignalRequest,
+    RunSummary,
 )
-from retoma_server.api.statuses import http_status
-from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.timeline import OPEN, Row
 from retoma_server.web.access import path_values
 from retoma_server.web.console import folding
 from retoma_server.web.console.chart import Chart
-from retoma_server.web.console.forms import Form
 from retoma_server.web.console.inbox import cards_of
 from retoma_server.web.console.visit import Notice, Page, Visit
 
 FOLDINGS = web.AppKey("foldings", folding.Foldings)
+
+RUN_PATH = "/runs/{id:[^/]+}"
 
 _ROWS = 100
 _CARDS = 5
 
 
 async def show(visit: Visit) -> web.Response:
-    described = await _describe(visit)
+    described = await describe(visit)
     parts = (described.records - described.first_record - 1) // folding.PART_RECORDS + 1
     part = min(max(_number(visit.query.get("part"), parts), 1), parts)
     folded = await visit.request.app[FOLDINGS].of(visit, described, part - 1)
@@ -54,7 +52,7 @@ async def show(visit: Visit) -> web.Response:
         "run.html",
         described=described,
         run=described.run,
-        cards=cards_of(asked.approvals),
+        cards=cards_of(visit, asked.approvals),
         more_cards=bool(asked.next_page_token),
         chart=Chart(rows[first : first + _ROWS], described),
         records=folded.records,
@@ -68,53 +66,47 @@ async def show(visit: Visit) -> web.Response:
     )
 
 
-async def signal(visit: Visit) -> web.Response:
-    described = await _describe(visit)
-    run = described.run
-    known = visit.api.engine.catalog.get(visit.caller.namespace, WORKFLOW, run.workflow)
-    schemas = dict(known.signals) if known else {}
-    schemas |= {it.signal: it.schema for it in described.waits if it.signal not in schemas}
-    forms = {name: Form(schema, name) for name, schema in sorted(schemas.items())}
-    given, problem, status = {}, "", 200
-    if visit.request.method == "POST":
-        given = await visit.form()
-        name = given.get("signal", "")
-        try:
-            typed = "json" in given or name not in forms
-            text = given.get("json", "").strip() or "true" if typed else forms[name].read(given)
-            request = SignalRequest(
-                id=run.id,
-                name=name,
-                payload=Payload(json=text),
-                request_id=given.get("request", ""),
-            )
-            await visit.call("Signal", request)
-            return visit.redirect(visit.run_url(run.id), Notice(f"Signal {name} was sent"))
-        except (InvalidArgument, RunClosed) as error:
-            problem, status = str(error), http_status(error)
-    return visit.render(
-        "signal.html",
-        http_status=status,
-        run=run,
-        forms=forms,
-        takes_any=not (known and known.signals),
-        given=given,
-        problem=problem,
-    )
+async def cancel(visit: Visit) -> web.Response:
+    before, after = await _stop(visit, "Cancel")
+    if after.reason.reason != REASON_CANCELLED:
+        outcome = _too_late(after)
+    elif before.reason.reason == REASON_CANCELLED:
+        outcome = Notice("The run had been told to stop already", "warn")
+    else:
+        outcome = Notice("The run was told to stop")
+    return visit.redirect(visit.run_url(after.id), outcome)
 
 
-async def stop(method: str, notice: str, visit: Visit) -> web.Response:
-    run = (await _describe(visit)).run
-    await visit.call(
-        method, CancelRequest(id=run.id, reason=(await visit.form()).get("reason", ""))
-    )
-    if run.closed_at:
-        return visit.redirect(visit.run_url(run.id), Notice("The run had ended already", "bad"))
-    return visit.redirect(visit.run_url(run.id), Notice(notice))
+async def terminate(visit: Visit) -> web.Response:
+    before, after = await _stop(visit, "Terminate")
+    if after.reason.reason == REASON_DEADLINE and not before.closed_at:
+        cut = "The run's deadline had passed already. Whatever was left of its cleanup was cut"
+        outcome = Notice(cut, "warn")
+    elif after.status != STATUS_TERMINATED:
+        outcome = _too_late(after)
+    elif before.status == STATUS_TERMINATED:
+        outcome = Notice("The run had been terminated already", "warn")
+    else:
+        outcome = Notice("The run was terminated")
+    return visit.redirect(visit.run_url(after.id), outcome)
+
+
+async def _stop(visit: Visit, method: str) -> tuple[RunSummary, RunSummary]:
+    """Return the run before and after the call, which also succeeds if it changes nothing."""
+    before = (await describe(visit)).run
+    reason = (await visit.form()).get("reason", "")
+    await visit.call(method, CancelRequest(id=before.id, reason=reason))
+    return before, (await describe(visit)).run
+
+
+def _too_late(run: RunSummary) -> Notice:
+    if run.reason.reason == REASON_DEADLINE:
+        return Notice("The run's deadline had passed already", "bad")
+    return Notice("The run had ended already", "bad")
 
 
 async def fork(visit: Visit) -> web.Response:
-    given, run_id = await visit.form(), path_values(visit.request)["id"]
+    given, run_id = await visit.form(), (await describe(visit)).run.id
     request = ForkRequest(
         id=run_id,
         step=_number(given.get("step"), 0),
@@ -122,14 +114,23 @@ async def fork(visit: Visit) -> web.Response:
         request_id=given.get("request", ""),
     )
     forked = await visit.call("Fork", request)
-    return visit.redirect(
-        visit.run_url(forked.id), Notice(f"This is the new run, forked from {run_id}")
-    )
+    outcome = Notice(f"This is the new run, forked from {run_id}")
+    if not forked.created:
+        outcome = Notice(f"You already forked {run_id}. This is that run, as it was made", "warn")
+    return visit.redirect(visit.run_url(forked.id), outcome)
 
 
-async def _describe(visit: Visit) -> RunDescription:
+async def describe(visit: Visit) -> RunDescription:
+    """Describe the run in the path. A form that was made for an earlier run is refused."""
     request = RunRequest(id=path_values(visit.request)["id"])
     described: RunDescription = await visit.call("Describe", request)
+    if visit.request.method == "POST":
+        meant = (await visit.form()).get("execution")
+        if meant and meant != described.execution:
+            raise RunNotFound(
+                f"the run that this page showed has been deleted, and another has the id "
+                f"{request.id!r}: open that one to act on it"
+            )
     return described
 
 
@@ -141,13 +142,9 @@ def _number(text: str | None, default: int) -> int:
     return int(text)
 
 
-_RUN = "/runs/{id:[^/]+}"
-
 PAGES = (
-    Page("GET", _RUN, show),
-    Page("GET", f"{_RUN}/signal", signal),
-    Page("POST", f"{_RUN}/signal", signal),
-    Page("POST", f"{_RUN}/cancel", partial(stop, "Cancel", "The run was told to stop")),
-    Page("POST", f"{_RUN}/terminate", partial(stop, "Terminate", "The run was terminated")),
-    Page("POST", f"{_RUN}/fork", fork),
+    Page("GET", RUN_PATH, show),
+    Page("POST", f"{RUN_PATH}/cancel", cancel),
+    Page("POST", f"{RUN_PATH}/terminate", terminate),
+    Page("POST", f"{RUN_PATH}/fork", fork),
 )

@@ -16,10 +16,23 @@ async def show(visit: Visit) -> web.Response:
     return visit.render("schedules.html", page=page, overlap_of=overlap_of)
 
 
-async def switch(method: str, done: str, visit: Visit) -> web.Response:
-    name = (await visit.form()).get("schedule", "")
-    await visit.call(method, ScheduleId(id=name))
-    return visit.redirect(_back(visit), Notice(f"Schedule {name} was {done}"))
+async def switch(visit: Visit, *, pause: bool) -> web.Response:
+    given = await visit.form()
+    name, done = given.get("schedule", ""), "paused" if pause else "resumed"
+    # A row's buttons share one form, and so one request id.
+    request_id = given.get("request", "") and f"{given['request']}-{done}"
+    before = await visit.call("DescribeSchedule", ScheduleId(id=name))
+    method = "PauseSchedule" if pause else "ResumeSchedule"
+    await visit.call(method, ScheduleId(id=name, request_id=request_id))
+    after = await visit.call("DescribeSchedule", ScheduleId(id=name))
+    if after.paused != pause:
+        undone = "resumed" if pause else "paused"
+        outcome = Notice(f"You already {done} schedule {name}, and it was then {undone}", "warn")
+    elif before.paused == pause:
+        outcome = Notice(f"Schedule {name} had been {done} already", "warn")
+    else:
+        outcome = Notice(f"Schedule {name} was {done}")
+    return visit.redirect(_back(visit), outcome)
 
 
 async def trigger(visit: Visit) -> web.Response:
@@ -31,7 +44,10 @@ async def trigger(visit: Visit) -> web.Response:
         started = await visit.call("TriggerSchedule", request)
     except RunExists as error:
         return visit.redirect(_back(visit), Notice(str(error), "bad"))
-    return visit.redirect(visit.run_url(started.id), Notice(f"This is the new run of {request.id}"))
+    outcome = Notice(f"This is the new run of {request.id}")
+    if not started.created:
+        outcome = Notice(f"You already started this run of {request.id}", "warn")
+    return visit.redirect(visit.run_url(started.id), outcome)
 
 
 def _back(visit: Visit) -> str:
@@ -40,7 +56,7 @@ def _back(visit: Visit) -> str:
 
 PAGES = (
     Page("GET", "/schedules", show, Tab("Schedules", "ListSchedules")),
-    Page("POST", "/schedules/pause", partial(switch, "PauseSchedule", "paused")),
-    Page("POST", "/schedules/resume", partial(switch, "ResumeSchedule", "resumed")),
+    Page("POST", "/schedules/pause", partial(switch, pause=True)),
+    Page("POST", "/schedules/resume", partial(switch, pause=False)),
     Page("POST", "/schedules/trigger", trigger),
 )

@@ -9,12 +9,21 @@ from retoma._errors import NotFound, RetomaError, Unauthenticated
 from retoma_server.api.channels import as_refusal
 from retoma_server.api.statuses import http_status
 from retoma_server.web.access import identify
-from retoma_server.web.console import inbox, queues, run, runs, schedules, signin
+from retoma_server.web.console import inbox, queues, run, runs, schedules, signalling, signin
+from retoma_server.web.console.feedback import is_unknown
 from retoma_server.web.console.folding import Foldings
 from retoma_server.web.console.visit import TABS, Page, Visit
 
 # In the order of their tabs.
-_PAGES = (*runs.PAGES, *run.PAGES, *inbox.PAGES, *schedules.PAGES, *queues.PAGES, *signin.PAGES)
+_PAGES = (
+    *runs.PAGES,
+    *run.PAGES,
+    *signalling.PAGES,
+    *inbox.PAGES,
+    *schedules.PAGES,
+    *queues.PAGES,
+    *signin.PAGES,
+)
 _STATIC = Path(__file__).with_name("static")
 _ASSETS = {path.name for path in _STATIC.iterdir()}
 
@@ -44,6 +53,10 @@ async def _serve(page: Page, request: web.Request) -> web.StreamResponse:
         return signin.ask(visit)
     except Exception as error:
         refusal = as_refusal(error)
+        if page.verb == "POST" and not page.public and is_unknown(refusal):
+            # Every form is safe to repeat, as long as it keeps its request id.
+            status, given = http_status(refusal), await visit.form()
+            return visit.render("unknown.html", http_status=status, given=given, error=str(refusal))
         return refusal_page(visit, refusal, http_status(refusal))
 
 

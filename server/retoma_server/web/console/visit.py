@@ -17,7 +17,7 @@ from retoma_server.web.rest.reading import read_body
 
 _NOTICE_COOKIE = "retoma_notice"
 _LONGEST_NOTICE = 280
-# Sent by the scripts that refresh a page and send its answers.
+# Sent by the scripts that refresh a page and send its forms.
 _LIVE_HEADER = "Retoma-Live"
 
 
@@ -125,7 +125,9 @@ class Visit:
         return response
 
     def redirect(self, url: str, notice: Notice | None = None) -> web.Response:
-        response = web.Response(status=303, headers={"Location": url})
+        # A script goes there by itself, so that the notice is left for the page that is shown.
+        status = 204 if self.is_scripted else 303
+        response = web.Response(status=status, headers={"Location": url})
         if notice:
             text, tone = notice
             short = text if len(text) <= _LONGEST_NOTICE else text[:_LONGEST_NOTICE] + "…"

@@ -1,13 +1,8 @@
 // Sends the answer on a card without leaving the page. The card stays where it is and shows what
 // became of the answer, so no other card moves under the pointer, and a lost reply loses nothing.
 
-import { patchChildren } from "./patching.js";
 import { guardingButtons } from "./presses.js";
-
-const UNKNOWN =
-  "The server did not reply, so it is not known whether your answer arrived. " +
-  "Send it again: it will not count twice.";
-const SIGNED_OUT = "You are signed out. Sign in again in another tab, and then send this again.";
+import { post, showReasons, warn } from "./sending.js";
 
 // How many answers have been sent from this page and are no longer on their way.
 export let answersEnded = 0;
@@ -47,51 +42,30 @@ function close(card, form, outcome) {
   if (document.activeElement === document.body) outcome.focus({ preventScroll: true });
 }
 
-function warn(form, text) {
-  form.querySelector(":scope > .notice")?.remove();
-  const notice = Object.assign(document.createElement("p"), { className: "notice warn", role: "alert" });
-  notice.textContent = text;
-  form.append(notice);
-}
-
-function show(card, form, status, page) {
-  const outcome = page.getElementById("outcome");
-  const checked = page.querySelector(".approval form");
+function show(card, form, reply) {
+  const outcome = reply.page.getElementById("outcome");
+  const checked = reply.page.querySelector(".approval form");
   if (outcome) {
     outcome.removeAttribute("id");
     close(card, form, outcome);
-  } else if (checked) {
-    patchChildren(form, checked);
-    form.querySelector("[aria-invalid]")?.focus();
+  } else if (!checked) {
+    warn(form, reply);
+  } else if (checked.elements.mark.value === form.elements.mark.value) {
+    showReasons(form, checked);
+    if (checked.dataset.refused) form.dataset.refused = checked.dataset.refused;
   } else {
-    warn(form, status === 401 ? SIGNED_OUT : page.getElementById("trouble")?.textContent ?? UNKNOWN);
+    // The controls of a question that has changed may mean something else, so they start afresh.
+    const changed = checked.closest(".approval");
+    document.getElementById(changed.id)?.remove();
+    card.replaceWith(changed);
   }
 }
 
-async function send(card, form, button) {
-  const body = new URLSearchParams(new FormData(form, button));
-  form.ariaBusy = "true";
+export async function answer(form, button) {
   edited.add(form);
-  let status = 0;
-  let text = "";
-  try {
-    const headers = { "Retoma-Live": "1" };
-    const response = await fetch(form.action, { method: "POST", body, headers, signal: AbortSignal.timeout(30_000) });
-    [status, text] = [response.status, await response.text()];
-  } catch {
-    // An empty page is shown as an unknown outcome.
-  }
-  form.ariaBusy = null;
+  const reply = await post(form, button);
   answersEnded += 1;
-  guardingButtons(() => show(card, form, status, new DOMParser().parseFromString(text, "text/html")));
+  guardingButtons(() => show(form.closest(".approval"), form, reply));
 }
 
 document.addEventListener("input", (event) => event.target.form && edited.add(event.target.form));
-
-document.addEventListener("submit", (event) => {
-  const form = event.target;
-  const card = form.closest(".approval");
-  if (!card) return;
-  event.preventDefault();
-  if (!form.ariaBusy) send(card, form, event.submitter);
-});

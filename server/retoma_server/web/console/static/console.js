@@ -1,9 +1,10 @@
 // Keeps each `[data-live=SECONDS]` region fresh, by fetching the page again and patching what
 // differs. Every page works without any script.
 
-import { answersEnded, reopenRefused } from "./answers.js";
+import { answer, answersEnded, reopenRefused } from "./answers.js";
 import { patch } from "./patching.js";
 import { guardingButtons } from "./presses.js";
+import { act } from "./sending.js";
 
 const offline = document.getElementById("offline");
 
@@ -53,10 +54,10 @@ function keepFresh(region) {
 }
 
 document.addEventListener("submit", (event) => {
-  if (event.target.method !== "post" || event.defaultPrevented) return;
-  if (event.target.ariaBusy) event.preventDefault();
-  event.target.ariaBusy = "true";
-  setTimeout(() => (event.target.ariaBusy = null), 3000);
+  const form = event.target;
+  if (!form.matches("main form[method=post]:not([action='/sign-in'])")) return;
+  event.preventDefault();
+  if (!form.ariaBusy) (form.closest(".approval") ? answer : act)(form, event.submitter);
 });
 
 document.addEventListener("keydown", (event) => {

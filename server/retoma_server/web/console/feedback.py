@@ -1,0 +1,144 @@
+"""What a person is told of an answer: why it was refused, or that it was given before."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from retoma._errors import DeadlineExceeded, InvalidPayload, RetomaError, Unavailable
+from retoma.v1.history_pb2 import Event, Payload, Rejection
+from retoma_server.api.checks import Checks
+from retoma_server.web.console.forms import Form
+from retoma_server.web.console.reasons import plainly
+from retoma_server.web.console.visit import Notice
+
+_LONGEST_SHOWN = 1000
+_UNKNOWN = (
+    "It is not known whether this arrived, because the server had a problem. "
+    "Send it again: it will not count twice"
+)
+
+
+@dataclass
+class Feedback:
+    """What a form shows beyond its blank controls."""
+
+    # What is in each control, by its name.
+    given: Mapping[str, str] = field(default_factory=dict)
+    # Of the attempt that may be repeated. If it is empty, the form gets a new one.
+    request_id: str = ""
+    notice: Notice | None = None
+    # The reasons beside each control, by its name, and those that belong to none.
+    beside: dict[str, list[str]] = field(default_factory=dict)
+    general: list[str] = field(default_factory=list)
+    # A refused answer that the controls cannot show.
+    answer: Payload | None = None
+
+    def add(self, form: Form, problems: Iterable[tuple[Sequence[str], str]]) -> None:
+        """Put each reason beside the control that holds its value, unless that has one already."""
+        explained = set(self.beside)
+        for path, reason in problems:
+            control, rest = form.locate(path)
+            if control.name in explained:
+                continue
+            text = plainly(reason, "" if rest else control.example)
+            if rest:
+                steps = (f"item {int(it) + 1}" if _is_index(it) else f"“{it}”" for it in rest)
+                text = f"{', '.join(steps)}: {text}"
+            is_whole = control is form.root and control.kind == "group"
+            reasons = self.general if is_whole else self.beside.setdefault(control.name, [])
+            if text not in reasons:
+                reasons.append(text)
+
+
+def is_unknown(error: RetomaError) -> bool:
+    """Whether a call that failed like this, or an earlier try of it, may have taken effect."""
+    return isinstance(error, Unavailable | DeadlineExceeded) or type(error) is RetomaError
+
+
+def of_error(
+    error: RetomaError, form: Form, given: Mapping[str, str], checks: Checks, schema: str
+) -> Feedback:
+    """Explain why sending a form failed. It keeps its request id, so that it counts only once."""
+    feedback = Feedback(given, given.get("request", ""))
+    if is_unknown(error):
+        feedback.notice = Notice(_UNKNOWN, "warn")
+        return feedback
+    text, unreadable = form.draft(given)
+    feedback.beside = {name: [reason] for name, reason in unreadable.items()}
+    if unreadable:
+        # Nothing was sent, but the other fields' reasons need not wait for the next try.
+        try:
+            checks.payload(Payload(json=text), "the answer", schema)
+        except InvalidPayload as misfit:
+            feedback.add(form, (it for it in misfit._problems if it[0]))
+    elif isinstance(error, InvalidPayload) and error._problems:
+        feedback.add(form, error._problems)
+    else:
+        feedback.general.append(str(error))
+    remedy = ". Correct what is marked, and answer again" if feedback.beside else ""
+    feedback.notice = Notice(f"Your answer was not accepted{remedy}", "bad")
+    return feedback
+
+
+def of_rejection(rejection: Rejection, form: Form, reader: str) -> Feedback:
+    """Fill in an answer that was accepted unchecked, and that a validator then refused."""
+    feedback = Feedback()
+    if rejection.HasField("answer"):
+        feedback.given = form.fill(rejection.answer.json)
+        if not is_same(Payload(json=form.draft(feedback.given)[0]), rejection.answer):
+            feedback.answer = rejection.answer
+    feedback.add(form, ((it.path, it.reason) for it in rejection.problems))
+    if not rejection.problems:
+        feedback.general.append(rejection.reason)
+    whose = "The last answer"
+    if rejection.actor:
+        whose = "Your answer" if rejection.actor == reader else f"The answer of {rejection.actor}"
+    if (buttons := form.buttons) and len(buttons.choices) > 1:
+        pressed = buttons.choices.get(feedback.given.get(buttons.name, ""))
+        whose += f" ({pressed})" if pressed else ""
+    said = f"{whose} was checked later and not accepted, so the question is still open"
+    feedback.notice = Notice(said, "bad")
+    return feedback
+
+
+def of_repeat(earlier: Event, given: Mapping[str, str], did: str = "answered this") -> Notice:
+    """Say what this very form did when it was first sent. `did` is for one without a verdict."""
+    whole = _value(earlier.payload)
+    verdict = whole.get(given.get("verdict")) if isinstance(whole, dict) else whole
+    said_all = False
+    # Only a form with Approve and Reject names the field that they set.
+    if "verdict" in given and isinstance(verdict, bool):
+        did = "approved this" if verdict else "rejected this"
+        said_all = not isinstance(whole, dict) or len(whole) == 1
+    text = f"You already {did}. That cannot be changed"
+    if (sent := earlier.payload.json) and not said_all:
+        # The controls may have been edited since, so they do not show what the run got.
+        text += f". The run got {sent[:_LONGEST_SHOWN]}{'…' * (len(sent) > _LONGEST_SHOWN)}"
+    return Notice(text, "warn")
+
+
+def is_same(one: Payload, other: Payload) -> bool:
+    """Whether two payloads hold the same value, if a null counts as a field that is left out."""
+    return bool(one.data == other.data and _value(one) == _value(other))
+
+
+def _value(payload: Payload) -> Any:
+    try:
+        return json.loads(
+            payload.json,
+            parse_int=_number,
+            parse_float=_number,
+            object_pairs_hook=lambda pairs: {key: it for key, it in pairs if it is not None},
+        )
+    except (ValueError, RecursionError):
+        return payload.json
+
+
+def _number(text: str) -> tuple[str]:
+    """Keep a number's digits, in a shape that equals neither a string nor a bool."""
+    return (text,)
+
+
+def _is_index(step: str) -> bool:
+    return step.isascii() and step.isdigit() and len(step) < 7
