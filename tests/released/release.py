@@ -8,9 +8,8 @@ COMMIT = "5cd2621"  # 0.1.0
 
 
 def unpack(folder):
-    """Return the variables under which a process imports the release instead of this code."""
-    parts = ("worker_sdk", "server", "migrations")
+    """Write the release's packages, migrations and protos into `folder`."""
+    parts = ("worker_sdk", "server", "migrations", "proto", "buf.yaml")
     archive = subprocess.run(["git", "archive", COMMIT, *parts], cwd=ROOT, capture_output=True)
     assert archive.returncode == 0, f"{COMMIT} is not in this clone: run `git fetch --unshallow`"
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return {"PYTHONPATH": f"{folder}/worker_sdk:{folder}/server"}

@@ -4,16 +4,11 @@ import sys
 
 import pytest
 
-from tests.released import app, release
+from tests.released import app
 from tests.support.processes import run_cli
 from tests.support.waiting import until, until_described, until_explained, until_status
 
 APP = app.__name__
-
-
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    return release.unpack(tmp_path_factory.mktemp("release"))
 
 
 @pytest.mark.parametrize("released", ["worker", "client", "worker and client", "server"])
