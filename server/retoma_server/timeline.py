@@ -19,6 +19,7 @@ _NOTES = (
     history.KIND_SIGNAL,
     history.KIND_PATCH,
     history.KIND_REJECTED,
+    history.KIND_WARNING,
     history.KIND_BLOCKED,
     history.KIND_STOPPING,
     history.KIND_UNREAD,
@@ -32,6 +33,7 @@ _TITLES = {
     "send_cancel": "sent cancel",
     "unread": "unread signal",
     "rejected": "rejected payload of",
+    "warning": "warning about",
     "cleanup_cut": "cleanup",
 }
 _STOPPED_AS = {history.REASON_DEADLINE: "timed_out", history.REASON_CANCELLED: "cancelled"}

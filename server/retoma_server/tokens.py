@@ -1,16 +1,22 @@
 """Making tokens: at random, or from secrets that a deployment supplies."""
 
+import asyncio
 import re
+from collections.abc import Awaitable, Callable
 from hashlib import sha256
 from secrets import token_urlsafe
+from typing import TypeVar
 
-from retoma._errors import InvalidArgument
+from retoma._errors import InvalidArgument, NotFound, Unavailable
 from retoma._names import check_name, check_namespace
 from retoma_server.api.caller import DEFAULT_NAMESPACE
 from retoma_server.api.roles import ROLES
 from retoma_server.engine.tasks import log
 from retoma_server.store.tokens import Token, TokenStore
 
+T = TypeVar("T")
+
+_PAUSES = (0.05, 0.5, 2.0)
 _LONGEST_NAME = 200
 # A fast hash is safe only for secrets that nobody can guess.
 _SHORTEST_SECRET = 24
@@ -25,12 +31,41 @@ async def create(
 ) -> str:
     """Returns the secret, which cannot be had again."""
     secret = f"rtm_{token_urlsafe(32)}"
-    if not await store.add(digest_of(secret), _described(namespace, name, role)):
+    digest, token = digest_of(secret), _described(namespace, name, role)
+
+    async def add() -> bool:
+        # A try whose acknowledgement was lost has stored this very secret.
+        return await store.add(digest, token) or await store.find(digest) is not None
+
+    if not await _persist(add):
         raise InvalidArgument(
             f"namespace {namespace!r} has a token named {name!r} already: "
             "choose another name, or revoke that token first"
         )
     return secret
+
+
+async def revoke(store: TokenStore, name: str, namespace: str = DEFAULT_NAMESPACE) -> bool:
+    """Revoke the live token of a name. Returns False if it had been revoked before this call."""
+    wanted = check_namespace(namespace), check_name(name, "the name")
+    named = [token for token in await _persist(store.all) if token[:2] == wanted]
+    if not named:
+        # The name is not repeated, in case it is the secret itself.
+        raise NotFound(f"namespace {namespace} has no token of that name: see `retoma token list`")
+    if all(token.revoked_at is not None for token in named):
+        return False
+    await _persist(lambda: store.revoke(*wanted))
+    return True
+
+
+async def _persist(statement: Callable[[], Awaitable[T]]) -> T:
+    """Repeat a statement a few times, since one that lost its connection may have committed."""
+    for pause in _PAUSES:
+        try:
+            return await statement()
+        except Unavailable:
+            await asyncio.sleep(pause)
+    return await statement()
 
 
 def parse_bootstrap(text: str) -> dict[bytes, Token]:

@@ -13,6 +13,7 @@ from retoma._schemas import accepts
 from retoma_server.api.checks import fits
 from retoma_server.core.events import fields_of
 from tests.approvals.app import SHOUT, YES, Decision, approve, go, rejections
+from tests.support.waiting import until
 
 
 @workflow(signals=[approve, go])
@@ -50,11 +51,11 @@ async def test_a_refusal_names_the_field_or_the_signals_and_stores_nothing(serve
 
 
 @pytest.mark.parametrize("by_handler", [False, True])
-async def test_what_only_the_worker_rejects_is_shown_and_the_wait_goes_on(env, by_handler):
-    run = await env.client.start(waiter, Decision(approved=False), by_handler)
+async def test_what_only_the_worker_rejects_is_shown_and_the_wait_goes_on(served, by_handler):
+    run = await served.client.start(waiter, Decision(approved=False), by_handler)
     await run.signal("approve", SHOUT)
-    await env.settle()
-    [reason] = await rejections(run)
+    await served.worker(waiter)
+    [reason] = await until(lambda: rejections(run))
     assert "comment" in reason
     assert "do not shout" in reason
     assert "Waiting for signal 'approve'" in (await run.describe()).explanation

@@ -26,7 +26,7 @@ from tests.approvals.app import (
     told,
     until_asked,
 )
-from tests.support.waiting import until
+from tests.support.waiting import until, until_described
 
 
 async def test_a_taken_token_is_refused_before_anybody_is_told(app):
@@ -170,12 +170,15 @@ async def test_an_empty_allow_does_not_let_everybody_in(env):
 
 
 async def test_an_invalid_answer_does_not_use_up_the_hook(app):
-    await app.worker(review, tell)
+    worker = await app.worker(review, tell)
     run = await app.client.start(review, ["t"])
     first = await until_asked(app.client, run)
     with pytest.raises(InvalidPayload, match="at 'approved'"):
         await app.client.resume("t", {"approved": "perhaps"})
+    await until_described(run, lambda it: [step.kind for step in it.pending] == ["hook"])
+    await app.stop(worker)
     await app.client.resume("t", SHOUT)
+    await app.worker(review, tell)
     [reason] = await until(lambda: rejections(run))
     assert "do not shout" in reason
     again = await until_asked(app.client, run)

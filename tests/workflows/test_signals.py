@@ -250,7 +250,7 @@ async def test_signal_with_start_starts_once_and_signals_each_time(app):
 
 
 async def test_bad_signals_are_refused_or_recorded_and_never_delivered(app):
-    await app.worker(by_receive)
+    worker = await app.worker(by_receive)
     run = await app.client.start(by_receive, 3600)
     with pytest.raises(retoma.InvalidPayload, match="Did you mean 'approve'"):
         await run.signal("aprove", {"approved": True})
@@ -261,8 +261,13 @@ async def test_bad_signals_are_refused_or_recorded_and_never_delivered(app):
     with pytest.raises(retoma.RunNotFound, match="'nobody'"):
         await app.client.run("nobody").signal(approve, Decision(approved=True))
     # Only the worker has the model's own validators.
-    await run.signal("approve", {"approved": False, "order": "small"})
+    invalid = {"approved": False, "order": "small"}
+    with pytest.raises(retoma.InvalidPayload, match="must be in capitals"):
+        await run.signal("approve", invalid)
+    await app.stop(worker)
+    await run.signal("approve", invalid)
     await run.signal("approve", {"approved": True})
+    await app.worker(by_receive)
     assert await run.result() is True
     (rejected,) = await events(run, "rejected")
     assert "must be in capitals" in rejected.error.message

@@ -43,10 +43,12 @@ async def condition(
     until = 0.0 if limit is None else instance.turn_at + limit
     entry = predicate, future, clip(prompt, LONGEST_PROMPT), until
     instance.conditions.append(entry)
+    instance.mailbox.begin_condition(future)
     try:
         return bool(await wait_for(instance, future, limit))
     finally:
         instance.conditions.remove(entry)
+        instance.mailbox.end_condition(future)
 
 
 def now() -> datetime:

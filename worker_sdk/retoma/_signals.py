@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
 from retoma._context import require_instance
 from retoma._durations import Duration, seconds
+from retoma._encoded import as_encoded
 from retoma._errors import HookTaken, InvalidArgument, InvalidPayload
 from retoma._failures import clip
 from retoma._matching import matcher
@@ -18,9 +19,10 @@ from retoma._names import check_name
 from retoma._payloads import Codec, codec_for, encode_loose
 from retoma._replay.mailbox import Receiver
 from retoma._replay.reading import read_message
+from retoma._replay.rejections import rejection_of
 from retoma._replay.steps import wait_for
 from retoma._wire import schema_text
-from retoma.v1.history_pb2 import KIND_HOOK, Event, Failure, Options
+from retoma.v1.history_pb2 import CHECK_TYPE, KIND_HOOK, Event, Failure, Options
 
 if TYPE_CHECKING:
     from retoma._replay.instance import Instance
@@ -88,7 +90,9 @@ class Signal(Generic[T]):
         until = 0.0 if limit is None else instance.turn_at + limit
         future = instance.loop.create_future()
         fits = matcher(match, self._codec)
-        receiver = Receiver(self, fits, future, clip(prompt, LONGEST_PROMPT), until)
+        receiver = Receiver(
+            self, fits, future, clip(prompt, LONGEST_PROMPT), until, callable(match)
+        )
         instance.mailbox.add(receiver)
         try:
             received = await wait_for(instance, future, limit)
@@ -168,7 +172,7 @@ class Hook(Generic[T]):
         """Refuse any answer from now on, and free the token."""
         if not self._done:
             require_instance("Hook.close").withdraw(self._step)
-            self._instance.tokens.discard(self.token)
+            self._release()
             self._finish()
 
     def _open(self, expires: float | None) -> HookTaken | None:
@@ -187,6 +191,7 @@ class Hook(Generic[T]):
         if (refusal := instance.refusal_of_last(refusal)) is not None:
             return HookTaken(refusal.message)
         instance.tokens.add(token)
+        instance.mailbox.hooks[self._step] = self._signal
         instance.expect(self._step).add_done_callback(self._ended)
         return None
 
@@ -194,7 +199,7 @@ class Hook(Generic[T]):
         if self._done:
             return
         instance = self._instance
-        instance.tokens.discard(self.token)
+        self._release()
         event = Event() if future.cancelled() else future.result()
         if event.failure.type == InvalidArgument.__name__:
             self._refusal = InvalidArgument(event.failure.message)
@@ -202,13 +207,19 @@ class Hook(Generic[T]):
             try:
                 self._answer = read_message(instance, self._signal, event)
                 self.sender = Sender(event.actor, event.on_behalf_of or None)
-            except InvalidPayload:
+            except InvalidPayload as refusal:
                 # The server has closed the hook on this answer, so the question is asked again.
+                self._options.rejection.CopyFrom(rejection_of(event, refusal))
+                self._options.since = event.started_at
                 left = None if self._until is None else max(0.0, self._until - instance.turn_at)
                 self._refusal = self._open(left)
                 if self._refusal is None:
                     return
         self._finish()
+
+    def _release(self) -> None:
+        self._instance.tokens.discard(self.token)
+        self._instance.mailbox.hooks.pop(self._step, None)
 
     def _finish(self) -> None:
         self._done = True
@@ -243,7 +254,9 @@ class Query(Generic[T]):
 
 def encode_signal(signal: Signal[Any] | str, payload: Any) -> tuple[str, bytes]:
     if isinstance(signal, Signal):
-        return signal.name, signal._codec.encode(payload, signal._what)
+        data = as_encoded(signal._codec.encode(payload, signal._what))
+        data.checked = CHECK_TYPE
+        return signal.name, data
     name = check_name(signal, "the signal's name")
     return name, encode_loose(payload, f"the payload of signal {name!r}")
 

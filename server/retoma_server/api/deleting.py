@@ -5,6 +5,7 @@ from retoma.v1.history_pb2 import STATUS_COMPLETED, Empty
 from retoma.v1.run_service_pb2 import DeleteRequest
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
+from retoma_server.api.replies import keeps_reply
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.retention import finish_deletions
 from retoma_server.engine.tasks import log
@@ -15,6 +16,7 @@ class Deleting:
         self._engine = engine
         self._checks = checks
 
+    @keeps_reply(Empty)
     async def delete(self, caller: Caller, request: DeleteRequest) -> Empty:
         engine, run_id = self._engine, self._checks.name(request.id, "the run's id")
         if request.execution:

@@ -1,7 +1,5 @@
 """Publish."""
 
-from contextlib import suppress
-
 from retoma._errors import AlreadySent, InvalidPayload, Unavailable
 from retoma.v1.history_pb2 import Event, Payload
 from retoma.v1.run_service_pb2 import PublishRequest, PublishResponse
@@ -12,6 +10,7 @@ from retoma_server.api.starting import TRUE
 from retoma_server.core import events
 from retoma_server.engine.catalog import SIGNAL
 from retoma_server.engine.engine import Engine
+from retoma_server.engine.events import woken_by
 from retoma_server.store.events import NewEvent
 
 
@@ -39,7 +38,7 @@ class Publishing:
         terms = events.terms_of(namespace, name, fields)
         new = NewEvent(engine.new_key(), namespace, name, key, terms, event.SerializeToString())
         if (at := await engine.store.events.add(new)) is not None:
-            return await self._spread(namespace, events.Published(new.id, at, event))
+            return await self._spread(namespace, request, events.Published(new.id, at, event))
         if (reply := await self._first_reply(caller, request, key)) is None:
             raise Unavailable(f"an earlier event {name!r} with this key was expiring: try again")
         return reply
@@ -67,12 +66,18 @@ class Publishing:
                 "so this one was dropped: give each event a key of its own"
             )
         if kept.spread:
-            return PublishResponse(woken=first.number)
-        return await self._spread(caller.namespace, kept.published)
+            return PublishResponse(woken=woken_by(first))
+        return await self._spread(caller.namespace, request, kept.published)
 
-    async def _spread(self, namespace: str, published: events.Published) -> PublishResponse:
-        response = PublishResponse()
-        # It is stored, so the caller must not be refused. Any server finishes what is cut short.
-        with suppress(Unavailable):
-            response.woken = await self._engine.events.spread(namespace, published)
-        return response
+    async def _spread(
+        self, namespace: str, request: PublishRequest, published: events.Published
+    ) -> PublishResponse:
+        # The event is stored, and any server finishes what is cut short. Only a caller with a key
+        # can compare this reply with a later one, and so has to wait for a count that is kept.
+        count = await self._engine.events.spread(namespace, published)
+        if request.key and not count.is_stored:
+            raise Unavailable(
+                f"event {request.name!r} is stored, but the database was lost before the reply "
+                "was: repeat the call with the same key"
+            )
+        return PublishResponse(woken=count.woken)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from secrets import token_hex
 from time import monotonic
 
-from retoma._errors import QueryFailed
+from retoma._errors import QueryFailed, Unavailable
 from retoma.v1.run_service_pb2 import QueryRequest, QueryResponse
 from retoma.v1.storage_pb2 import Hints, RunState
 from retoma.v1.worker_service_pb2 import Activation, Answer, Question
@@ -55,11 +55,17 @@ class Queries:
         engine.admit()
         found = await engine.find(caller.namespace, checks.name(request.id, "the run's id"))
         name = checks.name(request.name, "the query's name")
-        state, where = await self._caught_up(found.key)
-        question = Question(name=name, state=where, holder=state.holder)
-        lane = lanes.of_code(lanes.TURN, state)
-        if (answer := await self.ask(caller.namespace, question, lane, _PATIENCE)) is None:
-            raise _unanswered(state)
+        give_up_at = monotonic() + _PATIENCE
+        while True:
+            state, where = await self._caught_up(found.key)
+            question = Question(name=name, state=where, holder=state.holder)
+            lane = lanes.of_code(lanes.TURN, state)
+            if (answer := await self.ask(caller.namespace, question, lane, _PATIENCE)) is None:
+                raise _unanswered(state)
+            # The unread inputs make the run continue as new, and its next history has the answer.
+            if answer.error.type != Unavailable.__name__ or monotonic() > give_up_at:
+                break
+            await asyncio.sleep(_LOOK_AGAIN_AFTER)
         if answer.HasField("error"):
             raise QueryFailed(answer.error.message)
         return QueryResponse(result=answer.result)

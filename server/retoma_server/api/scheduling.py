@@ -10,6 +10,7 @@ from retoma.v1.run_service_pb2 import ScheduleDescription, ScheduleId, ScheduleR
 from retoma.v1.storage_pb2 import ScheduleState
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
+from retoma_server.api.replies import keeps_reply
 from retoma_server.core import cron, schedules
 from retoma_server.core.oversize import too_large
 from retoma_server.engine.catalog import WORKFLOW
@@ -25,6 +26,7 @@ class Scheduling:
         self._engine = engine
         self._checks = checks
 
+    @keeps_reply(ScheduleDescription)
     async def schedule(self, caller: Caller, request: ScheduleRequest) -> ScheduleDescription:
         engine = self._engine
         engine.admit()
@@ -61,9 +63,11 @@ class Scheduling:
             next_page_token=rows[size - 1].id if len(rows) > size else "",
         )
 
+    @keeps_reply(ScheduleDescription)
     async def pause_schedule(self, caller: Caller, request: ScheduleId) -> ScheduleDescription:
         return await self._change(caller, request, schedules.pause)
 
+    @keeps_reply(ScheduleDescription)
     async def resume_schedule(self, caller: Caller, request: ScheduleId) -> ScheduleDescription:
         clock = self._engine.clock
         return await self._change(caller, request, lambda it: schedules.resume(it, clock.now()))
@@ -83,6 +87,7 @@ class Scheduling:
             created = False  # a repeat, after the schedule was deleted
         return service.StartResponse(id=run_id, created=created)
 
+    @keeps_reply(service.DeleteScheduleResponse)
     async def delete_schedule(
         self, caller: Caller, request: ScheduleId
     ) -> service.DeleteScheduleResponse:

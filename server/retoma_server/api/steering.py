@@ -13,6 +13,7 @@ from retoma.v1.run_service_pb2 import (
 from retoma_server.api import waiting
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
+from retoma_server.api.replies import keeps_reply
 from retoma_server.api.terminating import terminate_tree
 from retoma_server.core import steps
 from retoma_server.core.cancel import Cancel
@@ -37,9 +38,11 @@ class Steering:
 
         return await self._on_run(caller, request.id, wait)
 
+    @keeps_reply(Empty)
     async def cancel(self, caller: Caller, request: CancelRequest) -> Empty:
         return await self._stop(caller, request, terminate=False)
 
+    @keeps_reply(Empty)
     async def terminate(self, caller: Caller, request: CancelRequest) -> Empty:
         return await self._stop(caller, request, terminate=True)
 

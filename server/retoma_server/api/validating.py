@@ -117,8 +117,8 @@ class Validating:
             # Another workflow's signal of this name may have another type, so this is only a hint.
             hint = self._engine.catalog.get(namespace, SIGNAL, send.name)
             doubt = hint is None or not _surely_fits(payload, value, hint.signals[send.name])
-        # Only the worker knows whether an answer fits the `match=` of the wait that it is for.
-        if doubt or to.wait > 0:
+        # Only the worker knows whether unread inputs end a wait, and what its `match=` asks for.
+        if doubt or to.wait:
             await self._ask_worker(namespace, send.name, payload, to)
 
     def _parse(self, payload: Payload, what: str) -> object:

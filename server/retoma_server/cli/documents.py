@@ -5,7 +5,7 @@ from typing import Any
 
 from retoma._client.views import kind_of, status_of
 from retoma.v1 import run_service_pb2 as service
-from retoma.v1.history_pb2 import Failure
+from retoma.v1.history_pb2 import Failure, Rejection
 from retoma_server.cli.payloads import timestamp
 from retoma_server.cli.tree import Node
 from retoma_server.timeline import Row
@@ -105,6 +105,16 @@ def of_approval(approval: service.Approval) -> Document:
         "schema": _schema(approval.schema),
         "allow": approval.allow,
         "labels": dict(sorted(approval.labels.items())),
+        "rejection": _of_rejection(approval.rejection) if approval.HasField("rejection") else None,
+    }
+
+
+def _of_rejection(rejection: Rejection) -> Document:
+    return {
+        "answer": rejection.answer,
+        "reason": rejection.reason,
+        "problems": [{"path": it.path, "reason": it.reason} for it in rejection.problems],
+        "actor": rejection.actor or None,
     }
 
 

@@ -1,7 +1,7 @@
 """`retoma runs` and `retoma approvals`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -18,6 +18,7 @@ from retoma_server.cli.options import Json, labels_of
 from retoma_server.cli.payloads import print_json
 from retoma_server.cli.screen import Cell, Screen, clock, state
 from retoma_server.cli.terminal import note, shorten
+from retoma_server.timeline import payload_text
 
 Limit = Annotated[int, Parameter(help="The most to list; 0 for all.")]
 
@@ -90,7 +91,7 @@ async def approvals(
     if json:
         print_json(map(documents.of_approval, found))
     elif found:
-        rows = [_approval_row(approval, page.now) for approval in found]
+        rows = [row for approval in found for row in _approval_rows(approval, page.now)]
         _table(("RUN", "SIGNAL", "HOOK", "LEFT", "PROMPT"), rows)
         note("Answer with `retoma resume HOOK JSON`, or else `retoma signal RUN SIGNAL JSON`.")
     else:
@@ -132,10 +133,17 @@ def _run_row(run: RunSummary) -> Sequence[Cell]:
     )
 
 
-def _approval_row(approval: Approval, now: float) -> Sequence[Cell]:
+def _approval_rows(approval: Approval, now: float) -> Iterator[Sequence[Cell]]:
+    """The question, and below it the last answer if a validator refused that."""
     left = describe(max(0.0, approval.until - now)) if approval.until else "-"
     prompt = shorten(approval.prompt, 200)
-    return approval.run_id, approval.signal, approval.token or "-", left, prompt
+    yield approval.run_id, approval.signal, approval.token or "-", left, prompt
+    if approval.HasField("rejection"):
+        rejection = approval.rejection
+        answer = shorten(payload_text(rejection.answer), 200) or "(too large to show)"
+        by = rejection.actor and f" by {rejection.actor}"
+        told = f"  The answer {answer}{by} was rejected: {shorten(rejection.reason, 400)}"
+        yield [(told, "yellow")]
 
 
 def _moment(text: str, flag: str) -> float:

@@ -65,6 +65,7 @@ async def set_schedule(
     start, _ = start_request(workflow, (), None, deadline, labels_of(label), queue)
     start.args.extend(read_payloads(args, "argument"))
     request = schedule_request(id, start, cron, timezone, overlap)
+    request.request_id = token_hex(12)
     _print(await connect.call("Schedule", request), json)
 
 
@@ -120,7 +121,7 @@ async def delete(id: str, /, *, connect: Connect = LOCAL) -> None:
 
 
 def _named(schedule_id: str) -> ScheduleId:
-    return ScheduleId(id=check_name(schedule_id, "the schedule's id"))
+    return ScheduleId(id=check_name(schedule_id, "the schedule's id"), request_id=token_hex(12))
 
 
 def _next(described: ScheduleDescription) -> Cell:

@@ -9,7 +9,7 @@ from retoma._client.client import answer_id
 from retoma._client.views import status_of
 from retoma._errors import AlreadySent
 from retoma.v1 import run_service_pb2 as service
-from retoma.v1.history_pb2 import STATUS_COMPLETED, STATUS_FAILED
+from retoma.v1.history_pb2 import STATUS_COMPLETED, STATUS_FAILED, STATUS_TIMED_OUT
 from retoma_server.cli.connecting import LOCAL, Connect
 from retoma_server.cli.environment import source_of
 from retoma_server.cli.options import Json, Value
@@ -19,6 +19,9 @@ from retoma_server.cli.terminal import note, say
 RunId = Annotated[str, Parameter(help="The run's id.")]
 Key = Annotated[str, Parameter(help="A repeat with the same key is dropped.", show_default=False)]
 Reason = Annotated[str, Parameter(help="Recorded, and shown with the run.", show_default=False)]
+
+# Neither a cancel nor a termination ends a run in these ways.
+_OWN_ENDINGS = (STATUS_COMPLETED, STATUS_FAILED, STATUS_TIMED_OUT)
 
 
 async def signal(
@@ -155,7 +158,7 @@ async def _stop(connect: Connect, method: str, id: str, reason: str) -> str | No
     async with connect.client() as client:
         call, request = client._connection.call, service.RunRequest(id=id)
         before = (await call("Describe", request)).run.status
-        await call(method, service.CancelRequest(id=id, reason=reason))
+        await call(method, service.CancelRequest(id=id, reason=reason, request_id=token_hex(12)))
         after = (await call("Describe", request)).run.status
-    too_late = before >= STATUS_COMPLETED or after in (STATUS_COMPLETED, STATUS_FAILED)
+    too_late = before >= STATUS_COMPLETED or after in _OWN_ENDINGS
     return status_of(after) if too_late else None

@@ -8,14 +8,12 @@ from typing import Literal
 
 from cyclopts import App
 
-from retoma._errors import InvalidArgument, NotFound
-from retoma._names import check_name, check_namespace
+from retoma._errors import InvalidArgument
 from retoma_server import tokens
 from retoma_server.api.caller import DEFAULT_NAMESPACE
 from retoma_server.cli.terminal import note, say
-from retoma_server.store.memory import MemoryStore
 from retoma_server.store.postgres import PostgresStore
-from retoma_server.store.postgres.database import Database
+from retoma_server.store.postgres.database import Database, location
 from retoma_server.store.tokens import TokenStore
 
 Role = Literal["admin", "worker", "client", "approver", "viewer"]
@@ -51,7 +49,7 @@ async def create(
     json
         Print JSON.
     """
-    async with _store(database_url, set_up=True) as store:
+    async with _store(database_url) as store:
         secret = await tokens.create(store, name, role, namespace)
     if json:
         print(dumps({"name": name, "namespace": namespace, "role": role, "token": secret}))
@@ -113,33 +111,28 @@ async def revoke(
         The servers' database.
     """
     async with _store(database_url) as store:
-        if not await store.revoke(check_namespace(namespace), check_name(name, "the name")):
-            # The name is not repeated, in case it is the secret itself.
-            raise NotFound(
-                f"namespace {namespace} has no live token of that name: see `retoma token list`"
-            )
-    say(f"Revoked token {name!r} of namespace {namespace}.")
+        revoked = await tokens.revoke(store, name, namespace)
+    if revoked:
+        say(f"Revoked token {name!r} of namespace {namespace}.")
+    else:
+        say(f"Token {name!r} of namespace {namespace} is revoked already.")
 
 
 @asynccontextmanager
-async def _store(database_url: str, *, set_up: bool = False) -> AsyncIterator[TokenStore]:
-    """Open the tokens without migrating, since older servers may be using the database.
-
-    With `set_up`, a database that has no schema at all, and so no server, is given one.
-    """
+async def _store(database_url: str) -> AsyncIterator[TokenStore]:
+    """Open the tokens without migrating, since older servers may be using the database."""
     if not database_url:
         raise InvalidArgument(
             "no database is named: pass --database-url or set RETOMA_DATABASE_URL"
         )
     database = Database(database_url)
     try:
-        version = await database.open(migrate=False)
-        if not version and set_up:
-            version = await database.open()
-        if 0 < version < _TOKENS_SINCE:
-            raise InvalidArgument("this database's schema has no tokens yet: run `retoma migrate`")
-        # With no schema there are no tokens to list or revoke.
-        yield PostgresStore(database).tokens if version else MemoryStore().tokens
+        if await database.open(migrate=False) < _TOKENS_SINCE:
+            raise InvalidArgument(
+                f"the database at {location(database_url)} has no table of tokens: "
+                "check the URL, or run `retoma migrate` first"
+            )
+        yield PostgresStore(database).tokens
     finally:
         await database.close()
 

@@ -15,7 +15,7 @@ from retoma_server.core.decision import Decision
 from retoma_server.core.run import WAITS, Run
 
 # Pages after the first are stored below this step, out of the way of attached callers.
-_LATER_PAGES = -(2**62)
+_LATER_PAGES = -(2**62 + 2**32)
 # Questions are this far apart, and a time within half of it names one. So a `since` survives
 # being rounded to the microseconds of a `datetime`.
 _APART = 2e-6

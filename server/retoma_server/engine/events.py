@@ -3,6 +3,7 @@
 import asyncio
 import json
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from retoma._errors import RunNotFound, Unavailable
 from retoma.v1.history_pb2 import Event
@@ -31,36 +32,56 @@ class _Progress:
     woken: set[Waiting] = field(default_factory=set)
 
 
+class Count(NamedTuple):
+    """How many waits an event ended."""
+
+    woken: int
+    # Whether a repeat of the call is sure to get the same number.
+    is_stored: bool
+
+
+def woken_by(stored: Event) -> int:
+    """Return the count that was stored with an event. A 0.1.0 server stores none."""
+    return max(0, stored.number - 1)
+
+
 class Events:
+    """Wakes the waits that a published event fits, and finds earlier events for a new wait."""
+
     def __init__(self, store: EventStore, committer: Committer) -> None:
         self._store = store
         self._committer = committer
         self._spreading: set[bytes] = set()
         self._unfinished: dict[bytes, _Progress] = {}
 
-    async def spread(self, namespace: str, published: Published) -> int:
+    async def spread(self, namespace: str, published: Published) -> Count:
         """Wake every wait that a stored event fits, and say how many. Harmless to repeat.
 
         What cannot be done now is left to `recover`, and no later event overtakes this one.
         """
-        progress = self._unfinished.setdefault(published.id, _Progress(published.at))
+        woken = self._unfinished.setdefault(published.id, _Progress(published.at)).woken
         self._spreading.add(published.id)
         try:
             for pause in (*_PAUSES, None):
                 try:
-                    await self._spread(namespace, published, progress.woken)
+                    await self._spread(namespace, published, woken)
+                    count = await self._record(published, len(woken), done=True)
                 except Unavailable:
-                    if pause is not None:
-                        await asyncio.sleep(pause)
-                        continue
+                    if pause is None:
+                        break
+                    await asyncio.sleep(pause)
                 except Exception:
                     log.exception("an event could not wake its waits", name=published.event.name)
+                    break
                 else:
                     self._unfinished.pop(published.id, None)
-                break
+                    return count
+            try:
+                return await self._record(published, len(woken), done=False)
+            except Unavailable:
+                return Count(len(woken), is_stored=False)
         finally:
             self._spreading.discard(published.id)
-        return len(progress.woken)
 
     async def look_back(self, run: bytes, message: Message) -> None:
         look = message.look_back
@@ -69,9 +90,13 @@ class Events:
         await self._committer.apply(Job(run, command))
 
     async def recover(self, now: float) -> None:
-        for namespace, published in await self._store.unspread(now - _ABANDONED_AFTER):
-            if published.id not in self._spreading:
-                await self.spread(namespace, published)
+        # Page by page, so that events which keep failing hide no later one.
+        after = 0.0
+        while left := await self._store.unspread(now - _ABANDONED_AFTER, after):
+            after = max(published.at for _, published in left)
+            for namespace, published in left:
+                if published.id not in self._spreading:
+                    await self.spread(namespace, published)
         for key in [key for key, it in self._unfinished.items() if it.at < now - _COUNT_KEPT]:
             del self._unfinished[key]
 
@@ -96,8 +121,12 @@ class Events:
                 last = waits[-1]
         if errors:
             raise errors[0]
-        # Appended to the stored event, where a repeat of the call finds it.
-        await self._store.spread(published.id, Event(number=len(woken)).SerializeToString())
+
+    async def _record(self, published: Published, woken: int, *, done: bool) -> Count:
+        """Store a count with the event unless it has one, and return the one that it has."""
+        count = Event(number=woken + 1).SerializeToString()  # zero would not be written
+        stored = await self._store.spread(published.id, count, done)
+        return Count(woken if stored is None else woken_by(stored), is_stored=True)
 
     async def _wake(
         self, wakes: dict[Waiting, events.Wake], size: int, woken: set[Waiting]

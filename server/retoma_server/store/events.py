@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import LookBack
 from retoma_server.core.events import Published
 
@@ -49,11 +50,14 @@ class EventStore(Protocol):
     async def waits(self, lane: str, after: Waiting | None, limit: int) -> list[Waiting]:
         """The lane's items in order."""
 
-    async def spread(self, event: bytes, addition: bytes = b"") -> None:
-        """Record that all the waits that the event fits are woken, and append to its body."""
+    async def spread(self, event: bytes, defaults: bytes = b"", done: bool = True) -> Event | None:
+        """Record, if `done`, that all the waits that the event fits are woken. Returns the event.
 
-    async def unspread(self, before: float) -> list[tuple[str, Published]]:
-        """Some events that old whose server never finished waking, each with its namespace."""
+        `defaults` goes before the stored body, and so sets only the fields that are still unset.
+        """
+
+    async def unspread(self, before: float, after: float = 0.0) -> list[tuple[str, Published]]:
+        """The first few events in that span that are not spread yet, each with its namespace."""
 
     async def forget(self, before: float, limit: int) -> int:
         """Delete some events that old, and say how many."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from datetime import datetime
 from secrets import token_hex
 from typing import Any, Self, TypeVar, TypeVarTuple, overload
 
@@ -17,7 +18,7 @@ from retoma._client.schedules import (
     schedule_request,
 )
 from retoma._client.starting import checked_labels, start_request
-from retoma._client.views import Approval, RunStatus, RunSummary, approval_of, summary_of
+from retoma._client.views import Approval, RunStatus, RunSummary, approval_of, since_of, summary_of
 from retoma._durations import Duration, seconds
 from retoma._errors import InvalidArgument
 from retoma._names import check_name
@@ -233,16 +234,19 @@ class Client:
         *,
         on_behalf_of: str | None = None,
         key: str | None = None,
+        since: datetime | None = None,
     ) -> Run[Any]:
         """Answer a hook. Raises `HookClosed`, saying what happened, if it is not open.
 
-        A repeat with the same `key` gets the first reply, and answers no later hook.
+        A repeat with the same `key` gets the first reply, and answers no later hook. With an
+        `Approval`'s `since`, only that very hook is answered.
         """
         request = service.ResumeRequest(
             token=check_name(token, "the hook's token"),
             payload=payload_of(encode_loose(payload, f"the answer to hook {token!r}")),
             on_behalf_of=check_name(on_behalf_of, "on_behalf_of") if on_behalf_of else "",
             request_id=answer_id(token, key),
+            since=since_of(since),
         )
         return Run(self._connection, (await self._connection.call("Resume", request)).run_id)
 
@@ -287,6 +291,7 @@ class Client:
         """Create or update a schedule. Repeating the call changes nothing, and never unpauses."""
         start, codec = start_request(workflow, args, None, deadline, labels, queue)
         request = schedule_request(id, start, cron, timezone, overlap)
+        request.request_id = token_hex(12)
         await self._connection.call("Schedule", request)
         return Schedule(self._connection, id, codec)
 

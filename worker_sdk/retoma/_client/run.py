@@ -2,12 +2,13 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from datetime import datetime
 from secrets import token_hex
 from typing import Any, Generic, TypeVar, cast, overload
 
 from retoma._client.connection import Connection
 from retoma._client.streams import Chunk, chunk_of, pages_of
-from retoma._client.views import HistoryEvent, RunDescription, description_of, events_of
+from retoma._client.views import HistoryEvent, RunDescription, description_of, events_of, since_of
 from retoma._errors import InvalidArgument, RunFailed
 from retoma._failures import clip, exception_for, untyped
 from retoma._names import check_name
@@ -76,21 +77,46 @@ class Run(Generic[R]):
                     raise exception_for(page.outcome.failure, RunFailed)
 
     @overload
-    async def signal(self, signal: Signal[bool], /, *, key: str | None = None) -> None: ...
-    @overload
-    async def signal(self, signal: Signal[T], payload: T, *, key: str | None = None) -> None: ...
-    @overload
-    async def signal(self, signal: str, payload: Any = True, *, key: str | None = None) -> None: ...
     async def signal(
-        self, signal: Signal[Any] | str, payload: Any = True, *, key: str | None = None
+        self, signal: Signal[bool], /, *, key: str | None = None, since: datetime | None = None
+    ) -> None: ...
+    @overload
+    async def signal(
+        self,
+        signal: Signal[T],
+        payload: T,
+        *,
+        key: str | None = None,
+        since: datetime | None = None,
+    ) -> None: ...
+    @overload
+    async def signal(
+        self,
+        signal: str,
+        payload: Any = True,
+        *,
+        key: str | None = None,
+        since: datetime | None = None,
+    ) -> None: ...
+    async def signal(
+        self,
+        signal: Signal[Any] | str,
+        payload: Any = True,
+        *,
+        key: str | None = None,
+        since: datetime | None = None,
     ) -> None:
-        """Returns once the signal is durable. One whose `key` the run has seen is dropped."""
+        """Returns once the signal is durable. One whose `key` the run has seen is dropped.
+
+        With an `Approval`'s `since`, it answers that very wait, or raises `HookClosed`.
+        """
         name, data = encode_signal(signal, payload)
         request = service.SignalRequest(
             id=self.id,
             name=name,
             payload=payload_of(data),
             key="" if key is None else check_name(key, "the signal's key"),
+            since=since_of(since),
             request_id=token_hex(12),
         )
         await self._connection.call("Signal", request)
@@ -109,13 +135,17 @@ class Run(Generic[R]):
 
     async def cancel(self, reason: str = "") -> None:
         """Stop the run and all below it, and let it clean up. Does nothing if it has ended."""
-        request = service.CancelRequest(id=self.id, reason=clip(reason, 1000))
-        await self._connection.call("Cancel", request)
+        await self._stop("Cancel", reason)
 
     async def terminate(self, reason: str = "") -> None:
         """End the run and all below it at once, and cut any cleanup that is under way."""
-        request = service.CancelRequest(id=self.id, reason=clip(reason, 1000))
-        await self._connection.call("Terminate", request)
+        await self._stop("Terminate", reason)
+
+    async def _stop(self, method: str, reason: str) -> None:
+        request = service.CancelRequest(
+            id=self.id, reason=clip(reason, 1000), request_id=token_hex(12)
+        )
+        await self._connection.call(method, request)
 
     async def delete(self) -> None:
         """Delete the ended run and its history for good. Its id can then be used again."""

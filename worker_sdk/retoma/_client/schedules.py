@@ -74,7 +74,8 @@ class Schedule(Generic[R]):
         await self._call("DeleteSchedule")
 
     async def _call(self, method: str) -> Any:
-        return await self._connection.call(method, service.ScheduleId(id=self.id))
+        request = service.ScheduleId(id=self.id, request_id=token_hex(12))
+        return await self._connection.call(method, request)
 
 
 def schedule_request(

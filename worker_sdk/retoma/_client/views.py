@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
-from retoma._errors import RemoteError, RetomaError, RunFailed
+from retoma._errors import InvalidArgument, RemoteError, RetomaError, RunFailed
 from retoma._failures import exception_for, untyped
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import run_service_pb2 as service
@@ -82,8 +82,23 @@ class HistoryEvent:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rejection:
+    """An answer that was accepted while no worker could check it, and that was then refused."""
+
+    # A plain JSON value. None if it is too large to show.
+    answer: Any
+    reason: str
+    # The reason for each field that was refused, by its dotted path.
+    problems: dict[str, str]
+    actor: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Approval:
-    """Answer one with a `token` by `client.resume`, and any other by signalling its run."""
+    """Answer one with a `token` by `client.resume`, and any other by signalling its run.
+
+    Pass its `since` with the answer, which can then reach no later question.
+    """
 
     run_id: str
     workflow: str
@@ -96,6 +111,7 @@ class Approval:
     schema: Any
     allow: list[str]
     labels: dict[str, str]
+    rejection: Rejection | None = None
 
 
 def approval_of(asked: service.Approval) -> Approval:
@@ -110,6 +126,25 @@ def approval_of(asked: service.Approval) -> Approval:
         schema=json.loads(asked.schema or "{}"),
         allow=list(asked.allow),
         labels=dict(asked.labels),
+        rejection=_rejection_of(asked.rejection) if asked.HasField("rejection") else None,
+    )
+
+
+def since_of(since: datetime | None) -> float:
+    """Return an `Approval.since` as a request has it."""
+    if since is None:
+        return 0.0
+    if not isinstance(since, datetime) or since.tzinfo is None or since.timestamp() <= 0:
+        raise InvalidArgument(f"since is {since!r:.60}: give the `since` of an `Approval`")
+    return since.timestamp()
+
+
+def _rejection_of(rejection: history.Rejection) -> Rejection:
+    return Rejection(
+        answer=untyped(rejection.answer),
+        reason=rejection.reason,
+        problems={".".join(problem.path): problem.reason for problem in rejection.problems},
+        actor=rejection.actor or None,
     )
 
 

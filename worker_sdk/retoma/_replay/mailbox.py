@@ -1,40 +1,77 @@
-"""A run's signals, from their arrival to whoever reads them."""
+"""A run's signals, from their arrival to whoever reads them.
+
+Each wait has a number. A signal that carries one is an answer to that wait, and to no other.
+"""
 
 import asyncio
 import inspect
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import structlog
+
 from retoma._errors import InvalidPayload
 from retoma._matching import Matcher
+from retoma._replay.loop_frames import await_chain, format_user_frames
 from retoma._replay.reading import read_message
-from retoma.v1.history_pb2 import Event, Kind
+from retoma._replay.rejections import mismatch, rejection_of
+from retoma.v1.history_pb2 import KIND_CONTINUE, KIND_WARNING, Event, Failure, Kind, Rejection
 
 if TYPE_CHECKING:
     from retoma._replay.instance import Instance
     from retoma._signals import Signal
 
-_REJECTED = object()
+_log = structlog.get_logger("retoma.workflow")
+
+# A wait's number has the run's generation above this many bits, and a count below.
+_COUNT_BITS = 32
+_GENERATIONS = 2**30
+# The key under which conditions are counted. No signal has this name.
+_CONDITIONS = ""
 
 
 @dataclass(slots=True, eq=False)
 class Receiver:
+    """One call of `Signal.receive`."""
+
     signal: "Signal[Any]"
     matches: Matcher | None
     # Resolves to the event and its value.
     future: "asyncio.Future[Any]"
     prompt: str
     until: float
+    # `matches` is the workflow's own code, and so may change the run's variables.
+    has_predicate: bool = False
+    number: int = 0
+    rejection: Rejection | None = None
+
+
+@dataclass(slots=True)
+class Handler:
+    """What `Signal.on` was given, and the last signal that could not be passed to it."""
+
+    signal: "Signal[Any]"
+    call: Callable[[Any], object]
+    rejection: Rejection | None = None
 
 
 class Mailbox:
+    """Holds the signals that nothing has read, and the code that waits for signals."""
+
     def __init__(self, instance: "Instance") -> None:
         self._instance = instance
         self._buffers: dict[str, deque[Event]] = {}
         self.receivers: list[Receiver] = []
-        self.handlers: dict[str, tuple[Signal[Any], Callable[[Any], object]]] = {}
+        self.handlers: dict[str, Handler] = {}
+        # The number of each open `condition`, which is a wait for the handlers' signals.
+        self.conditions: dict[asyncio.Future[Any], int] = {}
+        # The signal of each open hook, by step.
+        self.hooks: dict[int, Signal[Any]] = {}
+        self._begun: Counter[str] | None = None
+        # The unfinished calls of async handlers, with their signals' names.
+        self._handling: dict[asyncio.Future[Any], str] = {}
 
     def unread(self) -> list[Event]:
         return sorted(
@@ -42,10 +79,33 @@ class Mailbox:
         )
 
     def before_ending(self, kind: "Kind.ValueType") -> None:
-        """Note that the run's code is about to return, fail or continue as new."""
+        """Warn of async handlers that are cut off as the code returns, fails or continues."""
+        instance = self._instance
+        if not self._handling or instance.cancelled:
+            return
+        ending = "continued as new" if kind == KIND_CONTINUE else "ended"
+        current = asyncio.current_task(instance.loop)
+        cut: dict[str, list[asyncio.Future[Any]]] = {}
+        for work, name in self._handling.items():
+            if work is not current and not work.done():
+                cut.setdefault(name, []).append(work)
+        for name, calls in cut.items():
+            count = "a call" if len(calls) == 1 else f"{len(calls):,} calls"
+            self._warn(
+                name,
+                "UnfinishedHandler",
+                f"The run {ending} during {count} of the handler of signal {name!r}, whose "
+                "remaining work is lost. Count the calls under way, and first "
+                "`await condition(lambda: not under_way)`.",
+                _where_it_waits(calls[0]),
+            )
+
+    # Signals
 
     def deliver(self, event: Event, *, first: bool = False) -> None:
         """A waiting `receive` goes first, then the handler. Otherwise the signal is kept."""
+        if event.wait and self._answer(event):
+            return
         for receiver in self.receivers:
             if receiver.signal.name == event.name and self._offer(receiver, event):
                 return
@@ -57,7 +117,47 @@ class Mailbox:
             buffer = self._buffers.setdefault(event.name, deque())
             buffer.insert(0 if first else len(buffer), kept)
 
+    def open_receivers(self, name: str) -> list[Receiver]:
+        return [it for it in self.receivers if it.signal.name == name and not it.future.done()]
+
+    def addressee(self, name: str, number: int) -> Receiver | Handler | None:
+        """Return who reads an answer to the wait with this number, if that wait is open."""
+        if number > 0:
+            return next((it for it in self.open_receivers(name) if it.number == number), None)
+        is_open = any(n == number and not future.done() for future, n in self.conditions.items())
+        return self.handlers.get(name) if is_open else None
+
+    def is_over(self, name: str, number: int) -> bool:
+        """Whether this wait has ended. One that was never begun belongs to earlier code."""
+        generation, count = divmod(abs(number), 1 << _COUNT_BITS)
+        if generation != self._instance.start.generation % _GENERATIONS:
+            return True
+        key = name if number > 0 else _CONDITIONS
+        begun = self._begun[key] if self._begun else 0
+        return count <= begun and self.addressee(name, number) is None
+
+    def _answer(self, event: Event) -> bool:
+        """Give a signal to the wait that it answers. False if this code has no such wait."""
+        name = event.name
+        to = self.addressee(name, event.wait)
+        if isinstance(to, Handler):
+            self._handle(event)
+        elif to is not None:
+            if not self._offer(to, event) and not to.future.done():
+                refusal = mismatch(name)
+                to.rejection = rejection_of(event, refusal)
+                self._warn(name, "UnusedAnswer", f"An answer was not used: {refusal}.")
+        elif self.is_over(name, event.wait):
+            message = f"An answer was not used: its wait for signal {name!r} had already ended."
+            self._warn(name, "UnusedAnswer", message)
+        else:
+            return False
+        return True
+
+    # Waits
+
     def add(self, receiver: Receiver) -> None:
+        receiver.number = self._next_number(receiver.signal.name)
         buffer = self._buffers.get(receiver.signal.name, deque())
         index = 0
         while index < len(buffer) and not receiver.future.done():
@@ -77,16 +177,37 @@ class Mailbox:
         if future.done() and not future.cancelled() and not future.exception() and future.result():
             self.deliver(future.result()[0], first=True)
 
+    def begin_condition(self, future: "asyncio.Future[Any]") -> None:
+        self.conditions[future] = -self._next_number(_CONDITIONS)
+
+    def end_condition(self, future: "asyncio.Future[Any]") -> None:
+        if next(iter(self.conditions)) is future:  # the one that approvers were shown
+            for handler in self.handlers.values():
+                handler.rejection = None
+        del self.conditions[future]
+
     def set_handler(self, signal: "Signal[Any]", handler: Callable[[Any], object]) -> None:
-        self.handlers[signal.name] = signal, handler
+        self.handlers[signal.name] = Handler(signal, handler)
         for event in self._buffers.pop(signal.name, ()):
             self._handle(event)
+
+    def _next_number(self, key: str) -> int:
+        """Count by name, so that new code which waits for other signals too changes no number."""
+        if self._begun is None:
+            self._begun = Counter()
+        self._begun[key] += 1
+        return (self._instance.start.generation % _GENERATIONS << _COUNT_BITS) + self._begun[key]
+
+    # Reading
 
     def _offer(self, receiver: Receiver, event: Event) -> bool:
         """True if the signal is used up: received, or rejected."""
         if receiver.future.done():
             return False
-        if (value := self._decode(receiver.signal, event)) is _REJECTED:
+        try:
+            value = read_message(self._instance, receiver.signal, event)
+        except InvalidPayload as refusal:
+            receiver.rejection = rejection_of(event, refusal)
             return True
         try:
             if receiver.matches is not None and not receiver.matches(event.payload.json, value):
@@ -98,20 +219,33 @@ class Mailbox:
         return True
 
     def _handle(self, event: Event) -> None:
-        signal, handler = self.handlers[event.name]
-        if (value := self._decode(signal, event)) is _REJECTED:
-            return
-        if inspect.isawaitable(work := handler(value)):
-            asyncio.ensure_future(work).add_done_callback(_raise_its_error)
-
-    def _decode(self, signal: "Signal[Any]", event: Event) -> Any:
+        handler = self.handlers[event.name]
         try:
-            return read_message(self._instance, signal, event)
-        except InvalidPayload:
-            return _REJECTED
+            value = read_message(self._instance, handler.signal, event)
+        except InvalidPayload as refusal:
+            handler.rejection = rejection_of(event, refusal)
+            return
+        handler.rejection = None
+        if inspect.isawaitable(work := handler.call(value)):
+            task = asyncio.ensure_future(work)
+            self._handling[task] = event.name
+            task.add_done_callback(self._handled)
+
+    def _handled(self, task: "asyncio.Future[Any]") -> None:
+        """Raise a handler's error out of the loop, so that it fails the run as a sync one would."""
+        self._handling.pop(task, None)
+        if not task.cancelled():
+            task.result()
+
+    def _warn(self, name: str, kind: str, message: str, stack: str = "") -> None:
+        instance = self._instance
+        failure = Failure(type=kind, message=message, traceback=stack)
+        instance.mark(kind=KIND_WARNING, name=name, failure=failure)
+        if not instance.replaying:
+            _log.warning(message, run=instance.start.id, signal=name)
 
 
-def _raise_its_error(handled: "asyncio.Future[Any]") -> None:
-    """Out of the loop, so that it fails the run as a sync handler's would."""
-    if not handled.cancelled():
-        handled.result()
+def _where_it_waits(work: "asyncio.Future[Any]") -> str:
+    if not isinstance(work, asyncio.Task):
+        return ""
+    return format_user_frames(frame for _, frame in await_chain(work.get_coro()))

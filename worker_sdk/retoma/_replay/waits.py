@@ -1,47 +1,101 @@
 """Telling the server which signals a run's code waits for, and which it never read."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from retoma.v1.worker_service_pb2 import Turn
+from retoma.v1 import worker_service_pb2 as protocol
+from retoma.v1.history_pb2 import Rejection
 
 if TYPE_CHECKING:
     from retoma._replay.instance import Instance
+    from retoma._signals import Signal
 
-Waiting = tuple[str, str, float, str]
+# The server stores a page as one row. A 0.1.0 server reads only the first.
+_PAGE_SIZE = 20
+
+# A signal's name, and the number of a wait for it.
+_Key = tuple[str, int]
+
+
+class _Wait(NamedTuple):
+    signal: "Signal[Any]"
+    prompt: str
+    until: float
+    rejection: Rejection | None
 
 
 class Waits:
-    """Remembers what the server was last told, so that a turn reports only a change."""
+    """Remembers what the server was last told, so that a turn reports only the changed pages."""
 
     def __init__(self, instance: "Instance") -> None:
         self._instance = instance
-        self._told: list[Waiting] = []
+        self._told: dict[_Key, _Wait] = {}
+        self._pages: dict[int, list[_Key]] = {}
+        # The server may hold waits that another worker, or other code, reported.
+        self._inherited = False
 
-    def report(self, turn: Turn) -> None:
+    def report(self, turn: protocol.Turn) -> None:
         """Add to a turn that the code has just taken."""
         if self._instance.ended:
             if unread := self._instance.mailbox.unread():
                 turn.unread.extend(unread)
-        elif (waits := self._current()) != self._told:
-            self._told = waits
-            turn.waits.SetInParent()
-            for signal, prompt, until, schema in waits:
-                turn.waits.waits.add(signal=signal, prompt=prompt, until=until, schema=schema)
+            return
+        waits = self._current()
+        if waits == self._told and not self._inherited:
+            return
+        changed = self._place(waits)
+        turn.waits.SetInParent()
+        turn.waits.partial = bool(self._told)
+        self._told, self._inherited = waits, False
+        self._write(turn.waits, 0)
+        for number in changed - {0}:
+            self._write(turn.waits.pages[number], number)
 
     def replayed(self) -> None:
-        """Note that a recorded turn has been replayed, whose waits the server has."""
-        self._told = self._current()
+        """Note that a recorded turn has been replayed. The next turn reports every wait."""
+        self._inherited = True
 
-    def _current(self) -> list[Waiting]:
+    def _current(self) -> dict[_Key, _Wait]:
         instance = self._instance
         mailbox = instance.mailbox
         if not mailbox.receivers and not (instance.conditions and mailbox.handlers):
-            return []
-        asked = [(each.signal, each.prompt, each.until) for each in mailbox.receivers]
-        for _, _, prompt, until in instance.conditions[:1]:
-            asked += [(signal, prompt, until) for signal, _ in mailbox.handlers.values()]
-        declared = instance.workflow._signals
-        return [
-            (signal.name, prompt, until, "" if signal.name in declared else signal._schema)
-            for signal, prompt, until in asked[:20]
-        ]
+            return {}
+        waits = {
+            (it.signal.name, it.number): _Wait(it.signal, it.prompt, it.until, it.rejection)
+            for it in mailbox.receivers
+        }
+        for _, future, prompt, until in instance.conditions[:1]:
+            number = mailbox.conditions[future]
+            for name, handler in mailbox.handlers.items():
+                waits[name, number] = _Wait(handler.signal, prompt, until, handler.rejection)
+        return waits
+
+    def _place(self, waits: dict[_Key, _Wait]) -> set[int]:
+        """Put new waits after the others, which stay on their pages. Returns the changed pages."""
+        pages, told, changed = self._pages, self._told, set()
+        for number, keys in list(pages.items()):
+            if any(waits.get(key) != told[key] for key in keys):
+                changed.add(number)
+                pages[number] = [key for key in keys if key in waits]
+                if not pages[number]:
+                    del pages[number]
+        last = max(pages, default=0)
+        for key in waits:
+            if key not in told:
+                last += len(pages.get(last, ())) == _PAGE_SIZE
+                pages.setdefault(last, []).append(key)
+                changed.add(last)
+        return changed
+
+    def _write(self, page: protocol.Waits, number: int) -> None:
+        instance = self._instance
+        for key in self._pages.get(number, ()):
+            signal, prompt, until, rejection = self._told[key]
+            page.waits.add(
+                signal=signal.name,
+                prompt=prompt,
+                until=until,
+                schema="" if signal.name in instance.workflow._signals else signal._schema,
+                # A 0.1.0 worker may yet replay such a run, and it gives a signal to any wait.
+                number=key[1] if instance.semantics >= 2 else 0,
+                rejection=rejection,
+            )

@@ -17,7 +17,7 @@ from retoma._worker.attempts import Attempts
 from retoma._worker.calls import Calls
 from retoma._worker.lease import LeaseKeeper
 from retoma._worker.metrics import WorkerMetrics
-from retoma._worker.questions import report_for
+from retoma._worker.questions import Questions
 from retoma._worker.registry import Registry
 from retoma._worker.replaying import Replayer
 from retoma._worker.reporter import Reporter, may_pass
@@ -72,6 +72,7 @@ class Shift:
             info.build,
             terms.metrics,
         )
+        self._questions = Questions(terms.registry, self.runs, self._replayer, clock)
         self.attempts = Attempts(
             Calls(terms.registry, self.runs),
             self.runs,
@@ -180,4 +181,5 @@ class Shift:
             self._spawn(self._answer(question))
 
     async def _answer(self, question: Question) -> None:
-        self.reporter.send(await report_for(question, self.runs, self._replayer, self._clock))
+        if (report := await self._questions.report_for(question)) is not None:
+            self.reporter.send(report)

@@ -69,12 +69,14 @@ class MemoryEvents:
         found = (wait for name, wait in self._waits() if name == lane)
         return sorted(wait for wait in found if after is None or wait > after)[:limit]
 
-    async def spread(self, event: bytes, addition: bytes = b"") -> None:
-        if (row := self._rows.get(event)) is not None:
-            row.spread, row.new = True, row.new._replace(body=row.new.body + addition)
+    async def spread(self, event: bytes, defaults: bytes = b"", done: bool = True) -> Event | None:
+        if (row := self._rows.get(event)) is None:
+            return None
+        row.spread, row.new = row.spread or done, row.new._replace(body=defaults + row.new.body)
+        return row.published().event
 
-    async def unspread(self, before: float) -> list[tuple[str, Published]]:
-        rows = (row for row in self._rows.values() if not row.spread and row.at < before)
+    async def unspread(self, before: float, after: float = 0.0) -> list[tuple[str, Published]]:
+        rows = (row for row in self._rows.values() if not row.spread and after < row.at < before)
         return [(row.new.namespace, row.published()) for row in rows]
 
     async def forget(self, before: float, limit: int) -> int:

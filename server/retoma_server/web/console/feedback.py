@@ -86,7 +86,7 @@ def of_rejection(rejection: Rejection, form: Form, reader: str) -> Feedback:
     feedback = Feedback()
     if rejection.HasField("answer"):
         feedback.given = form.fill(rejection.answer.json)
-        if not is_same(Payload(json=form.draft(feedback.given)[0]), rejection.answer):
+        if not _is_same(Payload(json=form.draft(feedback.given)[0]), rejection.answer):
             feedback.answer = rejection.answer
     feedback.add(form, ((it.path, it.reason) for it in rejection.problems))
     if not rejection.problems:
@@ -104,6 +104,10 @@ def of_rejection(rejection: Rejection, form: Form, reader: str) -> Feedback:
 
 def of_repeat(earlier: Event, given: Mapping[str, str], did: str = "answered this") -> Notice:
     """Say what this very form did when it was first sent. `did` is for one without a verdict."""
+    if earlier.options.HasField("rejection"):
+        refused = earlier.options.rejection
+        why = "; ".join(plainly(it.reason) for it in refused.problems) or refused.reason
+        return Notice(f"What you sent before was checked later and not accepted: {why}", "bad")
     whole = _value(earlier.payload)
     verdict = whole.get(given.get("verdict")) if isinstance(whole, dict) else whole
     said_all = False
@@ -118,7 +122,7 @@ def of_repeat(earlier: Event, given: Mapping[str, str], did: str = "answered thi
     return Notice(text, "warn")
 
 
-def is_same(one: Payload, other: Payload) -> bool:
+def _is_same(one: Payload, other: Payload) -> bool:
     """Whether two payloads hold the same value, if a null counts as a field that is left out."""
     return bool(one.data == other.data and _value(one) == _value(other))
 

@@ -103,15 +103,9 @@ async def _deliver(visit: Visit, given: Mapping[str, str], card: Card) -> Notice
 
 async def _repeated(visit: Visit, given: Mapping[str, str], earlier: Event) -> web.Response:
     """Answer a form whose first answer has arrived, and may since have been refused."""
-    asked = await _still_asked(visit, given)
-    if asked is not None and asked.HasField("rejection"):
-        refused = asked.rejection
-        # A signal that a handler took leaves the question open too, without having been refused.
-        is_theirs = refused.HasField("answer") and not feedback.is_same(
-            refused.answer, earlier.payload
-        )
-        if asked.token or not is_theirs:
-            card = _card(visit, asked)
+    if earlier.options.HasField("rejection") and (asked := await _still_asked(visit, given)):
+        card = _card(visit, asked)
+        if card.refused:
             if card.mark == given.get("mark"):
                 card.feedback.given = given
             return _ask_again(visit, given, card, 409)

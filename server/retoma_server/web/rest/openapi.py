@@ -117,7 +117,7 @@ def _parameters(route: Route, schemas: dict[str, Schema]) -> list[Schema]:
     else:
         found.append(header(BUDGET_HEADER, "Bounds the call, and the run that `execute` starts."))
     if route.takes_key:
-        found.append(header(KEY_HEADER, "A repeat with the same key has no second effect."))
+        found.append(header(KEY_HEADER, "A repeat with the same key gets the first reply."))
     return found
 
 

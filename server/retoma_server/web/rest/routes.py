@@ -44,7 +44,7 @@ class Route:
     @property
     def takes_key(self) -> bool:
         """Whether it reads `Idempotency-Key`."""
-        return self.verb == "POST" and ("key" in self.fields or "request_id" in self.fields)
+        return self.verb != "GET" and ("key" in self.fields or "request_id" in self.fields)
 
     def _rest(self) -> dict[str, Any]:
         taken = (*self.in_path, *_NOT_GIVEN, "payload")

@@ -49,12 +49,13 @@ WHERE lane = $1 AND since >= $2 AND (since, run, step) > ($2, $3, $4)
 ORDER BY since, run, step LIMIT $5
 
 -- name: event_spread
--- An untouched body is not written again.
-UPDATE retoma.events SET spread = true, body = CASE WHEN $2 = ''::bytea THEN body ELSE body || $2 END
-WHERE id = $1
+-- Protobuf takes a field's last value, so of several servers that prepend one, the first wins.
+UPDATE retoma.events SET spread = spread OR $3, body = $2::bytea || body WHERE id = $1
+RETURNING body
 
 -- name: unspread_events
-SELECT namespace, id, at, body FROM retoma.events WHERE NOT spread AND at < $1 ORDER BY at LIMIT 20
+SELECT namespace, id, at, body FROM retoma.events
+WHERE NOT spread AND at < $1 AND at > $2 ORDER BY at LIMIT 20
 
 -- name: forget_events
 WITH old AS MATERIALIZED (
