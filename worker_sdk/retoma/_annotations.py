@@ -3,6 +3,7 @@
 import sys
 import types
 import typing
+from collections.abc import Callable
 from typing import Any
 
 import typing_extensions
@@ -37,15 +38,18 @@ def with_iterables_as_lists(node: Any) -> Any:
 
     The message types of the model vendors' SDKs declare their lists that way.
     """
+    return map_schemas(node, lambda it: {**it, "type": "list"} if it["type"] == "generator" else it)
+
+
+def map_schemas(node: Any, change: Callable[[dict[str, Any]], Any]) -> Any:
+    """Return a copy of a core schema with `change` applied to each schema in it, innermost first."""
     if type(node) in (list, tuple):
-        return type(node)(map(with_iterables_as_lists, node))
+        return type(node)(map_schemas(item, change) for item in node)
     if type(node) is not dict:
         return node
     is_schema = isinstance(node.get("type"), str)
     rebuilt = {
-        key: item if is_schema and key in _OPAQUE else with_iterables_as_lists(item)
+        key: item if is_schema and key in _OPAQUE else map_schemas(item, change)
         for key, item in node.items()
     }
-    if rebuilt.get("type") == "generator":
-        rebuilt["type"] = "list"
-    return rebuilt
+    return change(rebuilt) if is_schema else rebuilt

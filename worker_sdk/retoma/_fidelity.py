@@ -3,19 +3,18 @@
 import copy
 import dataclasses
 from collections import deque
-from collections.abc import Iterable, Iterator
-from datetime import datetime, time
+from collections.abc import Callable, Iterable, Iterator
 from math import isfinite
 from typing import Any
 
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+from pydantic import BaseModel
 from pydantic_core import to_json
 
 MAX_DEPTH = 100
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, or contains itself: flatten it"
 NOT_FINITE = "is NaN or infinite, which JSON cannot hold: use None or text"
-_ANNOTATE = "annotate it with its exact type, or convert it first"
-_ATOMS = frozenset({str, int, bool, type(None)})
+ANNOTATE = "annotate it with its exact type, or convert it first"
+ATOMS = frozenset({str, int, bool, type(None)})
 
 
 class Flaw(Exception):
@@ -51,8 +50,8 @@ def require_native(value: Any, depth: int = 0) -> None:
             raise Flaw(TOO_DEEP)
         for key, item in value.items() if kind is dict else enumerate(value):
             if kind is dict and type(key) is not str:
-                raise Flaw(f"has keys of type {type_name(key)}, which become text: {_ANNOTATE}")
-            if type(item) not in _ATOMS:
+                raise Flaw(f"has keys of type {type_name(key)}, which become text: {ANNOTATE}")
+            if type(item) not in ATOMS:
                 try:
                     require_native(item, depth + 1)
                 except Flaw as flaw:
@@ -60,8 +59,8 @@ def require_native(value: Any, depth: int = 0) -> None:
     elif kind is float:
         if not isfinite(value):
             raise Flaw(NOT_FINITE)
-    elif kind not in _ATOMS:
-        raise Flaw(f"is of type {kind.__name__}, which plain JSON cannot give back: {_ANNOTATE}")
+    elif kind not in ATOMS:
+        raise Flaw(f"is of type {kind.__name__}, which plain JSON cannot give back: {ANNOTATE}")
 
 
 def require_storable(value: Any, depth: int = 0) -> None:
@@ -76,7 +75,7 @@ def require_storable(value: Any, depth: int = 0) -> None:
                 f"has a lone surrogate at index {error.start}, which UTF-8 cannot hold: "
                 "clean it with .encode(errors='replace').decode()"
             ) from None
-    for key, item in _parts(value):
+    for key, item in parts_of(value):
         if depth >= MAX_DEPTH:
             raise Flaw(TOO_DEEP)
         try:
@@ -86,102 +85,8 @@ def require_storable(value: Any, depth: int = 0) -> None:
             raise flaw.within(key) from None
 
 
-def require_same(sent: Any, back: Any, depth: int = 0) -> bool:
-    """Raise `Flaw` unless the two agree in value and type throughout. True if they hold a set."""
-    kind = type(sent)
-    if kind is not type(back) and not _interchangeable(sent, back):
-        raise Flaw(
-            f"is of type {type_name(sent)} and would come back as {type_name(back)}: {_ANNOTATE}"
-        )
-    has_set = False
-    pairs: Iterable[tuple[Any, Any]]
-    if isinstance(sent, dict):
-        if sent.keys() != back.keys() or set(map(type, sent)) != set(map(type, back)):
-            raise _key_flaw(sent, back)
-        pairs = sent.items()
-    elif isinstance(sent, list | tuple | deque):
-        if len(sent) != len(back):
-            raise Flaw("would come back with another length: check its validators")
-        pairs = enumerate(sent)
-    elif isinstance(sent, BaseModel):
-        if sent.__pydantic_private__ != back.__pydantic_private__:
-            raise Flaw("has private attributes that would be lost: make them fields")
-        if sent.__pydantic_extra__ or back.__pydantic_extra__:
-            has_set = require_same(sent.__pydantic_extra__, back.__pydantic_extra__, depth)
-        fields = sent.__dict__
-        back = back.__dict__
-        if len(fields) != len(back):  # cached properties live there too
-            fields = {name: fields[name] for name in kind.model_fields if name in fields}
-        pairs = fields.items()
-    elif isinstance(sent, set | frozenset):
-        if sent != back:
-            raise Flaw(f"has members that would come back changed: {_ANNOTATE}")
-        twins = {member: member for member in back}
-        for member in sent:
-            require_same(member, twins[member], depth + 1)
-        return True
-    elif dataclasses.is_dataclass(kind):
-        pairs, back = _parts(sent), dict(_parts(back))
-    else:
-        _require_equal(sent, back)
-        return False
-    if depth >= MAX_DEPTH:
-        raise Flaw(TOO_DEEP)
-    for key, item in pairs:
-        twin = back[key]
-        if type(item) in _ATOMS and type(twin) is type(item) and item == twin:
-            continue
-        try:
-            has_set |= require_same(item, twin, depth + 1)
-        except Flaw as flaw:
-            raise flaw.within(key) from None
-    return has_set
-
-
-def _interchangeable(sent: Any, back: Any) -> bool:
-    """An int stands for a float, as in Python's typing, and `Box(...)` for `Box[int](...)`."""
-    if type(sent) is int:
-        return type(back) is float
-    return (
-        isinstance(sent, BaseModel)
-        and isinstance(back, BaseModel)
-        and (sent.__pydantic_generic_metadata__["origin"] or type(sent))
-        is (back.__pydantic_generic_metadata__["origin"] or type(back))
-    )
-
-
-def _key_flaw(sent: dict[Any, Any], back: dict[Any, Any]) -> Flaw:
-    kept = {(type(key), key) for key in back}
-    for key in sent:
-        if (type(key), key) not in kept:
-            if type(key) is str and len(back) < len(sent):
-                return Flaw("would be lost: declare it in the annotated type", [key])
-            return Flaw(f"has a key of type {type_name(key)} that would change: {_ANNOTATE}")
-    return Flaw("would come back with more keys: give them all")
-
-
-def _require_equal(sent: Any, back: Any) -> None:
-    if isinstance(sent, float) and not isfinite(sent):
-        raise Flaw(NOT_FINITE)
-    if isinstance(sent, datetime | time) and sent.utcoffset() is not None:
-        # In the repeated hour of a clock change, == denies that two zones can ever agree.
-        wall_clocks = sent.replace(tzinfo=None), back.replace(tzinfo=None)
-        if sent.utcoffset() == back.utcoffset() and wall_clocks[0] == wall_clocks[1]:
-            return
-    elif sent == back:
-        return
-    if isinstance(sent, Secret | SecretStr | SecretBytes):
-        raise Flaw(
-            "is a secret, which would be stored as asterisks: "
-            "pass its name, and look it up inside the activity"
-        )
-    raise Flaw(
-        "would come back with another value: check that the annotation can hold it, "
-        "and that no validator, serializer or exclude=True alters it"
-    )
-
-
-def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
+def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Return what a container, a model or a dataclass holds, by key, index or name."""
     if isinstance(value, dict):
         return value.items()
     if isinstance(value, list | tuple | deque | set | frozenset):
@@ -209,16 +114,42 @@ class _SortedFrozenSet(frozenset[Any]):
 
 def with_sorted_sets(value: Any) -> Any:
     """A copy whose sets iterate in an order that does not depend on the process's hash seed."""
-    if type(value) in _ATOMS:
+    if type(value) in ATOMS:
         return value
     if isinstance(value, set | frozenset):
         ordered = _SortedSet if isinstance(value, set) else _SortedFrozenSet
         return ordered(map(with_sorted_sets, value))
     if isinstance(value, tuple):
         return tuple.__new__(type(value), map(with_sorted_sets, value))
-    parts = [(key, with_sorted_sets(item)) for key, item in _parts(value)]
-    if not parts:
+    parts = [(key, with_sorted_sets(item)) for key, item in parts_of(value)]
+    return _with_parts(value, parts) if parts else value
+
+
+def member_key(member: Any) -> str:
+    """Name a member of a set in a way that is the same in every process."""
+    return _sort_key(with_sorted_sets(member)).decode()
+
+
+def replaced(value: Any, swap: Callable[[Any], Any]) -> Any:
+    """Return the value with each part replaced by what `swap` gives. The original is untouched."""
+    if type(value) in ATOMS:
         return value
+    if (other := swap(value)) is not value:
+        return other
+    before = list(parts_of(value))
+    after = [(swap(key), replaced(item, swap)) for key, item in before]
+    if all(old[0] is new[0] and old[1] is new[1] for old, new in zip(before, after, strict=True)):
+        return value
+    if isinstance(value, set | frozenset):
+        return type(value)(item for _, item in after)
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), (item for _, item in after))
+    if isinstance(value, dict):
+        (value := copy.copy(value)).clear()
+    return _with_parts(value, after)
+
+
+def _with_parts(value: Any, parts: Iterable[tuple[Any, Any]]) -> Any:
     clone = copy.copy(value)
     for key, item in parts:
         if isinstance(clone, dict | list | deque):

@@ -1,15 +1,18 @@
 """Payloads: UTF-8 JSON text, typed from annotations.
 
-The law: a value comes back equal in value and type, or is refused when it is encoded. Encoding
-proves this by decoding its own output. Two changes are allowed: an int given for a float comes back
-as the equal float, and an aware time keeps its offset but not the name of its zone.
+The law: a value comes back as it was sent, or is refused when it is encoded. Encoding proves this
+by decoding its own output, and what the text cannot say travels beside it as traits. The few
+changes that are allowed are listed in docs/payloads.md.
 """
 
+import copy
 import inspect
 import os
 import typing
+from asyncio import _get_running_loop
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from math import isfinite
 from typing import Any
@@ -17,21 +20,26 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import SchemaSerializer, SchemaValidator, from_json, to_json
 
-from retoma import _schemas
+from retoma import _schemas, _unvalidated
 from retoma._annotations import with_iterables_as_lists, with_readable_typed_dicts
 from retoma._checking import CORE_CONFIG, Misfit, SchemaCheck, read_laxly
+from retoma._coercion import coerced
+from retoma._comparing import Comparison, container_traits
+from retoma._encoded import Encoded
 from retoma._errors import InvalidArgument, InvalidPayload, PayloadTooLarge
 from retoma._fidelity import (
     MAX_DEPTH,
     TOO_DEEP,
     Flaw,
+    member_key,
+    parts_of,
     require_native,
-    require_same,
     require_storable,
     type_name,
     with_sorted_sets,
 )
 from retoma._sizes import byte_count
+from retoma._traits import Traits, restore
 
 
 def _configured_limit() -> int:
@@ -60,6 +68,8 @@ _SPELLINGS: tuple[dict[str, Any], ...] = (
 class Codec:
     """Encodes and decodes values of one annotation. `what` names the value in error messages."""
 
+    _is_result = False
+
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
         self._untyped = annotation is Any or annotation is object
@@ -73,7 +83,8 @@ class Codec:
             self._adapter: TypeAdapter[Any] = TypeAdapter(wrapped, config=_CONFIG)
             self._adapter.rebuild(raise_errors=True)
             core = self._core = with_iterables_as_lists(self._adapter.core_schema)
-            self._validate = SchemaValidator(core, CORE_CONFIG).validate_json
+            self._validator = SchemaValidator(core, CORE_CONFIG)
+            self._validate = self._validator.validate_json
             self._dump: Callable[..., bytes] = SchemaSerializer(core, CORE_CONFIG).to_json
         except Exception as error:
             unknown = getattr(error, "code", None) == "schema-for-unknown-type"
@@ -82,6 +93,13 @@ class Codec:
                 f"{self._name} cannot be a payload type ({reason:.200}): use a pydantic model, "
                 "a dataclass, a TypedDict or plain values"
             ) from None
+
+    @cached_property
+    def for_results(self) -> "Codec":
+        """This codec for the results of work that is done, of which it refuses as few as it can."""
+        twin = copy.copy(self)
+        twin._is_result = True
+        return twin
 
     def encode(self, value: Any, what: str) -> bytes:
         kind = type(value)
@@ -99,18 +117,24 @@ class Codec:
         except PayloadTooLarge:
             raise
         except Exception as error:  # serializers and validators are users' code
-            raise InvalidPayload(_diagnose(value, error).explain(what)) from None
+            failure = error
+        if not _follows_first_semantics() and (rescued := self._rescue(value, what)) is not None:
+            return rescued
+        raise InvalidPayload(_diagnose(value, failure).explain(what))
 
     def decode(self, data: bytes, what: str) -> Any:
         try:
+            if type(data) is Encoded and data.traits:
+                return self._parse_with(data, from_json(data.traits))
             return self._parse(data)
         except Misfit as misfit:
             refusal = InvalidPayload(self._misfit(misfit).explain(what))
             refusal._problems = misfit.problems()
             raise refusal from None
         except Exception as error:
+            remedy = "" if type(error) is LookupError else ": check its validators"
             refusal = InvalidPayload(
-                f"{what} could not be read as {self._name} ({brief(error)}): check its validators"
+                f"{what} could not be read as {self._name} ({brief(error)}){remedy}"
             )
             refusal._problems = (((), brief(error)),)
             raise refusal from error
@@ -135,6 +159,10 @@ class Codec:
     def _check(self) -> SchemaCheck:
         return SchemaCheck(self._schema)
 
+    @cached_property
+    def _reader(self) -> _unvalidated.Reader:
+        return _unvalidated.Reader(self._core)
+
     def lacks(self, path: str) -> bool:
         """Whether no value of this type has a field at this dotted path, by name or by alias."""
         names = path.split(".")
@@ -142,19 +170,85 @@ class Codec:
             _schemas.shape_of(self._adapter, by_alias=False), names
         )
 
-    def _write(self, value: Any, what: str) -> bytes:
-        flaws = []
+    def _write(self, value: Any, what: str, *, is_result: bool = False) -> bytes:
+        flaws: dict[bytes, Flaw] = {}
         for spelling in _SPELLINGS:
             dump = partial(self._dump, round_trip=True, warnings=False, **spelling)
-            data = _within_limit(dump(value), what)
+            data = tried = _within_limit(dump(value), what)
+            if tried in flaws:
+                continue
             try:
-                if require_same(value, self._read(data)):
+                found = Comparison(value, self._read(data), is_result=is_result)
+                if found.has_set:
                     data = dump(with_sorted_sets(value))
-                    require_same(value, self._read(data))
-                return data
+                    found = Comparison(value, self._read(data), is_result=is_result)
             except Flaw as flaw:
-                flaws.append(flaw)
-        raise flaws[0]
+                flaws[tried] = flaw
+                continue
+            if found.loss is not None and not _follows_first_semantics():
+                raise found.loss
+            return _with_traits(data, found.traits, what)
+        raise next(iter(flaws.values()))
+
+    def _rescue(self, value: Any, what: str) -> bytes | None:
+        """Encode a value that does not come back from validation as it is, if there is a way."""
+        ways = [self._write_unvalidated]
+        if self._is_result:
+            try:
+                value = coerced(value, self._validator.validate_python)
+            except Exception:  # the first failure is the one to report
+                return None
+            ways.append(partial(self._write, is_result=True))
+        for write in ways:
+            try:
+                return write(value, what)
+            except PayloadTooLarge:
+                raise
+            except Exception:
+                continue
+        return None
+
+    def _write_unvalidated(self, value: Any, what: str) -> bytes:
+        def dump(held: Any) -> bytes:
+            return self._dump(
+                with_sorted_sets(held), round_trip=True, warnings=False, by_alias=True
+            )
+
+        data, places = _unvalidated.write(value, dump, literals=self._is_result)
+        if not places or not self._takes_traits:
+            raise Flaw("has no part that needs no validation")
+        traits: Traits = {"unvalidated": places}
+        try:
+            back = self._read_unvalidated(data, traits)
+        except ValueError:
+            back = self._read_unvalidated(data, traits := {**traits, "anywhere": True})
+        found = Comparison(value, back, is_result=self._is_result)
+        if found.loss is not None:
+            raise found.loss
+        return _with_traits(_within_limit(data, what), traits | found.traits, what)
+
+    def _read_unvalidated(self, data: bytes, traits: Traits) -> Any:
+        return self._reader.read(
+            data, traits["unvalidated"], is_result=self._is_result, anywhere="anywhere" in traits
+        )
+
+    @property
+    def _takes_traits(self) -> bool:
+        """False for a reader that has no type and asks for plain JSON."""
+        return self._is_result or not self._untyped
+
+    def _parse_with(self, data: bytes, traits: Traits) -> Any:
+        if not self._takes_traits or _follows_first_semantics():
+            try:
+                return self._parse(data)
+            except Misfit:
+                if "unvalidated" not in traits:  # else no worker of 0.1.0 can have read it
+                    raise
+        if "unvalidated" in traits:
+            with suppress(ValueError):  # the reader has another type than the writer had
+                value = self._read_unvalidated(data, traits)
+                return restore(value, traits, is_result=self._is_result)
+        return restore(self._parse(data), traits, is_result=self._is_result)
 
     def _read(self, data: bytes) -> Any:
         try:
@@ -208,10 +302,30 @@ def _diagnose(value: Any, error: Exception) -> Flaw:
     return Flaw(f"cannot be written as JSON ({brief(error)}): {remedy}")
 
 
-def _within_limit(data: bytes, what: str) -> bytes:
-    if len(data) > MAX_PAYLOAD_BYTES:
+def _follows_first_semantics() -> bool:
+    """Whether this is the code of a run that 0.1.0 opened, whose replay must not change.
+
+    It is given values without their traits, and the same values are refused to it as were then.
+    """
+    instance = getattr(_get_running_loop(), "host", None)
+    return getattr(instance, "semantics", 2) < 2
+
+
+def _with_traits(data: bytes, traits: Traits, what: str) -> bytes:
+    if not traits:
+        return data
+    text = to_json(traits)
+    if len(data) + len(text) > MAX_PAYLOAD_BYTES and _follows_first_semantics():
+        return data
+    encoded = Encoded(_within_limit(data, what, len(text)))
+    encoded.traits = text.decode()
+    return encoded
+
+
+def _within_limit(data: bytes, what: str, beside: int = 0) -> bytes:
+    if (size := len(data) + beside) > MAX_PAYLOAD_BYTES:
         raise PayloadTooLarge(
-            f"{what} is {len(data):,} bytes, over the limit of {MAX_PAYLOAD_BYTES:,}: "
+            f"{what} is {size:,} bytes, over the limit of {MAX_PAYLOAD_BYTES:,}: "
             "store it elsewhere and pass a reference, or raise RETOMA_MAX_PAYLOAD_BYTES"
         )
     return data
@@ -239,37 +353,48 @@ def encode_loose(value: Any, what: str) -> bytes:
     """Encode by runtime type, for a caller who does not have the receiver's annotation."""
     if type(value) is bytes:
         return codec_for(bytes).encode(value, what)
+    if type(value) in _SCALARS:
+        return codec_for(Any).encode(value, what)
     try:
-        plain = _plain(value, what, 0)
+        plain, traits = _plain(value, what, 0)
     except Flaw as flaw:
         raise InvalidPayload(flaw.explain(what)) from None
-    return codec_for(Any).encode(plain, what)
+    return _with_traits(codec_for(Any).encode(plain, what), traits, what)
 
 
-def _plain(value: Any, what: str, depth: int) -> Any:
+def _plain(value: Any, what: str, depth: int) -> tuple[Any, Traits]:
+    """Return a value as plain JSON, and its traits."""
     if type(value) in _SCALARS:
-        return value
+        return value, {}
     if isinstance(value, bytes | bytearray):
         raise Flaw("is bytes, whose encoding depends on the receiver's type: pass that type")
     if not isinstance(value, dict | list | tuple | deque | set | frozenset):
-        return from_json(codec_for(type(value)).encode(value, f"{type_name(value)} in {what}"))
+        data = codec_for(type(value)).encode(value, f"{type_name(value)} in {what}")
+        return from_json(data), from_json(data.traits) if isinstance(data, Encoded) else {}
     if depth >= MAX_DEPTH:
         raise Flaw(TOO_DEEP)
-    parts = {}
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        name = _plain(key, what, depth + 1)
+    parts, traits = {}, container_traits(value)
+    for index, (key, item) in enumerate(parts_of(value)):
+        name, of_key = _plain(key, what, depth + 1)
         if isinstance(name, dict | list):
             raise Flaw(f"has keys of type {type_name(key)}: use text or numbers")
         try:
-            parts[name if type(name) is str else to_json(name).decode()] = _plain(
-                item, what, depth + 1
-            )
+            part, of_item = _plain(item, what, depth + 1)
         except Flaw as flaw:
             raise flaw.within(key) from None
+        parts[name if type(name) is str else to_json(name).decode()] = part
+        if of_key:
+            traits.setdefault("keys", {})[str(index)] = of_key
+        if of_item and isinstance(value, set | frozenset):
+            traits.setdefault("members", {})[member_key(item)] = of_item
+        elif of_item:
+            branch, step = ("in", key) if type(key) is str else ("at", str(index))
+            traits.setdefault(branch, {})[step] = of_item
     if len(parts) != len(value):
         raise Flaw("has keys that are the same once written as text: use keys of one type")
     if isinstance(value, dict):
-        return parts
+        return parts, traits
     if isinstance(value, set | frozenset):
-        return sorted(parts.values(), key=lambda part: codec_for(Any).encode(part, what))
-    return list(parts.values())
+        traits = {"members": dict(sorted(traits["members"].items()))} if traits else {}
+        return sorted(parts.values(), key=lambda part: codec_for(Any).encode(part, what)), traits
+    return list(parts.values()), traits
