@@ -14,7 +14,10 @@ from retoma._replay.loop import WorkflowLoop
 
 
 class Run:
-    def __init__(self, main=None):
+    steps = 0
+
+    def __init__(self, main=None, semantics=2):
+        self.semantics = semantics
         self.now = 0.0
         self.effects = []
         self.timers = {}
@@ -163,9 +166,13 @@ class Program:
             await task
 
 
-def effects_of(seed):
-    run = Run()
-    run.task = run.loop.create_task(Program(seed, run.effects).node(4))
+def effects_of(seed, semantics):
+    run = Run(semantics=semantics)
+
+    async def main():
+        await Program(seed, run.effects).node(4)
+
+    run.task = run.loop.create_task(main())
     run.finish()
     effects = list(run.effects)
     run.loop.seal_and_close()
@@ -173,4 +180,6 @@ def effects_of(seed):
 
 
 if __name__ == "__main__":
-    print(hashlib.sha256(repr([effects_of(seed) for seed in range(300)]).encode()).hexdigest()[:16])
+    for semantics in (1, 2):
+        effects = [effects_of(seed, semantics) for seed in range(300)]
+        print(hashlib.sha256(repr(effects).encode()).hexdigest()[:16])

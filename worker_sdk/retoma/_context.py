@@ -2,13 +2,13 @@
 
 from asyncio import _get_running_loop
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from retoma._errors import RetomaError
 from retoma._failures import untyped
 from retoma._payloads import encode_loose
 from retoma._replay.loop import WorkflowLoop
+from retoma._replay.loop_sharing import current_activity as current_activity
 from retoma.v1.history_pb2 import Payload
 
 if TYPE_CHECKING:
@@ -55,9 +55,6 @@ class ActivityInfo:
     def progress(self) -> Any:
         """What the previous attempt last passed to `heartbeat`, as plain JSON values."""
         return None if self._progress is None else untyped(self._progress)
-
-
-current_activity: ContextVar[ActivityInfo | None] = ContextVar("retoma_activity", default=None)
 
 
 def activity_info() -> ActivityInfo:

@@ -44,6 +44,7 @@ class RemoteError(RetomaError):
         details: Any = None,
         cause: "RemoteError | None" = None,
         traceback: str = "",
+        exceptions: "tuple[RemoteError, ...]" = (),
     ) -> None:
         super().__init__(message)
         self.type = type
@@ -51,6 +52,8 @@ class RemoteError(RetomaError):
         self.details = details
         self.cause = cause
         self.traceback = traceback
+        # If an exception group was raised: what it held, with nested groups flattened.
+        self.exceptions = exceptions
         self.__cause__ = cause
 
     def __str__(self) -> str:

@@ -2,10 +2,13 @@
 
 import asyncio
 import traceback
+from collections import Counter
+from collections.abc import Iterable
 from types import TracebackType
 from typing import Any
 
 from retoma import _errors as errors
+from retoma._groups import Groups, Member, members
 from retoma._payloads import codec_for, encode_loose
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Error, Failure, Payload
@@ -16,6 +19,9 @@ _LONGEST_MESSAGE = 8_000
 _LONGEST_TRACEBACK = 16_000
 _LARGEST_DETAILS = 256_000
 _MOST_CAUSES = 8
+# Past this size a group's members keep only their type and message, and past this number a count.
+_LARGEST_MEMBERS = 500_000
+_MOST_MEMBERS = 1_000
 _BY_NAME = {
     name: kind
     for name, kind in vars(errors).items()
@@ -31,28 +37,101 @@ def refusal(kind: str, message: str) -> errors.RetomaError:
     return _BY_NAME.get(kind, errors.RetomaError)(message)
 
 
-def failure_of(error: BaseException, depth: int = 0) -> Failure:
-    """Never raises, and is bounded in size, whatever the exception is like."""
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    failure = Failure(type=type(error).__name__, message=_message(error))
-    trace = _users_frames(error.__traceback__)
-    if isinstance(error, errors.RemoteError) and depth:
-        failure.type, trace = clip(error.type, 200), error.traceback
-    elif isinstance(error, errors.RemoteError):
-        # What was raised first stays the headline; where it surfaced is added to its traceback.
-        failure.type, trace = clip(error.type, 200), f"{trace}\nRaised at:\n{error.traceback}"
-    elif isinstance(error, asyncio.CancelledError):
-        failure.reason = history.REASON_CANCELLED
-    failure.traceback = clip(trace, _LONGEST_TRACEBACK)
-    if isinstance(error, errors.RemoteError | errors.FatalError | errors.RetryableError):
-        _attach_details(failure, getattr(error, "details", None))
+def failure_of(error: BaseException, first: Iterable[BaseException] = ()) -> Failure:
+    """Describe an exception in a bounded size, whatever it is like. This never raises.
+
+    A group of one is described as its member. In a larger one, those in `first` are listed first.
+    """
+    return _Description(first).of(error, 0)
+
+
+class _Description:
+    """Describes one exception. All the groups that it leads to share one allowance of space."""
+
+    def __init__(self, first: Iterable[BaseException]) -> None:
+        self._first = set(map(id, first))
+        self._members_left = _MOST_MEMBERS
+        self._bytes_left = _LARGEST_MEMBERS
+        self._listed: set[int] = set()
+
+    def of(self, error: BaseException, depth: int, around: Groups = ()) -> Failure:
+        held = _members_of(error)
+        if len(held) == 1 and isinstance(error, BaseExceptionGroup):
+            error, around = held[0]
+            held = _members_of(error)
+        failure = Failure(type=_type_of(error), message=_message(error))
+        trace = _users_frames(error.__traceback__)
+        if isinstance(error, errors.RemoteError):
+            # What was raised first stays the headline; where it surfaced is added to its traceback.
+            trace = (
+                f"{trace}\nRaised at:\n{error.traceback}" if trace or not depth else error.traceback
+            )
+        elif isinstance(error, asyncio.CancelledError):
+            failure.reason = history.REASON_CANCELLED
+        trace = "".join(map(_heading, around[-_MOST_CAUSES:])) + trace
+        if isinstance(error, errors.RemoteError | errors.FatalError | errors.RetryableError):
+            _attach_details(failure, getattr(error, "details", None))
+        if held and depth <= _MOST_CAUSES and id(error) not in self._listed:
+            self._listed.add(id(error))
+            self._list(failure, held, depth, isinstance(error, BaseExceptionGroup))
+        causes = map(_cause_of, (error, *reversed(around)))
+        cause = next((each for each in causes if each is not None), None)
+        if cause is not None and depth < _MOST_CAUSES:
+            failure.cause.CopyFrom(self.of(cause, depth + 1))
+        if isinstance(error, BaseExceptionGroup):
+            # Whatever shows only a message, a traceback and a cause then shows the members too.
+            trace += "".join(_text_of(member) for member in failure.exceptions)
+            if failure.exceptions and not failure.HasField("cause"):
+                failure.cause.CopyFrom(failure.exceptions[0])
+            if all(isinstance(member, asyncio.CancelledError) for member, _ in held):
+                failure.reason = history.REASON_CANCELLED
+        failure.traceback = clip(trace, _LONGEST_TRACEBACK)
+        return failure
+
+    def _list(self, failure: Failure, held: list[Member], depth: int, in_message: bool) -> None:
+        held.sort(key=lambda member: id(member[0]) not in self._first)
+        listed, rest = held[: self._members_left], held[self._members_left :]
+        self._members_left -= len(listed)
+        for member, around in listed:
+            described = self.of(member, depth + 1, around[1:]) if self._bytes_left > 0 else None
+            if described is None or described.ByteSize() > self._bytes_left:
+                described = Failure(type=_type_of(member), message=clip(_message(member), 200))
+            self._bytes_left -= described.ByteSize()
+            failure.exceptions.append(described)
+        if in_message:
+            parts = [f"{each.type}: {clip(each.message, 500)}" for each in failure.exceptions]
+            counts = Counter(_type_of(member) for member, _ in rest)
+            parts += [f"{count:,} more of {kind}" for kind, count in counts.items()]
+            failure.message = clip(f"{failure.message}: {'; '.join(parts)}", _LONGEST_MESSAGE)
+
+
+def _members_of(error: BaseException) -> list[Member]:
+    if isinstance(error, errors.RemoteError):
+        return [(member, ()) for member in getattr(error, "exceptions", ())]
+    return list(members(error)) if isinstance(error, BaseExceptionGroup) else []
+
+
+def _type_of(error: BaseException) -> str:
+    return clip(error.type if isinstance(error, errors.RemoteError) else type(error).__name__, 200)
+
+
+def _cause_of(error: BaseException) -> BaseException | None:
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    if isinstance(error, BaseExceptionGroup):
-        cause = error.exceptions[0]
-    if cause is not None and depth < _MOST_CAUSES and not isinstance(cause, asyncio.CancelledError):
-        failure.cause.CopyFrom(failure_of(cause, depth + 1))
-    return failure
+    return None if isinstance(cause, asyncio.CancelledError) else cause
+
+
+def _heading(group: BaseExceptionGroup[Any]) -> str:
+    return (
+        f"{_users_frames(group.__traceback__)}In {_type_of(group)}: {clip(_message(group), 500)}\n"
+    )
+
+
+def _text_of(member: Failure) -> str:
+    text = f"\n{member.traceback}{member.type}: {clip(member.message, 500)}\n"
+    while member.HasField("cause"):
+        member = member.cause
+        text += f"Caused by {member.type}: {clip(member.message, 500)}\n"
+    return text
 
 
 def exception_for(failure: Failure, kind: type[errors.RemoteError]) -> errors.RetomaError:
@@ -81,6 +160,7 @@ def _remote(failure: Failure, kind: type[errors.RemoteError]) -> errors.RemoteEr
         details=untyped(failure.details) if failure.HasField("details") else None,
         cause=_remote(failure.cause, errors.RemoteError) if failure.HasField("cause") else None,
         traceback=failure.traceback,
+        exceptions=tuple(_remote(member, kind) for member in failure.exceptions),
     )
     if failure.traceback:
         error.add_note(f"Remote traceback:\n{failure.traceback.rstrip()}")

@@ -15,34 +15,41 @@ from contextvars import Context, copy_context
 from typing import Any, NoReturn, Protocol
 
 from retoma._replay import watchdog
+from retoma._replay.loop_base import RepeatableLoop
+from retoma._replay.loop_base import WorkflowFault as WorkflowFault
+from retoma._replay.loop_cancels import NumberedTask
 from retoma._replay.loop_closing import park, unawaited_coroutines_allowed, unwind, unwind_generator
-from retoma._replay.loop_frames import await_chain, calling_frames, format_user_frames
-from retoma._replay.loop_stock import NumberedFuture, NumberedTask, RepeatableLoop, adapt_asyncio
+from retoma._replay.loop_frames import (
+    Place,
+    await_chain,
+    calling_frames,
+    format_places,
+    format_user_frames,
+    is_library_coroutine,
+    located,
+    user_places,
+)
+from retoma._replay.loop_sharing import fault_in_step, fault_in_waking
+from retoma._replay.loop_stock import NumberedFuture, adapt_asyncio
 
 _log = logging.getLogger("retoma.workflow")
 
 # From 3.14 a thread has one current task, where it had one for each loop.
 _ONE_TASK_PER_THREAD = sys.version_info >= (3, 14)
 _MOST_TASKS_SHOWN = 50
+_MOST_PLACES_KEPT = 100
 _FEWEST_GENERATORS_SWEPT = 32
 
 # For libraries that hand every plain function to an executor: this one needs no thread.
 IN_PLACE = Executor()
 
 
-class WorkflowFault(BaseException):
-    """The run cannot go on with this code, and must be blocked."""
-
-    def __init__(self, message: str, stack: str = "") -> None:
-        super().__init__(message)
-        self.message = message
-        self.stack = stack
-
-    def __str__(self) -> str:
-        return f"{self.message}\n{self.stack}".rstrip()
-
-
 class Host(Protocol):
+    """What a loop needs of the run that it belongs to."""
+
+    semantics: int
+    steps: int
+
     def elapsed(self) -> float:
         """Virtual seconds since the run began."""
 
@@ -72,10 +79,19 @@ class WorkflowLoop(RepeatableLoop):
         self._running = self._between_drains = False
         self._thread = threading.get_ident()
         self._task_count = 0
+        self._latest_due = 0.0
         self._future_numbers = itertools.count(1)
         self._tasks: dict[int, tuple[asyncio.Task[Any], Context]] = {}  # by id()
         self._generators: list[tuple[Any, Context]] = []
         self._sweep_generators_at = _FEWEST_GENERATORS_SWEPT
+
+    @property
+    def semantics(self) -> int:
+        return self.host.semantics
+
+    @property
+    def steps(self) -> int:
+        return self.host.steps
 
     # What the host calls
 
@@ -192,7 +208,7 @@ class WorkflowLoop(RepeatableLoop):
 
     def _on_hang(self, reason: str, stack: str) -> None:
         if self.fault is None:
-            self.fault = _Hang(reason, stack)
+            self.fault = _Hang(located(reason, stack), stack)
 
     def _recover_from_fault(self, fault: WorkflowFault) -> None:
         if interrupted := asyncio.current_task(self):
@@ -201,7 +217,13 @@ class WorkflowLoop(RepeatableLoop):
             fault.stack = self.stack()
 
     def refuse(self, message: str) -> NoReturn:
-        self.fail(WorkflowFault(message, format_user_frames(calling_frames(sys._getframe()))))
+        stack = format_places(self._places_here()) or self.stack()
+        self.fail(WorkflowFault(located(message, stack), stack))
+
+    def _places_here(self) -> tuple[Place, ...]:
+        """The calling code's places, after those that created its task if that is a library's."""
+        origin: tuple[Place, ...] = getattr(asyncio.current_task(self), "origin", ())
+        return (*origin[-_MOST_PLACES_KEPT:], *user_places(calling_frames(sys._getframe())))
 
     def _unwind_everything(self) -> None:
         def out_of_time() -> bool:
@@ -227,9 +249,17 @@ class WorkflowLoop(RepeatableLoop):
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Handle:  # type: ignore[override]
         handle = Handle(callback, args, self, context)
-        if not args and type(task := getattr(callback, "__self__", None)) is asyncio.Task:
-            self._adopt(task, context)
+        if not args and isinstance(task := getattr(callback, "__self__", None), asyncio.Task):
+            if type(task) is asyncio.Task:
+                self._adopt(task, context)
+            if (fault := fault_in_step(task, callback)) is not None:
+                self._record(fault)
         if not self.sealed:
+            if not self._running and (fault := fault_in_waking(self)) is not None:
+                self._record(fault)
+                if isinstance(waker := _get_running_loop(), WorkflowLoop):
+                    waker._record(fault)
+                raise fault
             self._ready.append(handle)
         return handle
 
@@ -265,6 +295,8 @@ class WorkflowLoop(RepeatableLoop):
     def _start(self, timer: _Timer, delay: float) -> _Timer:
         def fire() -> None:
             timer.cancel_at_host = None
+            if self.host.semantics >= 2:
+                self._latest_due = max(self._latest_due, timer.when())
             if not self.sealed:
                 self._ready.append(timer)
 
@@ -283,7 +315,9 @@ class WorkflowLoop(RepeatableLoop):
             cancel()
 
     def time(self) -> float:
-        return self.host.elapsed()
+        # Rounding can leave the run's clock just short of a timer that has fired. Code that then
+        # waits for the rest, as anyio does, would spin.
+        return max(self.host.elapsed(), self._latest_due)
 
     # Futures, tasks and async generators
 
@@ -309,6 +343,8 @@ class WorkflowLoop(RepeatableLoop):
         name = f"Task-{number}" if name is None else str(name)
         NumberedTask.__init__(task, coro, loop=self, name=name, context=context)
         task.number = self._task_count = number
+        if is_library_coroutine(coro):
+            task.origin = self._places_here()
         self._hold(task, context)
         return task
 
@@ -366,11 +402,12 @@ class _Hang(WorkflowFault):
 
 
 def _exit_fault(error: BaseException) -> WorkflowFault:
-    fault = WorkflowFault(
+    stack = format_user_frames(frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    message = (
         f"Workflow code raised {error!r}, which would stop the worker. "
-        "Return, or raise an ordinary exception, to end the run.",
-        format_user_frames(frame for frame, _ in traceback.walk_tb(error.__traceback__)),
+        "Return, or raise an ordinary exception, to end the run."
     )
+    fault = WorkflowFault(located(message, stack), stack)
     fault.__cause__ = error
     return fault
 

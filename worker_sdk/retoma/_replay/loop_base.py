@@ -1,8 +1,9 @@
-"""The parts of asyncio's loop interface that workflow code may not use."""
+"""The base of a workflow's loop: the parts of asyncio's interface that its code may not use."""
 
 import asyncio
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:  # which cannot see the methods that are filled in below
     _EventLoop = asyncio.BaseEventLoop
@@ -29,7 +30,21 @@ _METHODS_BY_OFFENCE = {
 }
 
 
+class WorkflowFault(BaseException):
+    """The run cannot go on with this code, and must be blocked."""
+
+    def __init__(self, message: str, stack: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.stack = stack
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.stack}".rstrip()
+
+
 class LoopWithoutIO(_EventLoop):
+    """Refuses every method that would reach outside the run."""
+
     def refuse(self, message: str) -> NoReturn:
         """Block the run because of what the calling code tried."""
         raise NotImplementedError
@@ -39,6 +54,29 @@ class LoopWithoutIO(_EventLoop):
             f"Workflow code cannot {offence} (it called the event loop's {method}), "
             "because that cannot be replayed. Move that into an activity."
         )
+
+    def refuse_threads(self, function: str) -> NoReturn:
+        self.refuse(
+            f"Workflow code cannot use threads (it called {function}), because that cannot be "
+            "replayed. Move that into an activity."
+        )
+
+
+class RepeatableLoop(LoopWithoutIO):
+    """What the adapters of asyncio and anyio need of a workflow's loop."""
+
+    _ready: deque[Any]
+    _future_numbers: Iterator[int]
+
+    @property
+    def semantics(self) -> int:
+        """The version of the replay rules that the run follows."""
+        raise NotImplementedError
+
+    @property
+    def steps(self) -> int:
+        """How many steps the run has issued."""
+        raise NotImplementedError
 
 
 def _refusal(offence: str, method: str) -> Callable[..., NoReturn]:

@@ -1,15 +1,22 @@
 """Finding, and showing, the workflow's own frames among those of asyncio and Retoma."""
 
 import gc
+import os
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
 _LIBRARIES = sys.stdlib_module_names | {"retoma"}
 _RESUMABLE = (CoroutineType, GeneratorType, AsyncGeneratorType)
 _DEEPEST_SHOWN = 30
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_RETOMA = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+Place = tuple[str, int, str]
+"""A file, a line in it, and the name of the function."""
 
 
 def is_user_frame(frame: FrameType) -> bool:
@@ -51,7 +58,46 @@ def _look_inside(link: Any) -> tuple[FrameType | None, Any]:
     return None, None
 
 
-def format_user_frames(frames: Iterable[FrameType | None]) -> str:
+def is_library_coroutine(coroutine: Any) -> bool:
+    """Say whether a coroutine is from the standard library or an installed package but Retoma."""
+    return type(coroutine) is CoroutineType and _is_library(coroutine.cr_code.co_filename)
+
+
+@lru_cache(maxsize=1024)
+def _is_library(file: str) -> bool:
+    return not file.startswith(_RETOMA) and (
+        file.startswith(_STANDARD_LIBRARY) or "site-packages" in file or "dist-packages" in file
+    )
+
+
+def user_places(frames: Iterable[FrameType | None]) -> list[Place]:
     # Between two lines, as on the jump that closes a loop, a frame has no line number.
-    lines = [(f, f.f_lineno or f.f_code.co_firstlineno) for f in frames if f and is_user_frame(f)]
-    return "".join(traceback.StackSummary.extract(iter(lines[-_DEEPEST_SHOWN:])).format())
+    return [
+        (
+            frame.f_code.co_filename,
+            frame.f_lineno or frame.f_code.co_firstlineno,
+            frame.f_code.co_name,
+        )
+        for frame in frames
+        if frame and is_user_frame(frame)
+    ]
+
+
+def format_user_frames(frames: Iterable[FrameType | None]) -> str:
+    return format_places(user_places(frames))
+
+
+def format_places(places: Sequence[Place]) -> str:
+    """Format the deepest places as a traceback, always with the application's own deepest."""
+    shown = list(places[-_DEEPEST_SHOWN:])
+    if len(shown) < len(places) and all(_is_library(file) for file, _, _ in shown):
+        shown[:0] = [place for place in places if not _is_library(place[0])][-1:] or places[:1]
+    return "".join(traceback.StackSummary.from_list([(*place, None) for place in shown]).format())
+
+
+def located(message: str, stack: str) -> str:
+    """Add the application's own deepest line in a formatted stack to a message."""
+    lines = [line.strip() for line in stack.splitlines() if line.startswith('  File "')]
+    # If the application is itself installed, its line is the outermost.
+    own = [line for line in lines if not _is_library(line.split('"')[1])] or lines[:1]
+    return f"{message} ({own[-1]})" if own else message

@@ -7,8 +7,9 @@
 - Before 3.13, a cancelled `Condition.wait` does not wake the next waiter, and a `TaskGroup` with a
   failed child leaves its own cancel counted against the parent, which breaks an outer `timeout`.
 
-One known difference remains. If a task is cancelled from outside while a child of its `TaskGroup`
-fails, and it catches the group's error, only 3.13 and later cancel it again.
+Under the first semantics one difference remains, which `loop_cancels` mends for later runs. If a
+task is cancelled from outside while a child of its `TaskGroup` fails, and it catches the group's
+error, only 3.13 and later cancel it again.
 
 `from asyncio import wait_for` usually runs before Retoma is imported, so replacing the names would
 miss it. Each function's code is replaced instead, by code that calls a copy of the original
@@ -16,24 +17,20 @@ unless a workflow is running.
 """
 
 import asyncio
+import concurrent.futures
 import inspect
 import itertools
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from types import FunctionType
 from typing import Any, cast
 
-from retoma._replay.loop_base import LoopWithoutIO
-
-
-class RepeatableLoop(LoopWithoutIO):
-    """What this module needs of a workflow's loop."""
-
-    _ready: deque[Any]
-    _future_numbers: Iterator[int]
+from retoma._replay.loop_anyio import adapt_anyio
+from retoma._replay.loop_base import RepeatableLoop
+from retoma._replay.loop_cancels import NeverCancelling, NumberedTask, leave_group, note_entry
+from retoma._replay.loop_sharing import adapt_primitives, require_own
 
 
 def _repeatable_hash(future: Any) -> int:
@@ -53,15 +50,8 @@ class NumberedFuture(asyncio.Future[Any]):
     __hash__ = _repeatable_hash
 
 
-class NumberedTask(asyncio.Task[Any]):
-    __slots__ = ("number",)
-    number: int
-
-    def __hash__(self) -> int:
-        return self.number
-
-
 def _require_repeatable(loop: RepeatableLoop, function: str, awaitables: Iterable[Any]) -> None:
+    require_own(loop, awaitables)
     for awaitable in awaitables:
         if asyncio.isfuture(awaitable) and type(awaitable).__hash__ is object.__hash__:
             loop.refuse(
@@ -106,6 +96,9 @@ async def _wait_for(loop: RepeatableLoop, stock: Any, fut: Any, timeout: float |
 
 
 def _gather(loop: RepeatableLoop, stock: Any, *awaitables: Any, **options: Any) -> Any:
+    require_own(loop, awaitables)
+    if sys.version_info >= (3, 12):
+        return stock(*awaitables, **options)
     ready = loop._ready
     already_queued = len(ready)
     outer = stock(*awaitables, **options)
@@ -125,7 +118,26 @@ async def _condition_wait(loop: RepeatableLoop, stock: Any, condition: asyncio.C
         raise
 
 
-async def _group_exit(loop: RepeatableLoop, stock: Any, group: Any, *exc_info: Any) -> Any:
+def _wrap_future(loop: RepeatableLoop, stock: Any, /, future: Any, **options: Any) -> Any:
+    if isinstance(future, concurrent.futures.Future) and (loop.semantics >= 2 or not future.done()):
+        loop.refuse_threads("asyncio.wrap_future")
+    return stock(future, **options)
+
+
+def _group_enter(loop: RepeatableLoop, stock: Any, group: Any) -> Any:
+    note_entry(group)
+    return stock(group)
+
+
+def _group_exit(loop: RepeatableLoop, stock: Any, group: Any, *exc_info: Any) -> Any:
+    if sys.version_info < (3, 13):
+        return leave_group(group, _exit_and_uncancel(stock, group, *exc_info))
+    if loop.semantics >= 2 and isinstance(group._parent_task, NumberedTask):
+        group._parent_task = NeverCancelling(group._parent_task)
+    return leave_group(group, stock(group, *exc_info))
+
+
+async def _exit_and_uncancel(stock: Any, group: Any, *exc_info: Any) -> Any:
     parent = group._parent_task
     stock_will_uncancel = group._parent_cancel_requested
     try:
@@ -156,6 +168,14 @@ def gather(*coros_or_futures: Any, return_exceptions: Any, _pick: Any) -> Any:
 
 
 async def condition_wait(self: Any, *, _pick: Any) -> Any:
+    return await _pick()(self)
+
+
+def wrap_future(future: Any, *, loop: Any, _pick: Any) -> Any:
+    return _pick()(future, loop=loop)
+
+
+async def group_enter(self: Any, *, _pick: Any) -> Any:
     return await _pick()(self)
 
 
@@ -190,9 +210,13 @@ def adapt_asyncio() -> None:
         gathering_future.__hash__ = _repeatable_hash
         _divert(asyncio.tasks.wait, wait, _wait)
         _divert(asyncio.tasks.as_completed, as_completed, _as_completed)
+        _divert(asyncio.tasks.gather, gather, _gather)
+        _divert(asyncio.futures.wrap_future, wrap_future, _wrap_future)
+        _divert(asyncio.TaskGroup.__aenter__, group_enter, _group_enter)
+        _divert(asyncio.TaskGroup.__aexit__, group_exit, _group_exit)
         if sys.version_info < (3, 13):
             _divert(asyncio.Condition.wait, condition_wait, _condition_wait)
-            _divert(asyncio.TaskGroup.__aexit__, group_exit, _group_exit)
         if sys.version_info < (3, 12):
             _divert(asyncio.tasks.wait_for, wait_for, _wait_for)
-            _divert(asyncio.tasks.gather, gather, _gather)
+        adapt_primitives()
+        adapt_anyio()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from retoma._errors import RemoteError
 from retoma._failures import exception_for
 from retoma._payloads import Codec
+from retoma._replay.loop_cancels import is_anyio_message
 from retoma._replay.reading import read_result
 from retoma.v1.history_pb2 import Event
 
@@ -23,14 +24,16 @@ async def run_step(
 ) -> Any:
     try:
         event = await instance.expect(step)
-    except asyncio.CancelledError:
+    except asyncio.CancelledError as cancel:
         instance.withdraw(step, keep_waiting=shielded)
         # An undo must never precede its payment: the cancel waits until the attempt has ended.
         while step in instance.pending:
             try:
                 await instance.expect(step)
-            except asyncio.CancelledError:
-                continue
+            except asyncio.CancelledError as later:
+                # An anyio scope would swallow its own cancel, and this other one with it.
+                if instance.semantics >= 2 and cancel.args and is_anyio_message(cancel.args[0]):
+                    cancel.args = later.args
         raise
     return value_of(instance, event, codec, what, error)
 

@@ -2,6 +2,7 @@
 
 from retoma._errors import FatalError, RetryableError
 from retoma._failures import failure_of
+from retoma._groups import members
 from retoma._replay.loop import WorkflowFault
 from retoma._worker.runs import fault_failure
 from retoma.v1.worker_service_pb2 import Outcome, Task
@@ -13,13 +14,18 @@ class Unfit(Exception):
 
 def outcome_of(task: Task, error: BaseException) -> Outcome:
     """Describe the error, and say whether and when the task may be tried again."""
-    if isinstance(error, WorkflowFault):
-        return Outcome(blocked=fault_failure(error))
-    unfit = isinstance(error, Unfit)
-    outcome = Outcome(failure=failure_of(error.args[0] if unfit else error))
-    outcome.fatal = unfit or isinstance(error, FatalError) or is_fatal(task, type(error))
-    if isinstance(error, RetryableError) and error.retry_after is not None:
-        outcome.retry_after = error.retry_after
+    raised = [each for leaf, groups in members(error) for each in (leaf, *groups)]
+    for each in raised:
+        if isinstance(each, WorkflowFault):
+            return Outcome(blocked=fault_failure(each))
+    if isinstance(error, Unfit):
+        return Outcome(failure=failure_of(error.args[0]), fatal=True)
+    # Another attempt would repeat all of a group's work, so its strictest member decides.
+    fatal = [each for each in raised if isinstance(each, FatalError) or is_fatal(task, type(each))]
+    outcome = Outcome(failure=failure_of(error, first=fatal), fatal=bool(fatal))
+    delays = [each.retry_after for each in raised if isinstance(each, RetryableError)]
+    if given := [delay for delay in delays if delay is not None]:
+        outcome.retry_after = max(given)
     return outcome
 
 

@@ -154,16 +154,17 @@ class Timekeeper:
         keys = {
             key: None
             for key, _, item in self._store.runs.items()
-            if runs[key].status == STATUS_BLOCKED or self._is_unserved(item.lane)
+            if runs[key].status == STATUS_BLOCKED or self._is_unserved(item.lane, item.body)
         }
         return await self._report("A run cannot go on.", list(keys)) if keys else ""
 
-    def _is_unserved(self, lane: str | None) -> bool:
-        # Work that waits for a limit has its own lane at the end of the gate's.
-        parts = (lane or "").split(lanes.SEPARATOR)[-5:]
-        if len(parts) < 5 or parts[0] not in _WORK:
+    def _is_unserved(self, lane: str | None, body: bytes) -> bool:
+        if not lane:
             return False
-        return not self._engine.dispatcher.serving(lanes.SEPARATOR.join(parts))
+        # Work that waits for a limit is in its gate's lane, and has its own as its home.
+        home = Item.FromString(body).home or lanes.home_of(lane)
+        kind = home.partition(lanes.SEPARATOR)[0]
+        return kind in _WORK and not self._engine.dispatcher.serving(home)
 
     async def _report(self, problem: str, keys: list[bytes] | None = None) -> str:
         runs = self._store.runs.tables.runs
