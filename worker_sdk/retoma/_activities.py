@@ -1,24 +1,30 @@
 """`@activity`, and `step` for a closure."""
 
 import asyncio
+import copy
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
+from contextvars import copy_context
+from typing import Any, Concatenate, Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 from uuid import uuid4
 
 from retoma._context import ActivityInfo, current_activity, running_instance
 from retoma._durations import Duration, seconds
-from retoma._errors import ActivityError, InvalidArgument
+from retoma._errors import ActivityError, InvalidArgument, InvalidPayload
 from retoma._limits import Concurrency, Limits, Rate, checked_limits, with_limits
 from retoma._names import check_name
+from retoma._origins import Origin
 from retoma._payloads import Codec, codec_for
+from retoma._replay.instance import Instance
+from retoma._replay.refusals import at_call
 from retoma._replay.steps import run_step
 from retoma._retry import Retry, policy_of
 from retoma._signature import Signature
 from retoma.v1.history_pb2 import KIND_ACTIVITY, KIND_INLINE, Options
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 
 
@@ -59,24 +65,43 @@ def _with(base: Options | None, settings: dict[str, Any]) -> Options | None:
 
 
 class Activity(Generic[P, R]):
-    """A function whose calls from a workflow are retried and recorded. Always awaited."""
+    """A function whose calls from a workflow are retried and recorded. Always awaited.
+
+    A method is called without its `self`, which is the object that the worker was given.
+    """
 
     def __init__(
-        self,
-        fn: Callable[P, Any],
-        name: str,
-        options: Options | None,
-        signature: Signature,
-        limits: Limits = (),
+        self, fn: Callable[P, Any], name: str, named: bool, options: Options | None, limits: Limits
     ) -> None:
         functools.update_wrapper(self, fn)
         self.fn = fn
         self.name = name
         self._options = options
-        self._signature = signature
+        self._is_method = _is_method(fn)
+        # For a method: the object that `fn` is bound to, if it is bound.
+        self._receiver: object = None
+        self._signature = Signature(fn, name, method=self._is_method)
+        self._origin = Origin(fn, name, named)
         self._limits = limits
         self._result = f"the result of {name}"
         self._is_async = is_async(fn)
+
+    @overload
+    def __get__(
+        self: "Activity[Concatenate[Any, Q], R]", receiver: object, owner: type | None = None
+    ) -> "Activity[Q, R]": ...
+    @overload
+    def __get__(self, receiver: object, owner: type | None = None) -> "Activity[P, R]": ...
+    def __get__(self, receiver: object, owner: type | None = None) -> "Activity[..., R]":
+        if receiver is None or not self._is_method or self._receiver is not None:
+            return self
+        return self._bound_to(receiver, self.fn.__get__(receiver, owner))
+
+    def _bound_to(self, receiver: object, fn: Callable[..., Any]) -> "Activity[..., R]":
+        bound = copy.copy(self)
+        bound._receiver, bound.fn, bound._is_async = receiver, fn, is_async(fn)
+        bound.__wrapped__ = fn  # type: ignore[attr-defined]
+        return bound
 
     @property
     def queue(self) -> str:
@@ -90,30 +115,52 @@ class Activity(Generic[P, R]):
     ) -> "Activity[P, R]":
         """The same activity, with these settings instead."""
         key = {} if idempotency_key is None else {"idempotency_key": idempotency_key}
-        options = _with(self._options, {**settings, **key})
-        limits = checked_limits(settings.get("limits", self._limits))
-        return Activity(self.fn, self.name, options, self._signature, limits)
+        other = copy.copy(self)
+        other._options = _with(self._options, {**settings, **key})
+        other._limits = checked_limits(settings.get("limits", self._limits))
+        return other
 
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         instance = running_instance()
         if instance is None:
+            if self._is_method and self._receiver is None:
+                raise InvalidArgument(
+                    f"activity {self.name} is a method: outside a workflow, call it on an object"
+                )
             call = functools.partial(self.fn, *args, **kwargs)
             return cast(R, await _run_once(self.name, self._options, call))
-        arguments = self._signature.encode_args(args, kwargs)
+        try:
+            arguments = self._signature.encode_args(args, kwargs)
+        except InvalidPayload as error:
+            raise at_call(error, instance) from None
+        self._origin.stamp(arguments, instance.workflow._origin)
         options = self._options
         if self._limits:
-            options = with_limits(options, self._limits, *self._in_full(args, kwargs))
+            options = with_limits(options, self._limits, *self._signature.in_full(args, kwargs))
+        if (served := instance.served) and (served.queue or self._receiver is not None):
+            options = self._on_this_worker(instance, options)
         step = instance.issue(KIND_ACTIVITY, self.name, arguments, options)
         shielded = options is not None and options.shielded
         codec = self._signature.result
         result: R = await run_step(instance, step, codec, self._result, ActivityError, shielded)
         return result
 
-    def _in_full(self, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """By position and with defaults, so that a limit's functions may name them as they like."""
-        bound = inspect.signature(self.fn).bind(*args, **kwargs)
-        bound.apply_defaults()
-        return bound.args, bound.kwargs
+    def _on_this_worker(self, instance: Instance, options: Options | None) -> Options | None:
+        """Fit a call to the way in which the calling worker itself serves this activity."""
+        served = instance.served
+        if served is None or instance.turn is None or self.name not in served.activities:
+            return options
+        receiver = served.activities[self.name]._receiver
+        if not (receiver is None or self._receiver is None or receiver is self._receiver):
+            owner = type(self._receiver).__name__
+            instance.loop.refuse(
+                f"The workflow calls activity {self.name} on one {owner}, but it would run on "
+                f"another, which the worker was given. Call it on the class, as in "
+                f"`{owner}.{self.fn.__name__}(...)`, and pass what differs as an argument."
+            )
+        if served.queue and not (options and options.queue):
+            return _with(options, {"queue": served.queue})
+        return options
 
 
 class _Decorator:
@@ -127,12 +174,14 @@ class _Decorator:
     @overload
     def __call__(self, fn: Callable[P, R]) -> Activity[P, R]: ...
     def __call__(self, fn: Callable[P, Any]) -> Activity[P, Any]:
+        if isinstance(fn, staticmethod):
+            fn = fn.__func__
         if not callable(fn):
             raise InvalidArgument("@activity takes its settings by keyword, as in name='charge'")
         name = check_name(self._name or getattr(fn, "__name__", ""), "the activity's name")
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise InvalidArgument(f"activity {name} is a generator: return a value, or use emit()")
-        return Activity(fn, name, self._options, Signature(fn, name), self._limits)
+        return Activity(fn, name, bool(self._name), self._options, self._limits)
 
 
 @overload
@@ -142,7 +191,7 @@ def activity(fn: Callable[P, R], /) -> Activity[P, R]: ...
 @overload
 def activity(*, name: str | None = None, **settings: Unpack[ActivitySettings]) -> _Decorator: ...
 def activity(fn: Any = None, /, *, name: str | None = None, **settings: Any) -> Any:
-    """Mark a function as an activity: `async def`, or plain `def` to run on a thread."""
+    """Mark a function or method as an activity: `async def`, or plain `def` to run on a thread."""
     decorator = _Decorator(name, settings)
     return decorator if fn is None else decorator(fn)
 
@@ -182,7 +231,7 @@ async def step(name: str, fn: Callable[[], Any], *, result: Any = ..., **setting
     if (instance := running_instance()) is None:
         return await _run_once(name, options, fn)
     number = instance.issue(KIND_INLINE, name, None, options)
-    instance.closures[number] = fn, codec
+    instance.closures[number] = fn, codec, copy_context()
     shielded = options is not None and options.shielded
     try:
         what = f"the result of step {name!r}"
@@ -193,6 +242,14 @@ async def step(name: str, fn: Callable[[], Any], *, result: Any = ..., **setting
 
 def is_async(fn: Any) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def _is_method(fn: Any) -> bool:
+    """Whether this is a function in the body of a class, whose first parameter is `self`."""
+    if not inspect.isfunction(fn) or fn.__qualname__.split(".")[-2:-1] in ([], ["<locals>"]):
+        return False
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return code is not None and code.co_varnames[: code.co_argcount][:1] == ("self",)
 
 
 def _result_codec(fn: Callable[[], Any], name: str) -> Codec:

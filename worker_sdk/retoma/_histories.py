@@ -2,22 +2,35 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import json_format
+from google.protobuf.message import Message
 
 from retoma._client.connection import Connection
 from retoma._errors import InvalidArgument
-from retoma._replay.instance import Instance
-from retoma._replay.loop import WorkflowFault
+from retoma._rehearsal import Findings, rehearse
+from retoma._worker.registry import Registry
 from retoma._workflows import Workflow
-from retoma.v1.history_pb2 import KIND_CREATED, Record, Start
+from retoma.v1.history_pb2 import KIND_CREATED, KIND_WARNING, Arguments, Event, Record, Start
 from retoma.v1.run_service_pb2 import HistoryRequest
 
 FORMAT = "retoma-history"
-VERSION = 1
+VERSION = 2
+
+# The last field of each message that format 1 has. A history without later ones is written in it.
+_FORMAT_1 = {
+    "Record": 3,
+    "Event": 22,
+    "Start": 15,
+    "Fork": 4,
+    "Payload": 3,
+    "Options": 15,
+    "Failure": 8,
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,9 @@ class History:
 
     execution: bytes
     records: list[Record]
+    # Of an open run: inputs that its code has not seen, and its pending activities' arguments.
+    inbox: list[Event] = field(default_factory=list)
+    arguments: dict[int, Arguments] = field(default_factory=dict)
 
     @property
     def start(self) -> Start:
@@ -34,7 +50,7 @@ class History:
 
 async def fetch(connection: Connection, run_id: str) -> History:
     records: list[Record] = []
-    request = HistoryRequest(id=run_id)
+    request = HistoryRequest(id=run_id, outstanding=True)
     while True:
         page = await connection.call("History", request)
         for record in page.records:
@@ -42,18 +58,24 @@ async def fetch(connection: Connection, run_id: str) -> History:
                 records.clear()  # it continued as new between two pages
             records.append(record)
         if not page.more:
-            return History(bytes.fromhex(page.execution), records)
+            return History(
+                bytes.fromhex(page.execution), records, page.inbox[:], {**page.arguments}
+            )
         request.start = page.next
 
 
 def dumps(history: History) -> str:
     """ASCII, with a record on each line, so that it survives pipes and diffs well."""
-    head = {"format": FORMAT, "version": VERSION, "execution": history.execution.hex()}
-    records = ",\n".join(
-        json.dumps(json_format.MessageToDict(record, preserving_proto_field_name=True))
-        for record in history.records
-    )
-    return f'{json.dumps(head)[:-1]}, "records": [\n{records}\n]}}\n'
+    outstanding: dict[str, Any] = {}
+    if history.inbox:
+        outstanding["inbox"] = list(map(_as_dict, history.inbox))
+    if history.arguments:
+        outstanding["arguments"] = {n: _as_dict(it) for n, it in sorted(history.arguments.items())}
+    version = VERSION if outstanding or not all(map(_fits_format_1, history.records)) else 1
+    head = {"format": FORMAT, "version": version, "execution": history.execution.hex()}
+    records = ",\n".join(json.dumps(_as_dict(record)) for record in history.records)
+    rest = "".join(f',\n"{name}": {json.dumps(part)}' for name, part in outstanding.items())
+    return f'{json.dumps(head)[:-1]}, "records": [\n{records}\n]{rest}}}\n'
 
 
 def read(path: str | os.PathLike[str]) -> History:
@@ -73,7 +95,10 @@ def read(path: str | os.PathLike[str]) -> History:
         raise refuse(f"has format version {version}, and this knows {VERSION}", "upgrade Retoma")
     try:
         records = [json_format.ParseDict(each, Record()) for each in document["records"]]
-        history = History(bytes.fromhex(document["execution"]), records)
+        inbox = [json_format.ParseDict(each, Event()) for each in document.get("inbox", ())]
+        pending = document.get("arguments", {}).items()
+        arguments = {int(step): json_format.ParseDict(each, Arguments()) for step, each in pending}
+        history = History(bytes.fromhex(document["execution"]), records, inbox, arguments)
     except (json_format.ParseError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise refuse(f"is damaged ({type(error).__name__}: {error!s:.200})") from None
     turns = [record.turn for record in records if record.turn]
@@ -82,19 +107,33 @@ def read(path: str | os.PathLike[str]) -> History:
     return history
 
 
+def check(history: History, workflow: Workflow[..., Any], registry: Registry | None) -> Findings:
+    """Find what this code would do to the run. `registry` has the app's activities."""
+    parts = history.records, history.inbox, history.arguments
+    return rehearse(history.execution, *parts, workflow, registry)
+
+
 def mismatch(history: History, workflow: Workflow[..., Any]) -> str | None:
     """Why this code would block the run, if it would. No activity or step is run."""
-    instance = None
-    try:
-        instance = Instance(workflow, history.execution, history.start)
-        for record in history.records:
-            instance.replay(record)
-    except WorkflowFault as fault:
-        return fault.message
-    finally:
-        if instance is not None:
-            instance.close()
-    return None
+    return check(history, workflow, None).problem
+
+
+def _as_dict(message: Message) -> dict[str, Any]:
+    return json_format.MessageToDict(message, preserving_proto_field_name=True)
+
+
+def _fits_format_1(message: Message) -> bool:
+    if isinstance(message, Event) and message.kind == KIND_WARNING:
+        return False
+    last = _FORMAT_1.get(message.DESCRIPTOR.name, inf)
+    for described, value in message.ListFields():
+        inner = described.message_type
+        if described.number > last:
+            return False
+        if inner is not None and inner.name in _FORMAT_1:
+            if not all(map(_fits_format_1, [value] if isinstance(value, Message) else value)):
+                return False
+    return True
 
 
 def _begins(record: Record) -> bool:

@@ -102,11 +102,11 @@ def patched(name: str) -> bool:
     return require_instance("patched()").patched(check_name(name, "the patch's name"))
 
 
-def continue_as_new(*args: Any) -> NoReturn:
+def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
     """Begin a fresh history under the same id, with these arguments. Unread signals carry over."""
     instance = require_instance("continue_as_new()")
     instance.check_may_act()
-    instance.end(KIND_CONTINUE, instance.workflow._signature.encode_args(args, {}))
+    instance.end(KIND_CONTINUE, instance.workflow._signature.encode_args(args, kwargs))
     raise asyncio.CancelledError("the run continues as new")
 
 

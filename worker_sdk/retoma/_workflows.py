@@ -9,11 +9,13 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
 from retoma._context import require_instance, running_instance
 from retoma._durations import Duration, seconds
-from retoma._errors import ChildError, InvalidArgument, RetomaError
+from retoma._errors import ChildError, InvalidArgument, InvalidPayload, RetomaError
 from retoma._failures import clip
 from retoma._names import check_name
+from retoma._origins import Origin
 from retoma._payloads import codec_for
 from retoma._replay.instance import Instance
+from retoma._replay.refusals import at_call
 from retoma._replay.steps import run_step, value_of
 from retoma._signals import Signal, encode_signal
 from retoma._signature import Signature
@@ -32,7 +34,7 @@ class Workflow(Generic[P, R]):
         self,
         fn: Callable[P, Coroutine[Any, Any, R]],
         name: str | None,
-        queue: str,
+        queue: str | None,
         signals: Iterable[Signal[Any]],
         cleanup: Duration,
         pinned: bool,
@@ -42,7 +44,9 @@ class Workflow(Generic[P, R]):
         functools.update_wrapper(self, fn)
         self.fn = fn
         self.name = check_name(name or fn.__name__, "the workflow's name")
-        self.queue = check_name(queue, "the queue")
+        self.queue = "default" if queue is None else check_name(queue, "the queue")
+        self._has_queue = queue is not None
+        self._origin = Origin(fn, self.name, bool(name))
         self._signals = {signal.name: signal for signal in _only_signals(signals)}
         self._cleanup = seconds(cleanup, "cleanup")
         self._pinned = pinned
@@ -68,7 +72,7 @@ class Workflow(Generic[P, R]):
         if id is not None:
             other._id = check_name(id, "the run's id")
         if queue is not None:
-            other.queue = check_name(queue, "the queue")
+            other.queue, other._has_queue = check_name(queue, "the queue"), True
         if deadline is not None:
             other._deadline = seconds(deadline, "deadline")
         if detached is not None:
@@ -102,9 +106,16 @@ class Workflow(Generic[P, R]):
                 f"workflow {self.name} can be called only from another workflow: elsewhere, use "
                 f"`client.start({self.name}, ...)` or `client.execute({self.name}, ...)`"
             )
-        arguments = self._signature.encode_args(args, kwargs)
+        try:
+            arguments = self._signature.encode_args(args, kwargs)
+        except InvalidPayload as error:
+            raise at_call(error, instance) from None
+        self._origin.stamp(arguments, instance.workflow._origin)
+        queue, served = self.queue, instance.served
+        if served and served.queue and not self._has_queue and self.name in served.workflows:
+            queue = served.queue
         options = Options(
-            queue=self.queue,
+            queue=queue,
             deadline=self._deadline,
             detached=self._detached,
             acknowledge=acknowledge,
@@ -127,7 +138,10 @@ class OtherRun:
     async def signal(self, signal: str, payload: Any = True, /) -> None: ...
     async def signal(self, signal: Signal[Any] | str, payload: Any = True, /) -> None:
         """Returns once the signal is stored. Raises `RunNotFound` or `RunClosed`."""
-        name, data = encode_signal(signal, payload)
+        try:
+            name, data = encode_signal(signal, payload)
+        except InvalidPayload as error:
+            raise at_call(error, require_instance("a run's handle")) from None
         await self._send(history.KIND_SEND_SIGNAL, name, [data])
 
     async def cancel(self, reason: str = "") -> None:
@@ -179,7 +193,7 @@ def workflow(fn: Callable[P, Coroutine[Any, Any, R]], /) -> Workflow[P, R]: ...
 def workflow(
     *,
     name: str | None = None,
-    queue: str = "default",
+    queue: str | None = None,
     signals: Iterable[Signal[Any]] = (),
     cleanup: Duration = 60,
     pinned: bool = False,
@@ -189,7 +203,7 @@ def workflow(
     /,
     *,
     name: str | None = None,
-    queue: str = "default",
+    queue: str | None = None,
     signals: Iterable[Signal[Any]] = (),
     cleanup: Duration = 60,
     pinned: bool = False,

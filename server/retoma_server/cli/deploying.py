@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator, Coroutine
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from time import time
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -15,8 +16,8 @@ from retoma._errors import InvalidArgument, RunNotFound
 from retoma._histories import History
 from retoma._names import check_name
 from retoma._worker.registry import Registry
-from retoma.v1.history_pb2 import STATUS_BLOCKED, STATUS_RUNNING, Empty
-from retoma.v1.run_service_pb2 import ListRequest, RunSummary
+from retoma.v1.history_pb2 import KIND_CREATED, STATUS_BLOCKED, STATUS_RUNNING, Empty, Record, Start
+from retoma.v1.run_service_pb2 import ListRequest, ListSchedulesRequest, RunSummary, ScheduleRequest
 from retoma_server.cli.apps import load_apps
 from retoma_server.cli.connecting import LOCAL, Connect
 from retoma_server.cli.logs import USUAL_LOGS, Logs
@@ -74,6 +75,8 @@ def _write(path: Path, text: str) -> None:
 class _Verdict:
     fitting: int = 0
     mismatches: list[dict[str, str]] = field(default_factory=list)
+    # Changes that reach a run, and do it no harm.
+    notes: list[dict[str, str]] = field(default_factory=list)
     # How many were passed over, by the reason.
     skipped: dict[str, int] = field(default_factory=dict)
 
@@ -89,7 +92,8 @@ def replay(
 ) -> Coroutine[Any, Any, int]:
     """Check that an app fits the server's open runs, or exported histories. No activity runs.
 
-    The exit status is 1 if the app would block any of them, or lacks the workflow of one.
+    The exit status is 1 if the app would block any of them or a schedule's runs, or lacks the
+    workflow of one.
 
     Parameters
     ----------
@@ -107,17 +111,24 @@ def replay(
         raise InvalidArgument("name the file or module to check, as in `retoma replay app.py`")
     files = _files([*(Path(name) for name in sources if name not in apps), *(history or ())])
     logs.configure()
-    workflows = Registry(load_apps(apps)).workflows
+    registry = Registry(load_apps(apps))
+    workflows = registry.workflows
     verdict = _Verdict()
 
     def judge(one: History, source: str) -> None:
         name = one.start.workflow
         if name not in workflows:
             lack(name, source)
-        elif (problem := _histories.mismatch(one, workflows[name])) is None:
+            return
+        found, about = (
+            _histories.check(one, workflows[name], registry),
+            {"source": source, "workflow": name},
+        )
+        verdict.notes += [about | {"message": text} for text in found.notes]
+        if found.problem is None:
             verdict.fitting += 1
         else:
-            verdict.mismatches.append({"source": source, "workflow": name, "message": problem})
+            verdict.mismatches.append(about | {"message": found.problem})
 
     def lack(name: str, source: str) -> None:
         if partial:
@@ -144,12 +155,21 @@ def replay(
                 except RunNotFound:
                     skip("deleted meanwhile")
 
+    async def judge_schedules(connection: Connection) -> None:
+        async for schedule in _schedules(connection):
+            if (workflow := workflows.get(schedule.workflow)) is not None:
+                found = _histories.check(_next_run_of(schedule), workflow, registry)
+                if found.problem is not None:
+                    about = {"source": f"schedule {schedule.id}", "workflow": workflow.name}
+                    verdict.mismatches.append(about | {"message": found.problem})
+
     async def check() -> int:
         for path in files:
             judge(_histories.read(path), os.fspath(path))
         if not files:
             async with connect.client() as client:
                 await judge_open_runs(client._connection)
+                await judge_schedules(client._connection)
         say(jsonlib.dumps(asdict(verdict)) if json else _text(verdict))
         return 1 if verdict.mismatches else 0
 
@@ -179,10 +199,31 @@ async def _open_runs(connection: Connection) -> AsyncIterator[RunSummary]:
         request.page_token = page.next_page_token
 
 
+async def _schedules(connection: Connection) -> AsyncIterator[ScheduleRequest]:
+    request = ListSchedulesRequest()
+    while True:
+        page = await connection.call("ListSchedules", request)
+        for described in page.schedules:
+            yield described.schedule
+        if not page.next_page_token:
+            return
+        request.page_token = page.next_page_token
+
+
+def _next_run_of(schedule: ScheduleRequest) -> History:
+    """Make up the history with which a schedule's next run will begin."""
+    start = Start(
+        id=schedule.id, workflow=schedule.workflow, args=schedule.args, origin=schedule.origin
+    )
+    record = Record(at=time())
+    record.events.add(kind=KIND_CREATED, start=start)
+    return History(b"", [record])
+
+
 def _text(verdict: _Verdict) -> str:
     lines = [
         f"{one_line(each['source'])} ({one_line(each['workflow'])}): {each['message']}"
-        for each in verdict.mismatches
+        for each in (*verdict.mismatches, *verdict.notes)
     ]
     lines += [f"Passed over {n:,}: {one_line(why)}." for why, n in verdict.skipped.items()]
     total = verdict.fitting + len(verdict.mismatches)

@@ -10,6 +10,7 @@ from itertools import takewhile
 from retoma._errors import InvalidArgument
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Failure, Fork, Record, Start
+from retoma_server.core import fixed
 
 _SENDS = (history.KIND_SEND_SIGNAL, history.KIND_SEND_CANCEL)
 _OUTCOMES = (history.KIND_RESULT, history.KIND_TIMER_FIRED, history.KIND_CHILD_STARTED)
@@ -21,6 +22,7 @@ def inherit(start: Start, source_id: str, records: Sequence[Record], step: int) 
     fork, inputs = plan(source_id, records, step)
     start.fork.CopyFrom(fork)
     start.args.extend(origin.args)
+    start.defaults.extend(origin.defaults)
     start.origin = origin.origin
     chosen = next((record.events[0].semantics for record in records if record.turn), 0)
     start.semantics = max(chosen, origin.semantics)
@@ -60,6 +62,7 @@ def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, li
         command = earlier[number]
         refusal = command.failure if command.HasField("failure") else None
         fork.reused.add(kind=command.kind, step=number, name=command.name, failure=refusal)
+    fork.fixed.extend(fixed.of(records, before, inputs, reused))
     for event in inputs:
         event.inherited = True
     return fork, inputs

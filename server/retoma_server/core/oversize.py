@@ -25,12 +25,16 @@ def in_results(turn: Turn, limit: int) -> bool:
 
 
 def in_commands(turn: Turn, run_id: str, limit: int) -> PayloadTooLarge | None:
+    for read in turn.record.reads:
+        if error := check(read.payload, f"a default in an input of run {run_id!r}", limit):
+            return error
     arguments = iter(turn.arguments)
     for event in turn.record.events:
         if event.kind == history.KIND_COMPLETE:
             return check(event.payload, f"the result of run {run_id!r}", limit)
         if event.kind in WITH_ARGUMENTS or event.kind == history.KIND_CONTINUE:
-            for number, value in enumerate(Arguments.FromString(next(arguments)).values, 1):
+            given = Arguments.FromString(next(arguments))
+            for number, value in enumerate([*given.values, *given.defaults], 1):
                 what = f"argument {number} of {event.name or 'continue_as_new'}"
                 if error := check(value, what, limit):
                     return error

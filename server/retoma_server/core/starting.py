@@ -86,11 +86,13 @@ def continue_as_new(decision: Decision, arguments: bytes, unread: Iterable[Event
     state.first_record = state.records
     state.turns = state.history_bytes = state.semantics = 0
     state.build = ""
+    given = Arguments.FromString(arguments)
     start = Start(
         id=state.id,
         workflow=state.workflow,
         queue=state.queue,
-        args=Arguments.FromString(arguments).values,
+        args=given.values,
+        defaults=given.defaults,
         parent_id=state.parent_id,
         namespace=state.namespace,
         seed=state.key_base,

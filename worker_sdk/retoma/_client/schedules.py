@@ -96,6 +96,8 @@ def schedule_request(
         queue=start.queue,
         deadline=start.deadline if start.HasField("deadline") else None,
         labels=start.labels,
+        # Without the hash of the code, which a schedule outlives.
+        origin=start.origin.partition("#")[0],
     )
 
 

@@ -25,10 +25,12 @@ def start_request(
 ) -> tuple[service.StartRequest, Codec | None]:
     if running_instance() is not None:
         raise RetomaError("a workflow starts another by calling it, not through a client")
-    codec = None
+    codec, origin = None, ""
+    encoded: list[bytes]
     if isinstance(workflow, Workflow):
         name, codec = workflow.name, workflow._signature.result
         encoded = workflow._signature.encode_args(args, {})
+        origin = workflow._origin.text
         id, queue = workflow._id if id is None else id, queue or workflow.queue
         deadline = workflow._deadline if deadline is None else deadline
     elif isinstance(workflow, str):
@@ -43,6 +45,7 @@ def start_request(
         deadline=None if deadline is None else seconds(deadline, "deadline"),
         labels=checked_labels(labels),
         request_id=token_hex(12),
+        origin=origin,
         trace=_tracing.current_parent(),
     )
     for data in encoded:

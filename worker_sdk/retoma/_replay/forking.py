@@ -1,4 +1,4 @@
-"""The order in which a fork's code gets its inputs.
+"""The order in which a fork's code gets its inputs, and what it must do as its source did.
 
 Steps are numbered as they are issued, so the reused results must come in their first order. An
 inherited input of a step that is not reused only marks a place: that step is carried out again, and
@@ -8,17 +8,64 @@ all that follows waits for its fresh outcome.
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from retoma.v1.history_pb2 import KIND_CANCEL, KIND_CHILD_STARTED, Event
+from retoma._replay.script import command_text
+from retoma.v1.history_pb2 import (
+    KIND_ACTIVITY,
+    KIND_CANCEL,
+    KIND_CHILD_STARTED,
+    KIND_REJECTED,
+    Event,
+)
 
 if TYPE_CHECKING:
     from retoma._replay.instance import Instance
 
 
 class Inheritance:
+    """What one fork has from its source."""
+
     def __init__(self, instance: "Instance") -> None:
         self._instance = instance
         self._inherited: list[Event] = []
         self._fresh: list[Event] = []
+        # The digest of the source's random values, at each step before which it drew some.
+        self._draws: dict[int, bytes] = {}
+        for fixed in instance.start.fork.fixed:
+            if fixed.kind == KIND_REJECTED:
+                instance.reads.untraced.append(fixed.name)
+            elif fixed.kind < KIND_ACTIVITY:
+                instance.reads.inherit(fixed)
+            elif fixed.parameters:
+                instance.commands.orders.learn(fixed)
+            elif fixed.draws:
+                self._draws[fixed.step] = fixed.draws
+
+    def review(self, command: Event) -> None:
+        """Mark a live command whose result is reused. Blocks the run if it is not the source's."""
+        instance, step = self._instance, command.step
+        fork = instance.start.fork
+        remedy = f"Fork from step {step} or earlier."
+        if (reused := instance.reused.get(step)) is not None:
+            if (reused.kind, reused.name) != (command.kind, command.name):
+                instance.loop.refuse(
+                    f"This fork reuses step {step} of run {fork.source_id!r}, which was "
+                    f"{command_text(reused.kind, reused.name)}, but the code issued "
+                    f"{command_text(command.kind, command.name)}. {remedy}"
+                )
+            command.inherited = True
+        if instance.cancelled:
+            return
+        drawn = instance.dice.digest if instance.dice is not None else b""
+        if step < fork.step and self._draws.get(step, drawn) != drawn:
+            instance.loop.refuse(
+                f"Before step {step} the code has drawn other values from random() and uuid4() "
+                f"than run {fork.source_id!r} did, whose results this fork reuses. {remedy}"
+            )
+        if step == fork.step and instance.reads.untraced:
+            instance.loop.refuse(
+                f"Run {fork.source_id!r} rejected a message {instance.reads.untraced[0]!r}, which "
+                "this code does not reject. Fork from a step before that message."
+            )
 
     def release(self, event: Event) -> Iterator[Event]:
         """What may be fed now that `event` has come. Feed each before asking for the next."""

@@ -9,24 +9,29 @@ import sys
 from collections.abc import Callable, Iterable
 from contextvars import Context
 from functools import partial
-from hashlib import blake2b
-from random import Random
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from retoma._errors import LimitExceeded, QueryFailed
-from retoma._failures import clip, failure_of
+from retoma._errors import InvalidPayload, QueryFailed
+from retoma._failures import failure_of
 from retoma._payloads import Codec
 from retoma._replay.cancelling import cancel
+from retoma._replay.commands import LARGEST_TURN, Commands
+from retoma._replay.draws import Dice
 from retoma._replay.forking import Inheritance
 from retoma._replay.loop import WorkflowFault, WorkflowLoop
 from retoma._replay.loop_frames import calling_frames, format_user_frames
 from retoma._replay.mailbox import Mailbox
-from retoma._replay.scopes import Scope, current_scope, tightest_scope
-from retoma._replay.script import Mismatch, Script, command_text
+from retoma._replay.reading import read_input
+from retoma._replay.reads import Reads
+from retoma._replay.refusals import at_definition, last_line
+from retoma._replay.scopes import Scope
+from retoma._replay.script import Mismatch, Script
+from retoma._replay.served import Served
+from retoma._replay.transcript import Transcript
 from retoma._replay.waits import Waits
-from retoma._wire import body_of, pack, payload_of
+from retoma._wire import payload_of
 from retoma.v1 import history_pb2 as history
-from retoma.v1.history_pb2 import Chunk, Event, Failure, Kind, Options, Record, Start
+from retoma.v1.history_pb2 import Event, Record, Start
 from retoma.v1.worker_service_pb2 import Turn
 
 if TYPE_CHECKING:
@@ -34,19 +39,24 @@ if TYPE_CHECKING:
 
 # The newest rules that this SDK can replay by.
 SEMANTICS = 2
-LARGEST_TURN = 128 * 1024 * 1024
-
-_PREVIEW_BYTES = 120
-_KEYED = (history.KIND_ACTIVITY, history.KIND_INLINE, history.KIND_CHILD)
 
 
 class Instance:
-    def __init__(self, workflow: "Workflow[..., Any]", key: bytes, start: Start) -> None:
+    """Feeds a run's inputs to its code, and holds what that code waits for."""
+
+    def __init__(
+        self, workflow: "Workflow[..., Any]", key: bytes, start: Start, served: Served | None = None
+    ) -> None:
+        self.served = served
         self.workflow = workflow
         self.key = key
         self.start = start
         self.loop = WorkflowLoop(self)
         self.mailbox = Mailbox(self)
+        self.reads = Reads(self)
+        self.commands = commands = Commands(self)
+        self.issue, self.end, self.emit = commands.issue, commands.end, commands.emit
+        self.refusal_of_last = commands.refusal_of_last
         self.turns = self.steps = self.consumed = 0
         # The code's clock, and the time of the turn. They differ only while a fork catches up.
         self.now = self.turn_at = self._began = 0.0
@@ -56,7 +66,7 @@ class Instance:
         self.silent = False
         self.pending: dict[int, asyncio.Future[Event]] = {}
         self.starting: dict[int, asyncio.Future[Event]] = {}
-        self.closures: dict[int, tuple[Callable[[], Any], Codec]] = {}
+        self.closures: dict[int, tuple[Callable[[], Any], Codec, Context]] = {}
         self.conditions: list[tuple[Callable[[], object], asyncio.Future[Any], str, float]] = []
         self.scopes: list[Scope] = []
         self.queries: dict[str, tuple[Codec, Callable[[], Any]]] = {}
@@ -64,33 +74,32 @@ class Instance:
         self.tokens: set[str] = set()
         self.taken: dict[str, str] = {}
         # What this instance saw and did, if it is to be checked against a second one.
-        self.transcript: list[Record] | None = None
+        self.transcript: Transcript | None = None
         self._context = Context()
         self.main: asyncio.Task[Any] | None = None
         self._timers: dict[int, Callable[[], None]] = {}
         # Withdrawn steps whose attempts the code still waits out.
         self._shielded: set[int] = set()
-        self._occurrences: dict[tuple[str, bytes], int] = {}
         self._patches: dict[str, bool] = {}
-        self._random: Random | None = None
+        # Made at the first draw. `_draws` is its digest as the last record that has one has it.
+        self.dice: Dice | None = None
+        self._draws = b""
         self.waits = Waits(self)
         self._warned: set[str] = set()
         forked = start.HasField("fork")
         self.reused = {e.step: e for e in start.fork.reused if e.step} if forked else {}
-        self._inheritance = Inheritance(self) if forked and start.fork.step else None
+        self.inheritance = Inheritance(self) if forked and start.fork.step else None
         # Exactly one of these is set while the code runs, unless it answers a query.
-        self._turn: Turn | None = None
-        self._script: Script | None = None
-        self._recorded: Event | None = None
-        self._turn_bytes = 0
+        self.turn: Turn | None = None
+        self.script: Script | None = None
         self._follow(start.semantics)
 
     @property
     def replaying(self) -> bool:
-        return self._turn is None or self.silent or self._catching_up
+        return self.turn is None or self.silent or self.catching_up
 
     @property
-    def _catching_up(self) -> bool:
+    def catching_up(self) -> bool:
         return self.steps + 1 < self.start.fork.step
 
     # Turns
@@ -105,9 +114,10 @@ class Instance:
         record = turn.record
         self._begin_turn(max(at, self.turn_at))
         record.at, record.turn = self.turn_at, self.turns
-        self._turn, self._turn_bytes = turn, 0
+        self.turn, self.commands.turn_bytes = turn, 0
         unused = []
         try:
+            self.reads.add_late()
             if self.main is None:
                 started = record.events.add(kind=history.KIND_STARTED)
                 if not self.start.HasField("fork"):  # which keeps the rules of its source
@@ -126,17 +136,27 @@ class Instance:
                     record.events.append(event)
                     self._feed(event)
         finally:
-            self._turn, self.taken = None, {}
+            self.turn, self.taken = None, {}
+        if self.dice is not None and self.dice.digest != self._draws:
+            record.draws = self._draws = self.dice.digest
+            if self.transcript is not None:
+                self.transcript[-1].draws = record.draws
         self.waits.report(turn)
+        if self.ended and turn.unread:
+            self.reads.carry(turn.unread)
         return unused
 
     def replay(self, record: Record, *, strict: bool = False) -> None:
-        """Raises `WorkflowFault` if the code does not do what the record says that it did."""
+        """Raises `WorkflowFault` if the code does not do what the record says that it did.
+
+        Raises `Reread` if the history must be replayed again, by another instance.
+        """
         if not record.turn:
             return
         self._begin_turn(record.at)
+        traced = bool(record.reads) and self.reads.learn(record.reads, self.turns)
         events = record.events[:]
-        script = self._script = Script(events, strict, self._warned)
+        script = self.script = Script(events, strict, self._warned)
         try:
             fed = None
             for event in events:
@@ -151,13 +171,19 @@ class Instance:
                     script.withdrawn.append(event.step)
                 elif kind == history.KIND_PATCH:
                     self._patches[event.name] = True
+                elif kind == history.KIND_REJECTED and not traced:
+                    script.rejections.append(event)
             if fed is not None:
                 self._replay_input(fed, script)
             for step in script.withdrawn:
                 if step in self._timers or (step in self.pending and step not in self._shielded):
-                    self._block(script.mismatch(step, "the end of its wait", "nothing"))
+                    self.block(script.mismatch(step, "the end of its wait", "nothing"))
+            if record.draws:
+                if self.dice is None or self.dice.digest != record.draws:
+                    self.block(script.other_draws(self.steps))
+                self._draws = record.draws
         finally:
-            self._script = None
+            self.script = None
         self.waits.replayed()
 
     def close(self) -> None:
@@ -177,32 +203,35 @@ class Instance:
         if self.transcript is not None:
             self.transcript.append(Record(at=at, turn=self.turns))
 
-    def _replay_input(self, event: Event, script: Script) -> None:
-        self._feed(event, event.seconds)
-        if script.expected:
-            missing = script.expected[0]
-            recorded = command_text(missing.kind, missing.name)
-            self._block(script.mismatch(self.steps + 1, recorded, "nothing, and waits"))
-
-    def _block(self, mismatch: Mismatch, stack: str = "") -> NoReturn:
-        problem, remedy = mismatch.args
+    def block(self, mismatch: Mismatch, stack: str = "") -> NoReturn:
+        """Block the run, and name the line of `stack`, or else the line where the code waits."""
         stack = stack or self.loop.stack()
-        lines = [line.strip() for line in stack.splitlines() if line.lstrip().startswith("File ")]
-        where = f" ({lines[-1]})" if lines else ""
-        self.loop.fail(WorkflowFault(f"{problem[:-1]}{where}. {remedy}", stack))
+        where = f" ({line})" if (line := last_line(stack)) else ""
+        message = f"{mismatch.problem[:-1]}{where}. {mismatch.remedy}"
+        self.loop.fail(WorkflowFault(message, stack + mismatch.values))
+
+    def where(self) -> str:
+        """Format the user's frames that led here, or else those where the code waits."""
+        return format_user_frames(calling_frames(sys._getframe())) or self.loop.stack()
+
+    def _replay_input(self, event: Event, script: Script) -> None:
+        script.fed = event
+        self._feed(event, event.seconds)
+        if script.rejections and not self.ended:
+            self.block(script.not_rejected(script.rejections[0].name))
+        if script.expected:
+            self.commands.require_all_issued()
 
     # Inputs
 
     def _feed(self, event: Event, cleanup: float = 0.0) -> None:
         self.consumed = event.number or self.consumed
         if self.transcript is not None:
-            self.transcript[-1].events.append(event)
-            if event.kind == history.KIND_CANCEL:
-                self.transcript[-1].events[-1].seconds = cleanup
-        if self._inheritance is None:
+            self.transcript.add_input(event, cleanup)
+        if self.inheritance is None:
             self._deliver(event, cleanup)
         else:
-            for ready in self._inheritance.release(event):
+            for ready in self.inheritance.release(event):
                 if not self.ended:
                     self._deliver(ready, cleanup)
 
@@ -242,8 +271,8 @@ class Instance:
                 self.loop.drain()
                 if not woken:
                     break
-            if self._turn_bytes > LARGEST_TURN:
-                self._give_up_turn()
+            if self.commands.turn_bytes > LARGEST_TURN:
+                self.commands.give_up_turn()
             elif main.done() and not self.ended:
                 result = main.result()
                 self.end(history.KIND_COMPLETE, payload=payload_of(result))
@@ -266,66 +295,17 @@ class Instance:
             return
 
     async def _run(self) -> bytes:
-        signature = self.workflow._signature
-        args, kwargs = signature.decode_args([body_of(payload) for payload in self.start.args[:]])
-        value = await self.workflow.fn(*args, **kwargs)
-        return b"null" if self.cancelled else signature.result.encode(value, self.workflow._result)
+        workflow = self.workflow
+        args, kwargs = read_input(self)
+        value = await workflow.fn(*args, **kwargs)
+        if self.cancelled:
+            return b"null"
+        try:
+            return workflow._signature.result.encode(value, workflow._result)
+        except InvalidPayload as error:
+            raise at_definition(error, workflow.fn) from None
 
-    def _give_up_turn(self) -> None:
-        assert self._turn is not None
-        error = LimitExceeded(
-            f"one turn's commands have {self._turn_bytes:,} bytes of input, and the limit is "
-            f"{LARGEST_TURN:,}: start them in batches, or pass references"
-        )
-        for event in self._turn.record.events:
-            if history.KIND_ACTIVITY <= event.kind < history.KIND_COMPLETE:
-                event.failure.type = "LimitExceeded"
-        self.end(history.KIND_FAIL, failure=failure_of(error))
-
-    # Commands
-
-    def issue(
-        self,
-        kind: "Kind.ValueType",
-        name: str,
-        arguments: list[bytes] | None = None,
-        options: Options | None = None,
-        **fields: Any,
-    ) -> int:
-        """Begin a step, and return its number."""
-        self.check_may_act()
-        step = self.steps + 1
-        joined = b",".join(arguments) if arguments else b""
-        digest = _digest(joined) if arguments else b""
-        if self._script is not None:
-            digest = self._match(step, kind, name, digest, fields.get("seconds")).digest
-        self.steps = step
-        occurrence = 0
-        if kind in _KEYED:
-            occurrence = self._occurrences.get((name, digest), 0)
-            self._occurrences[name, digest] = occurrence + 1
-        if self.transcript is not None:
-            self._transcribe(kind, name, joined if arguments else None, fields)
-        if (turn := self._turn) is None:
-            return step
-        event = turn.record.events.add(**fields)
-        event.kind, event.step, event.name, event.digest = kind, step, name, digest
-        if options is not None:
-            event.options.CopyFrom(options)
-        if occurrence:
-            event.occurrence = occurrence
-        if joined:
-            event.preview = joined[:_PREVIEW_BYTES].decode(errors="ignore") + (
-                "…" if len(joined) > _PREVIEW_BYTES else ""
-            )
-        if arguments is not None:
-            self._turn_bytes += len(joined)
-            turn.arguments.append(pack(arguments) if self._turn_bytes <= LARGEST_TURN else b"")
-        if current_scope.get() and kind != history.KIND_TIMER and (scope := tightest_scope()):
-            event.scope = scope.step
-        if self.reused and (reused := self.reused.get(step)) is not None:
-            self._inherit(event, reused)
-        return step
+    # What the code calls
 
     def expect(self, step: int) -> "asyncio.Future[Event]":
         future = self.pending[step] = self.loop.create_future()
@@ -351,59 +331,26 @@ class Instance:
     def elapsed(self) -> float:
         return self.now - self._began
 
-    def end(
-        self, kind: "Kind.ValueType", arguments: list[bytes] | None = None, **fields: Any
-    ) -> None:
-        self.mailbox.before_ending(kind)
-        self.ended = True
-        result = fields["payload"].json.encode() if "payload" in fields else None
-        if (script := self._script) is not None:
-            digest = _digest(result) if script.strict and result else b""
-            self._match(self.steps + 1, kind, "", digest, None, fields.get("failure"))
-        if self.transcript is not None:
-            self._transcribe(kind, "", result, {})
-        if self._turn is not None:
-            self._turn.record.events.add(kind=kind, **fields)
-            if arguments is not None:
-                self._turn.arguments.append(pack(arguments))
-
-    def refusal_of_last(self, live: Failure | None) -> Failure | None:
-        """Why the command just issued failed at once, if it did. History overrides the present."""
-        if self._script is None or self._recorded is None:
-            return live
-        refusal = self._recorded.failure if self._recorded.HasField("failure") else None
-        if self.transcript is not None and refusal is not None:
-            self.transcript[-1].events[-1].failure.CopyFrom(refusal)
-        return refusal
-
     def patched(self, name: str) -> bool:
         if name not in self._patches:
             self.check_may_act()
             fork = self.start.fork
             inherited = any(not event.step and event.name == name for event in fork.reused)
-            self._patches[name] = self._turn is not None and (inherited or not self._catching_up)
+            self._patches[name] = self.turn is not None and (inherited or not self.catching_up)
             if self._patches[name]:
                 self.mark(kind=history.KIND_PATCH, name=name)
         if self._patches[name] and self.transcript is not None:
             self.transcript[-1].events.add(kind=history.KIND_PATCH, name=name)
         return self._patches[name]
 
-    def emit(self, chunk: Chunk) -> None:
-        """A chunk commits with its turn, so replay has nothing to add."""
+    def random(self) -> Dice:
         self.check_may_act()
-        if self._turn is not None and not self._catching_up:
-            self._turn_bytes += chunk.ByteSize()
-            if self._turn_bytes <= LARGEST_TURN:
-                self._turn.chunks.append(chunk)
-
-    def random(self) -> Random:
-        self.check_may_act()
-        if self._random is None:
-            self._random = Random((self.start.seed or self.key) + b"%d" % self.start.generation)
-        return self._random
+        if self.dice is None:
+            self.dice = Dice(self)
+        return self.dice
 
     def check_may_act(self) -> None:
-        if self._turn is None and self._script is None:
+        if self.turn is None and self.script is None:
             raise QueryFailed("a query's handler may only read: it cannot start steps or draw lots")
         if self.ended:
             raise GeneratorExit  # a task that runs on after continue_as_new
@@ -413,53 +360,8 @@ class Instance:
             self.mark(kind=history.KIND_WITHDRAW, step=step)
 
     def mark(self, **fields: Any) -> None:
-        if self._turn is not None and not self.ended:
-            self._turn.record.events.add(**fields)
-
-    def _match(
-        self,
-        step: int,
-        kind: "Kind.ValueType",
-        name: str,
-        digest: bytes,
-        seconds: float | None,
-        failure: Failure | None = None,
-    ) -> Event:
-        assert self._script is not None
-        try:
-            self._recorded = self._script.match(step, kind, name, digest, seconds)
-        except Mismatch as mismatch:
-            stack = format_user_frames(calling_frames(sys._getframe())) if not self.ended else ""
-            if failure is not None:
-                problem = f"{mismatch.args[0][:-1]}, {failure.type}: {clip(failure.message, 300)}."
-                mismatch.args, stack = (problem, mismatch.args[1]), failure.traceback
-            self._block(mismatch, stack)
-        return self._recorded
-
-    def _transcribe(
-        self, kind: "Kind.ValueType", name: str, data: bytes | None, fields: dict[str, Any]
-    ) -> None:
-        assert self.transcript is not None
-        self.transcript[-1].events.add(
-            kind=kind,
-            name=name,
-            digest=b"" if data is None else _digest(data),
-            seconds=fields.get("seconds"),
-            failure=fields.get("failure") if self._turn is not None else None,
-        )
-
-    def _inherit(self, event: Event, reused: Event) -> None:
-        if (reused.kind, reused.name) != (event.kind, event.name):
-            self.loop.refuse(
-                f"This fork reuses step {event.step} of run {self.start.fork.source_id!r}, which "
-                f"was {command_text(reused.kind, reused.name)}, but the code issued "
-                f"{command_text(event.kind, event.name)}. Fork from step {event.step} or earlier."
-            )
-        event.inherited = True
-
-
-def _digest(data: bytes) -> bytes:
-    return blake2b(data, digest_size=8).digest()
+        if self.turn is not None and not self.ended:
+            self.turn.record.events.add(**fields)
 
 
 def _resolve(future: "asyncio.Future[Event] | None", event: Event) -> None:

@@ -1,37 +1,278 @@
-"""Decoding what a run's code is given."""
+"""Decoding what a run's code is given: its input, its messages and its steps' results.
 
-from typing import TYPE_CHECKING, Any
+What the run has read before is read the same way again, or blocks the run. What it reads for the
+first time and cannot read is either bad input, or good input that meets changed code.
+"""
 
+import re
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from retoma._encoded import Encoded, as_encoded
 from retoma._errors import InvalidPayload
 from retoma._failures import clip
 from retoma._payloads import Codec
-from retoma._wire import body_of
-from retoma.v1.history_pb2 import KIND_REJECTED, Event, Failure
+from retoma._protocol import STUB
+from retoma._replay.filling import Unrepeatable, agrees, complete, filled, may_fill
+from retoma._replay.loop import WorkflowFault
+from retoma._replay.reads import Key, key_of
+from retoma._signature import Parameter, name_of
+from retoma._wire import body_of, payload_of
+from retoma.v1 import history_pb2 as history
+from retoma.v1.history_pb2 import KIND_SIGNAL, KIND_STARTED, Event, Failure, Rejection
 
 if TYPE_CHECKING:
     from retoma._replay.instance import Instance
     from retoma._signals import Signal
 
+_REMEDY = "Deploy code that can read it, or bring the old code back. Nothing is lost."
+# Pydantic's own reasons, which unlike a validator's never quote the value.
+_PLAIN_REASON = re.compile(r"(Field required|Extra inputs|Unexpected keyword|\w+( \w+)? should )")
+_MOST_PROBLEMS = 20
+_UNREAD = object()
 
-def read_message(instance: "Instance", signal: "Signal[Any]", event: Event) -> Any:
-    """Decode a signal, a hook's answer or an event.
 
-    Raises `InvalidPayload` if it is rejected, which is then recorded.
+def unreadable(subject: str, error: InvalidPayload, stack: str = "") -> WorkflowFault:
+    """Build the fault for a value that this code cannot read.
+
+    Workers log its message, so a validator's own words go with its stack, which only the run keeps.
     """
-    try:
-        return signal._decode(body_of(event.payload))
-    except InvalidPayload as error:
-        failure = Failure(type="InvalidPayload", message=clip(str(error), 2000))
-        instance.mark(kind=KIND_REJECTED, name=signal.name, failure=failure)
-        raise
+    text = str(error)
+    headline, found, reason = text.partition(" (")
+    if found and _PLAIN_REASON.match(reason):
+        headline += f" ({reason.rpartition('): ')[0]})"
+    elif found:
+        stack += f"{clip(text, 2000)}\n"
+    return WorkflowFault(f"{subject}, but this code cannot read it: {headline}. {_REMEDY}", stack)
+
+
+def once_fitted(data: bytes, codec: Codec, *, presumed: bool) -> bool:
+    """Whether a value that cannot be read was found to fit a type, which has changed since.
+
+    Release 0.1.0 did not say what it had checked. `presumed` is whether it checked such schemas.
+    """
+    checked = data.checked if isinstance(data, Encoded) else history.CHECK_UNSPECIFIED
+    if checked == history.CHECK_SCHEMA or (presumed and not checked):
+        return not codec.fits_schema(data)
+    return checked == history.CHECK_TYPE
+
+
+# A step's result
 
 
 def read_result(instance: "Instance", event: Event, codec: Codec, what: str) -> Any:
     """Decode a step's result, or block the run."""
     try:
-        return codec.decode(body_of(event.payload), what)
-    except InvalidPayload as misfit:
+        read = instance.reads.find(key := key_of(event), inherited=event.inherited)
+        return _read(instance, key, read, body_of(event.payload), codec, what)
+    except InvalidPayload as error:
         # The work is done and must not be lost to a changed annotation.
+        _block(instance, f"The result of step {event.step} is recorded", error)
+
+
+# A signal, a hook's answer or an event
+
+
+def read_message(instance: "Instance", signal: "Signal[Any]", event: Event) -> Any:
+    """Decode a message, or block the run.
+
+    Raises `InvalidPayload` if it is rejected, which is then recorded.
+    """
+    read = instance.reads.find(key := key_of(event), inherited=event.inherited)
+    if read is not None and read.options.HasField("rejection"):
+        if event.inherited and instance.turn is not None:
+            instance.reads.add(read)
+        with suppress(InvalidPayload):
+            signal._decode(body_of(event.payload))  # its defaults may draw, as they did before
+        _reject(instance, signal, read.options.rejection)
+    script, sent = instance.script, body_of(event.payload)
+    # The message that a turn was fed is the first that it can have rejected.
+    marker = script.take_rejection(signal.name) if script and script.fed is event else None
+    try:
+        value = _read(instance, key, read, sent, signal._codec, signal._what)
+        if marker is None:
+            return signal._decode(sent) if value is None else value
+        rejection = Rejection(reason=marker.failure.message)
+    except InvalidPayload as error:
+        if marker is None:
+            _require_bad_input(instance, signal, event, error)
+        rejection = Rejection(reason=clip(str(error), 2000))
+        for path, reason in error._problems[:_MOST_PROBLEMS]:
+            rejection.problems.add(path=[clip(p, 200) for p in path], reason=clip(reason, 500))
+    read = _read_of(key)
+    read.name = signal.name
+    read.options.rejection.CopyFrom(rejection)
+    instance.reads.add(read)
+    _reject(instance, signal, rejection)
+
+
+def was_accepted(instance: "Instance", signal: "Signal[Any]", event: Event) -> bool:
+    """Whether a message that this code cannot read fitted the type that it was sent for."""
+    declared = signal.name in instance.workflow._signals and not event.actor.startswith("run ")
+    presumed = declared if event.kind == KIND_SIGNAL else event.step in instance.reads.hooks
+    return once_fitted(body_of(event.payload), signal._codec, presumed=presumed)
+
+
+def _require_bad_input(
+    instance: "Instance", signal: "Signal[Any]", event: Event, error: InvalidPayload
+) -> None:
+    """Block the run, unless this message that it cannot read may be rejected."""
+    if instance.script is not None:
+        if instance.script.take_rejection(signal.name) is not None:
+            return
+    elif event.inherited and signal.name in instance.reads.untraced:
+        instance.reads.untraced.remove(signal.name)
+        return
+    elif not (event.inherited and instance.steps < instance.start.fork.step):
+        if was_accepted(instance, signal, event):
+            _block(instance, f"A message {signal.name!r} was accepted for this run", error)
+        return
+    _block(instance, f"This run has been given a message {signal.name!r}", error)
+
+
+def _reject(instance: "Instance", signal: "Signal[Any]", rejection: Rejection) -> NoReturn:
+    failure = Failure(type="InvalidPayload", message=rejection.reason)
+    instance.mark(kind=history.KIND_REJECTED, name=signal.name, failure=failure)
+    error = InvalidPayload(rejection.reason)
+    error._problems = tuple((tuple(each.path), each.reason) for each in rejection.problems)
+    raise error
+
+
+# The run's input
+
+
+def read_input(instance: "Instance") -> tuple[list[Any], dict[str, Any]]:
+    """Decode the run's arguments, or block the run. Raises `InvalidPayload` for bad input."""
+    start, workflow, reads = instance.start, instance.workflow, instance.reads
+    signature = workflow._signature
+    if start.origin and instance.turn is not None and not start.fork.started_at:
+        # Later, the history shows whether the code is the same, wherever it has moved.
+        served = instance.served.workflows if instance.served else {}
+        if refusal := workflow._origin.refusal(start.origin, served):
+            instance.loop.refuse(refusal)
+    payloads = [body_of(payload) for payload in start.args[:]]
+    named = reads.find((KIND_STARTED, 0, ""), inherited=True)
+    if named is not None:
+        payloads = list(map(_with_name, payloads, named.parameters))
+    culprit: tuple[bytes, Parameter] | None = None
+    try:
+        slots = signature.assign(payloads, from_stub=start.origin == STUB and named is None)
+        values = []
+        for index, data in enumerate(payloads):
+            culprit = data, slots[index]
+            values.append(_read_argument(instance, index, *culprit))
+        culprit = None
+        left_out = signature.left_out(slots)
+        arranged = signature.arrange(slots, values, _defaults(instance, left_out))
+    except InvalidPayload as error:
+        if not _is_bad_input(instance, payloads, culprit):
+            _block(instance, "This run's input was accepted", error)
+        raise
+    for index, slot in enumerate(slots if named is None else ()):
+        if slot.label and slot.label != name_of(payloads[index]):
+            reads.add(Event(kind=KIND_STARTED, parameters=[each.label for each in slots]))
+            break
+    return arranged
+
+
+def _with_name(data: bytes, name: str) -> bytes:
+    (encoded := as_encoded(data)).name = name
+    return encoded
+
+
+def _read_argument(instance: "Instance", index: int, data: bytes, parameter: Parameter) -> Any:
+    read = instance.reads.find(key := (KIND_STARTED, index + 1, ""), inherited=True)
+    return _read(instance, key, read, data, parameter.codec, parameter.what)
+
+
+def _defaults(instance: "Instance", left_out: list[Parameter]) -> dict[str, bytes]:
+    """The defaults that the run's caller, or else its first turn, found for these parameters."""
+    if not left_out:
+        return {}
+    defaults = {payload.name: body_of(payload) for payload in instance.start.defaults}
+    for parameter in left_out:
+        name = parameter.name
+        if (read := instance.reads.find((KIND_STARTED, 0, name), inherited=True)) is not None:
+            defaults[name] = body_of(read.payload)
+        elif name not in defaults and parameter.encoded_default is not None:
+            payload = payload_of(parameter.encoded_default)
+            instance.reads.add(Event(kind=KIND_STARTED, name=name, payload=payload))
+    return defaults
+
+
+def _is_bad_input(
+    instance: "Instance", payloads: list[bytes], culprit: tuple[bytes, Parameter] | None
+) -> bool:
+    start, script = instance.start, instance.script
+    if script is not None:
+        return bool(script.expected) and script.expected[0].kind == history.KIND_FAIL
+    if start.parent_id or start.generation or start.fork.step > 1:
+        return False  # a workflow's typed call made it, or the fork's source has read it
+    if culprit is not None:
+        return not once_fitted(culprit[0], culprit[1].codec, presumed=True)
+    return bool(payloads) and all(
+        each.checked == history.CHECK_NOTHING and not each.name for each in start.args
+    )
+
+
+# All of them
+
+
+def _read(
+    instance: "Instance", key: Key, read: Event | None, sent: bytes, codec: Codec, what: str
+) -> Any:
+    """Decode `sent` with the defaults that it had before, and keep any that are new."""
+    if read is None and not may_fill(codec):
+        return codec.decode(sent, what)
+    # A default may be `retoma.uuid4`. Only this one decoding draws, live and on replay alike.
+    before = instance.dice.position() if instance.dice else None
+    try:
+        value = codec.decode(sent, what)
+    except InvalidPayload:
+        if read is None:
+            raise
+        value = _UNREAD
+    after = instance.dice.position() if instance.dice else None
+
+    def decode(text: bytes) -> Any:
+        if instance.dice is not None:
+            instance.dice.return_to(before)
+        return codec.decode(text, what)
+
+    try:
+        text = sent
+        if read is not None:
+            text = filled(sent, read.payload)
+            try:
+                value = decode(text)
+            except InvalidPayload:
+                # After a rollback, the type may refuse a field that only the newer code filled in.
+                if value is _UNREAD or not agrees(codec, value, text):
+                    raise
+                return value
+        found = complete(codec, decode, value, sent, text) if may_fill(codec) else None
+    except Unrepeatable:
+        if instance.semantics < 2:
+            return value
         instance.loop.refuse(
-            f"step {event.step} is recorded, but this code cannot read it: {misfit}"
+            f"Reading {what} makes another value each time, which cannot be stored. Make the "
+            "default in the workflow with retoma.uuid4() or now(), or have the sender give it."
         )
+    finally:
+        if instance.dice is not None:
+            instance.dice.return_to(after)
+    if found is None:
+        return value
+    read = _read_of(key)
+    read.payload.CopyFrom(found[1])
+    instance.reads.add(read)
+    return found[0]
+
+
+def _read_of(key: Key) -> Event:
+    kind: Any = key[0]
+    return Event(kind=kind, number=key[1]) if kind == KIND_SIGNAL else Event(kind=kind, step=key[1])
+
+
+def _block(instance: "Instance", subject: str, error: InvalidPayload) -> NoReturn:
+    instance.loop.fail(unreadable(subject, error, instance.where()))

@@ -5,15 +5,20 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from retoma._activities import is_async
+from retoma._activities import Activity, is_async
 from retoma._errors import InvalidPayload
 from retoma._payloads import Codec
+from retoma._protocol import STUB
 from retoma._replay.loop import WorkflowFault
-from retoma._wire import unpack
+from retoma._replay.reading import unreadable
+from retoma._replay.refusals import at_definition
+from retoma._replay.scopes import current_scope
+from retoma._wire import body_of
 from retoma._worker.outcomes import Unfit
 from retoma._worker.registry import Registry
 from retoma._worker.runs import Runs
 from retoma._worker.threads import in_thread
+from retoma.v1.history_pb2 import Arguments
 from retoma.v1.worker_service_pb2 import Task
 
 
@@ -21,7 +26,7 @@ class Calls:
     """Finds the function that a task names, and calls it."""
 
     def __init__(self, registry: Registry, runs: Runs) -> None:
-        self._activities = registry.activities
+        self._registry = registry
         self._runs = runs
 
     def run(self, task: Task) -> Awaitable[bytes]:
@@ -29,24 +34,43 @@ class Calls:
         return self._inline(task) if task.HasField("inline") else self._activity(task)
 
     async def _activity(self, task: Task) -> bytes:
-        activity = self._activities[task.name]
-        try:
-            args, kwargs = activity._signature.decode_args(unpack(task.arguments)[0])
-        except InvalidPayload as error:
-            raise Unfit(error) from None
+        activity = self._registry.activities[task.name]
+        arguments = Arguments.FromString(task.arguments)
+        args, kwargs = read_arguments(activity, task.step, arguments, self._registry)
         if activity._is_async:
             value = await activity.fn(*args, **kwargs)
         else:
             value = await _call_plain(partial(activity.fn, *args, **kwargs))
-        return _encode(activity._signature.result, value, activity._result)
+        return _encode(activity._signature.result, value, activity._result, activity.fn)
 
     async def _inline(self, task: Task) -> bytes:
         async with self._runs.with_closure(task.inline, task.step) as instance:
             if task.step not in instance.closures:
                 raise WorkflowFault(f"The code no longer waits for inline step {task.step}.")
-            fn, codec = instance.closures[task.step]
+            fn, codec, context = instance.closures[task.step]
+            # The attempt has a context of its own, so nothing that it sets reaches the workflow.
+            for variable, seen in context.items():
+                if variable is not current_scope:
+                    variable.set(seen)
             value = await (fn() if is_async(fn) else _call_plain(fn))
-        return _encode(codec, value, f"the result of step {task.name!r}")
+        return _encode(codec, value, f"the result of step {task.name!r}", fn)
+
+
+def read_arguments(
+    activity: Activity[..., Any], step: int, arguments: Arguments, registry: Registry
+) -> tuple[list[Any], dict[str, Any]]:
+    """Decode a call. Raises `WorkflowFault` if it is not for this function as it is now."""
+    if (origin := arguments.origin) and (
+        why := activity._origin.refusal(origin, registry.workflows)
+    ):
+        raise WorkflowFault(f"Step {step} cannot run. {why}")
+    values = [body_of(payload) for payload in arguments.values[:]]
+    defaults = map(body_of, arguments.defaults[:])
+    try:
+        return activity._signature.decode_args(values, defaults, from_stub=origin == STUB)
+    except InvalidPayload as error:
+        # A workflow's typed call made it, so it was good input for the code that it was meant for.
+        raise unreadable(f"The input of step {step} is recorded", error) from None
 
 
 async def _call_plain(call: Callable[[], Any]) -> Any:
@@ -55,8 +79,8 @@ async def _call_plain(call: Callable[[], Any]) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
-def _encode(codec: Codec, value: Any, what: str) -> bytes:
+def _encode(codec: Codec, value: Any, what: str, fn: Any) -> bytes:
     try:
         return codec.encode(value, what)
     except InvalidPayload as error:
-        raise Unfit(error) from None
+        raise Unfit(at_definition(error, fn)) from None

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 from time import monotonic
@@ -12,7 +12,9 @@ from retoma._client.connection import Connection
 from retoma._errors import RunNotFound
 from retoma._replay.instance import SEMANTICS, Instance
 from retoma._replay.loop import WorkflowFault
-from retoma._workflows import Workflow
+from retoma._replay.reads import Reread
+from retoma._replay.transcript import Transcript
+from retoma._worker.registry import Registry
 from retoma._yielding import after_the_work
 from retoma.v1.history_pb2 import Record, Start
 from retoma.v1.worker_service_pb2 import Activation, ReplayRequest
@@ -23,11 +25,12 @@ _AT_ONCE = 32
 
 
 class Replayer:
-    def __init__(
-        self, connection: Connection, workflows: Mapping[str, Workflow[..., Any]], verify: bool
-    ) -> None:
+    """Makes a worker's instances: new ones, and those of runs that have a history."""
+
+    def __init__(self, connection: Connection, registry: Registry, verify: bool) -> None:
         self._connection = connection
-        self._workflows = workflows
+        self.registry = registry
+        self._workflows = registry.workflows
         self._verify = verify
         self._room = asyncio.Semaphore(_AT_ONCE)
 
@@ -37,13 +40,21 @@ class Replayer:
         # A copy, or the run would keep the whole delivery that it came in.
         own = Start()
         own.CopyFrom(start)
-        instance = Instance(self._workflows[start.workflow], key, own)
+        instance = Instance(self._workflows[start.workflow], key, own, self.registry)
         if self._verify:
-            instance.transcript = []
+            instance.transcript = Transcript()
         return instance
 
     async def rebuild(self, where: Activation) -> Instance:
         """Raises `WorkflowFault` if the code does not fit, and `RunNotFound` if the run is gone."""
+        earlier = None
+        while True:
+            try:
+                return await self._replay(where, earlier)
+            except Reread as reread:
+                earlier = reread
+
+    async def _replay(self, where: Activation, earlier: Reread | None) -> Instance:
         instance: Instance | None = None
         try:
             async with self._room, aclosing(self._pages(where)) as pages:
@@ -51,6 +62,8 @@ class Replayer:
                     if instance is None:
                         first = Record.FromString(bodies[0])
                         instance = self.fresh(where.run, first.events[0].start)
+                        if earlier is not None:
+                            instance.reads.resume(earlier)
                     while bodies:
                         instance.loop.stay_for(partial(_replay_a_slice, instance, bodies))
                         if bodies:

@@ -60,7 +60,7 @@ class Shift:
         self._transport = transport = connection.transport
         self._tasks: set[asyncio.Task[None]] = set()
         self._clock = clock = terms.clock
-        self._replayer = Replayer(connection, terms.registry.workflows, terms.verify)
+        self._replayer = Replayer(connection, terms.registry, terms.verify)
         self.reporter = reporter = Reporter(transport, info.id, self._deliver)
         self._keeper = LeaseKeeper(transport, info.id, lease, self._held, self._renewed, clock)
         self.runs = Runs(

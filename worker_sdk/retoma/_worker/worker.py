@@ -27,7 +27,7 @@ _JOIN_TIMEOUT = 10.0
 
 
 class Worker:
-    """Runs the workflows and activities of the given modules and functions.
+    """Runs the workflows and activities of the given modules, functions and objects.
 
     `await worker.run()` serves until it is cancelled; `async with worker:` for the block. Either
     way, running activities then get `grace` to finish, and the rest is handed back.
@@ -59,8 +59,8 @@ class Worker:
         if type(cache_size) is not int or cache_size < 0:
             raise InvalidArgument(f"cache_size is {cache_size!r}: give a number of runs, or 0")
         self._connection = client._connection
-        self._registry = Registry(sources)
-        self._info = self._registry.describe(queue and check_name(queue, "the queue"))
+        self._registry = Registry(sources, check_name(queue, "the queue") if queue else "")
+        self._info = self._registry.describe()
         self._info.concurrency = concurrency
         build = build or os.environ.get("RETOMA_BUILD", "")
         self._info.build = build and check_name(build, "the build")
@@ -106,6 +106,7 @@ class Worker:
             self._serving.result()
 
     async def _serve(self, joined: "asyncio.Future[None] | None") -> None:
+        self._registry.require_objects()
         async with AsyncExitStack() as stack:
             metrics = None
             if self._metrics_address:

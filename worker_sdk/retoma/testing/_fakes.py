@@ -34,6 +34,7 @@ def install(registry: Registry, real: Any, fake: Any) -> None:
     twin = copy.copy(real)
     if isinstance(twin, Activity):
         twin.fn, twin._is_async = fn, is_async(fn)
+        twin._is_method, twin._receiver = False, None
         registry.activities[real.name] = twin
         return
 

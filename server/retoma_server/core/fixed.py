@@ -1,0 +1,86 @@
+"""What a fork's source has fixed beside its results, so that the fork's code sees the same past.
+
+That is how its code read its inputs, the order of its commands' parameters, and its random values.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from retoma.v1.history_pb2 import (
+    KIND_ACTIVITY,
+    KIND_REJECTED,
+    KIND_RESULT,
+    KIND_SIGNAL,
+    KIND_STARTED,
+    Event,
+    Record,
+    Rejection,
+)
+
+_Key = tuple[int, int, str]
+
+
+def of(
+    records: Sequence[Record],
+    before: Sequence[Event],
+    inputs: Sequence[Event],
+    reused: Collection[int],
+) -> Iterator[Event]:
+    """List `Fork.fixed`. `before` are the source's events before the forked step."""
+    inherited = records[0].events[0].start.fork.fixed
+    reads = {_key(read): read for read in inherited if read.kind < KIND_ACTIVITY}
+    reads |= {_key(read): read for record in records for read in record.reads}
+    yield from _trace_rejections(before, reads)
+    # The fork's inbox is numbered afresh.
+    numbers = {e.number: n for n, e in enumerate(inputs, 1) if e.kind == KIND_SIGNAL}
+    for read in reads.values():
+        if read.kind == KIND_STARTED or (read.kind == KIND_RESULT and read.step in reused):
+            yield read
+        elif read.kind == KIND_SIGNAL and read.number in numbers:
+            renumbered = Event()
+            renumbered.CopyFrom(read)
+            renumbered.number = numbers[read.number]
+            yield renumbered
+    for event in (*inherited, *(event for record in records for event in record.events)):
+        if event.parameters and event.kind >= KIND_ACTIVITY:
+            yield Event(kind=event.kind, name=event.name, parameters=event.parameters)
+    for event in before:
+        if event.draws:
+            yield Event(kind=event.kind, step=event.step, draws=event.draws)
+
+
+def _trace_rejections(events: Sequence[Event], reads: dict[_Key, Event]) -> list[Event]:
+    """Find the messages that a 0.1.0 worker rejected, which it recorded only by their names.
+
+    Those that were rejected as they arrived are added to `reads`. The others are returned.
+    """
+    traced = [read.name for read in reads.values() if read.options.HasField("rejection")]
+    names = {event.step: event.name for event in events if event.step and event.name}
+    doubtful, fed = [], Event()
+    for event in events:
+        if event.kind < KIND_ACTIVITY:
+            fed = event
+        elif event.kind == KIND_REJECTED:
+            known = reads.get(_key(fed), Event()).options.HasField("rejection")
+            if known or (fed.name or names.get(fed.step)) != event.name:
+                doubtful.append(event)
+            else:
+                doubtful.append(Event(kind=fed.kind, step=fed.step, number=fed.number))
+                doubtful[-1].name = event.name
+                doubtful[-1].options.rejection.CopyFrom(Rejection(reason=event.failure.message))
+            fed = Event()
+    untraced = []
+    # A newer worker's turns come after those of 0.1.0, and it has a read for each rejection.
+    for event in reversed(doubtful):
+        if event.name in traced:
+            traced.remove(event.name)
+        elif event.kind == KIND_REJECTED:
+            untraced.append(Event(kind=KIND_REJECTED, name=event.name))
+        else:
+            reads[_key(event)] = event
+    return untraced
+
+
+def _key(event: Event) -> _Key:
+    if event.kind == KIND_STARTED:
+        return KIND_STARTED, event.step, event.name
+    return event.kind, event.number if event.kind == KIND_SIGNAL else event.step, ""

@@ -1,0 +1,183 @@
+"""The commands that a run's code issues: written to a live turn, or compared with a record."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from retoma._errors import LimitExceeded
+from retoma._failures import clip, failure_of
+from retoma._replay.digests import Orders, digest_of, packed, preview_of
+from retoma._replay.loop_frames import calling_frames, format_user_frames
+from retoma._replay.scopes import current_scope, tightest_scope
+from retoma._replay.script import Issued, Mismatch, command_text
+from retoma._signature import Call
+from retoma.v1 import history_pb2 as history
+from retoma.v1.history_pb2 import Chunk, Event, Failure, Kind, Options
+
+if TYPE_CHECKING:
+    from retoma._replay.instance import Instance
+
+LARGEST_TURN = 128 * 1024 * 1024
+
+_KEYED = (history.KIND_ACTIVITY, history.KIND_INLINE, history.KIND_CHILD)
+
+
+class Commands:
+    """Numbers an instance's commands, and gives each the digest that its key is made from."""
+
+    def __init__(self, instance: "Instance") -> None:
+        self._instance = instance
+        self.orders = Orders()
+        # The size of the inputs and chunks in the live turn.
+        self.turn_bytes = 0
+        # Set by a check before a deploy: each activity's arguments as this code gives them.
+        self.calls: dict[int, Call] | None = None
+        self._occurrences: dict[tuple[str, bytes], int] = {}
+        self._recorded: Event | None = None
+        # The digest of the random values, as the last command that has one has it.
+        self._draws = b""
+
+    def issue(
+        self,
+        kind: "Kind.ValueType",
+        name: str,
+        arguments: list[bytes] | None = None,
+        options: Options | None = None,
+        **fields: Any,
+    ) -> int:
+        """Begin a step, and return its number."""
+        instance = self._instance
+        instance.check_may_act()
+        step, script = instance.steps + 1, instance.script
+        values: Sequence[bytes] = arguments or ()
+        order: Sequence[str] = ()
+        if script is not None and script.expected and script.expected[0].parameters:
+            self.orders.learn(script.expected[0])
+        if type(arguments) is Call:
+            values, order = self.orders.arrange(kind, name, arguments)
+            if self.calls is not None:
+                self.calls[step] = arguments
+        joined = b",".join(values)
+        digest = own_digest = digest_of(joined) if values else b""
+        if script is not None:
+            recorded = self._match(Issued(step, kind, name, digest, values, fields.get("seconds")))
+            digest, order = recorded.digest, recorded.parameters
+            self._draws = recorded.draws or self._draws
+        instance.steps = step
+        occurrence = 0
+        if kind in _KEYED:
+            occurrence = self._occurrences.get((name, digest), 0)
+            self._occurrences[name, digest] = occurrence + 1
+        elif kind == history.KIND_HOOK:
+            instance.reads.hooks.add(step)
+        turn = instance.turn
+        if instance.transcript is not None:
+            instance.transcript.add_command(
+                kind,
+                values,
+                name=name,
+                digest=own_digest,
+                parameters=order,
+                seconds=fields.get("seconds"),
+                failure=fields.get("failure") if turn is not None else None,
+            )
+        if turn is None:
+            return step
+        event = turn.record.events.add(**fields)
+        event.kind, event.step, event.name, event.digest = kind, step, name, digest
+        if options is not None:
+            event.options.CopyFrom(options)
+        if occurrence:
+            event.occurrence = occurrence
+        if joined:
+            event.preview = preview_of(joined)
+        if order:
+            event.parameters.extend(order)
+            self.orders.learn(event)
+        if instance.dice is not None and instance.dice.digest != self._draws:
+            event.draws = self._draws = instance.dice.digest
+        if arguments is not None:
+            self.turn_bytes += len(body := packed(arguments))
+            turn.arguments.append(body if self.turn_bytes <= LARGEST_TURN else b"")
+        if current_scope.get() and kind != history.KIND_TIMER and (scope := tightest_scope()):
+            event.scope = scope.step
+        if instance.inheritance is not None:
+            instance.inheritance.review(event)
+        return step
+
+    def end(
+        self, kind: "Kind.ValueType", arguments: list[bytes] | None = None, **fields: Any
+    ) -> None:
+        """Record that the code has returned, failed or continued as new."""
+        instance = self._instance
+        instance.mailbox.before_ending(kind)
+        instance.ended = True
+        script, values, digest = instance.script, [], b""
+        if "payload" in fields and (instance.transcript is not None or (script and script.strict)):
+            values = [fields["payload"].json.encode()]
+            digest = digest_of(values[0])
+        if script is not None:
+            issued = Issued(instance.steps + 1, kind, "", digest if script.strict else b"", values)
+            self._match(issued, fields.get("failure"))
+        if instance.transcript is not None:
+            instance.transcript.add_command(kind, values, digest=digest)
+        if (turn := instance.turn) is not None:
+            turn.record.events.add(kind=kind, **fields)
+            if arguments is not None:
+                turn.arguments.append(packed(arguments))
+
+    def emit(self, chunk: Chunk) -> None:
+        """A chunk commits with its turn, so replay has nothing to add."""
+        instance = self._instance
+        instance.check_may_act()
+        if instance.turn is not None and not instance.catching_up:
+            self.turn_bytes += chunk.ByteSize()
+            if self.turn_bytes <= LARGEST_TURN:
+                instance.turn.chunks.append(chunk)
+
+    def refusal_of_last(self, live: Failure | None) -> Failure | None:
+        """Why the command just issued failed at once, if it did. History overrides the present."""
+        instance = self._instance
+        if instance.script is None or self._recorded is None:
+            return live
+        refusal = self._recorded.failure if self._recorded.HasField("failure") else None
+        if instance.transcript is not None and refusal is not None:
+            instance.transcript[-1].events[-1].failure.CopyFrom(refusal)
+        return refusal
+
+    def give_up_turn(self) -> None:
+        """Fail the run, because its live turn has grown too large to send."""
+        turn = self._instance.turn
+        assert turn is not None
+        error = LimitExceeded(
+            f"one turn's commands have {self.turn_bytes:,} bytes of input, and the limit is "
+            f"{LARGEST_TURN:,}: start them in batches, or pass references"
+        )
+        for event in turn.record.events:
+            if history.KIND_ACTIVITY <= event.kind < history.KIND_COMPLETE:
+                event.failure.type = "LimitExceeded"
+        self.end(history.KIND_FAIL, failure=failure_of(error))
+
+    def require_all_issued(self) -> None:
+        """Block the run if the code waits where its history goes on with a command."""
+        script = self._instance.script
+        if script is not None and script.expected:
+            recorded = command_text(script.expected[0].kind, script.expected[0].name)
+            step = self._instance.steps + 1
+            self._instance.block(script.mismatch(step, recorded, "nothing, and waits"))
+
+    def _match(self, issued: Issued, failure: Failure | None = None) -> Event:
+        assert self._instance.script is not None
+        try:
+            self._recorded = self._instance.script.match(issued)
+        except Mismatch as mismatch:
+            self._block(mismatch, failure)
+        return self._recorded
+
+    def _block(self, mismatch: Mismatch, failure: Failure | None) -> NoReturn:
+        ended = self._instance.ended
+        stack = "" if ended else format_user_frames(calling_frames(sys._getframe()))
+        if failure is not None:
+            reason = f"{failure.type}: {clip(failure.message, 300)}"
+            mismatch.problem, stack = f"{mismatch.problem[:-1]}, {reason}.", failure.traceback
+        self._instance.block(mismatch, stack)

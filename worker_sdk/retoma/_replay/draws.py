@@ -1,0 +1,64 @@
+"""A run's random generator, which keeps track of what was drawn so that replay can compare it."""
+
+import struct
+from asyncio import _get_running_loop
+from hashlib import blake2b
+from random import Random
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from retoma._replay.instance import Instance
+
+# The generator's state, and the digest of what it had given. None stands for an unused one.
+Position = tuple[Any, bytes] | None
+
+# For draws that replay would not repeat: those of a query's handler, or of a step's closure.
+_ELSEWHERE = Random()
+
+
+class Dice(Random):
+    """Gives the same values as `Random`, and hashes them in the order that they were drawn."""
+
+    def __new__(cls, *_: object) -> "Dice":
+        return super().__new__(cls)
+
+    def __init__(self, instance: "Instance") -> None:
+        self._instance = instance
+        self.return_to(None)
+
+    def __reduce__(self) -> Any:
+        return Random, (), self.getstate()
+
+    def random(self) -> float:
+        if not self._is_in_turn():
+            return _ELSEWHERE.random()
+        self._note(struct.pack("<d", value := super().random()))
+        return value
+
+    def getrandbits(self, k: int, /) -> int:
+        if not self._is_in_turn():
+            return _ELSEWHERE.getrandbits(k)
+        self._note(b"%x/%x," % (value := super().getrandbits(k), k))
+        return value
+
+    def position(self) -> Position:
+        return self.getstate(), self.digest
+
+    def return_to(self, position: Position) -> None:
+        """Undo all draws since `position`."""
+        if position is None:
+            start = self._instance.start
+            self.seed((start.seed or self._instance.key) + b"%d" % start.generation)
+            # Stands for all that has been drawn. It is empty until something is.
+            self.digest = b""
+        else:
+            self.setstate(position[0])
+            self.digest = position[1]
+
+    def _is_in_turn(self) -> bool:
+        instance = self._instance
+        acting = instance.turn is not None or instance.script is not None
+        return acting and _get_running_loop() is instance.loop
+
+    def _note(self, drawn: bytes) -> None:
+        self.digest = blake2b(self.digest + drawn, digest_size=8).digest()
