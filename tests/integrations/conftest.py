@@ -1,6 +1,9 @@
 import pytest
 
-from tests.integrations.provider import Provider
+pytest.register_assert_rewrite("tests.integrations.comparing")
+
+from tests.integrations.comparing import Bench  # noqa: E402
+from tests.integrations.provider import Provider  # noqa: E402
 
 
 @pytest.fixture
@@ -10,3 +13,10 @@ async def provider(monkeypatch):
         for name, value in provider.env.items():
             monkeypatch.setenv(name, value)
         yield provider
+
+
+@pytest.fixture
+async def bench(cluster, provider):
+    """Its worker has no cache, so each turn replays the agent from its history."""
+    await cluster.start()
+    return await Bench(cluster, provider).start(cache_size=0)

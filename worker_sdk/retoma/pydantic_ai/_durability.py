@@ -8,7 +8,12 @@ from typing import Any
 
 from pydantic_ai import Agent, AgentRunResult, DeferredToolRequests, DeferredToolResults, RunContext
 from pydantic_ai.agent import AbstractAgent, EventStreamHandler
-from pydantic_ai.capabilities import AbstractCapability, WrapRunHandler
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    ModelFallback,
+    RetryOnModelErrors,
+    WrapRunHandler,
+)
 from pydantic_ai.durable_exec import (
     JSON_CODEC,
     BaseDurabilityCapability,
@@ -17,13 +22,7 @@ from pydantic_ai.durable_exec import (
     replay_scope,
 )
 from pydantic_ai.exceptions import UserError
-from pydantic_ai.messages import (
-    AgentStreamEvent,
-    PartDeltaEvent,
-    PartStartEvent,
-    TextPart,
-    TextPartDelta,
-)
+from pydantic_ai.messages import AgentStreamEvent
 from pydantic_ai.models import Model, ModelResolutionContext, infer_model
 from pydantic_ai.tools import AgentDepsT
 
@@ -35,8 +34,15 @@ from retoma._names import check_name
 from retoma._replay.loop import IN_PLACE, WorkflowFault
 from retoma._signals import optional_seconds
 from retoma.pydantic_ai._asking import HookWaiter, ask_for_approvals
-from retoma.pydantic_ai._providers import guard_provider_of, in_workflow
-from retoma.pydantic_ai._steps import METADATA_KEY, StepBackend, in_model_step
+from retoma.pydantic_ai._providers import (
+    FALLBACK_PREFIX,
+    guard_provider_of,
+    in_workflow,
+    opened_by_0_1_0,
+)
+from retoma.pydantic_ai._replies import text_of
+from retoma.pydantic_ai._requests import for_attempt, model_attempt
+from retoma.pydantic_ai._steps import METADATA_KEY, StepBackend, agent_retries
 
 
 class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
@@ -85,7 +91,7 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
         self._approvers = [approvers] if isinstance(approvers, str) else list(approvers)
         self._approval_expires = optional_seconds(approval_expires, "approval_expires")
         self._own_handler = event_stream_handler
-        self._named = set(models or ())
+        self._named = dict(models or {})
         for model in (models or {}).values():
             guard_provider_of(model)
 
@@ -94,7 +100,13 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
         return in_workflow()
 
     def get_durable_operation_backend(self) -> StepBackend:
-        return StepBackend(self.name, self.default_model_id, self._model_steps, self._tool_steps)
+        return StepBackend(
+            self.name, self.default_model_id, self._stream, self._model_steps, self._tool_steps
+        )
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        attempt = model_attempt.get()
+        return for_attempt(model, attempt) if attempt and attempt.agent == self.name else None
 
     async def wrap_run(
         self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler
@@ -102,12 +114,18 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
         if not self.in_durable_context:
             return await handler()
         instance = require_instance("an agent's run")
-        # Plain `def` instructions and validators would otherwise go to threads.
-        with (
-            Agent.using_thread_executor(IN_PLACE),
-            replay_scope(is_replaying=lambda: instance.replaying),
-        ):
-            return await super().wrap_run(ctx, handler=handler)
+        capabilities = _parts_of(ctx.root_capability or self)
+        retries = agent_retries.get()
+        agent_retries.set(any(isinstance(each, RetryOnModelErrors) for each in capabilities))
+        try:
+            # Plain `def` instructions and validators would otherwise go to threads.
+            with (
+                Agent.using_thread_executor(IN_PLACE),
+                replay_scope(is_replaying=lambda: instance.replaying),
+            ):
+                return await super().wrap_run(ctx, handler=handler)
+        finally:
+            agent_retries.set(retries)
 
     # Ids and time that are the same on replay
 
@@ -130,25 +148,35 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
     # client opened and closed by workflow code, so each is built once and kept.
 
     def for_agent(self, agent: AbstractAgent[AgentDepsT, Any]) -> AbstractCapability[AgentDepsT]:
-        others: list[AbstractCapability[AgentDepsT]] = []
-        agent.root_capability.apply(others.append)
+        others = _parts_of(agent.root_capability)
         resolved_by_another = any(
             each.has_resolve_model_id and not isinstance(each, RetomaDurability) for each in others
         )
-        name = agent.model
-        if isinstance(name, Model):
-            guard_provider_of(name)
-        if isinstance(name, str) and name not in self._named and not resolved_by_another:
-            # Now, because importing a provider takes longer than workflow code may compute. A
-            # process that only starts runs need not have the provider's key.
-            with suppress(UserError):
-                self.register_model(name, infer_model(name))
+        if isinstance(agent.model, Model):
+            guard_provider_of(agent.model)
+        spares = [m for each in others if isinstance(each, ModelFallback) for m in each.models]
+        for model in (agent.model, *spares):
+            if isinstance(model, str) and model not in self._named and not resolved_by_another:
+                # Now, because importing a provider takes longer than workflow code may compute. A
+                # process that only starts runs need not have the provider's key or package.
+                with suppress(UserError, ImportError):
+                    self.register_model(model, infer_model(model))
+            elif isinstance(model, Model) and model is not agent.model:
+                self._register_spare(model)
         return super().for_agent(agent)
 
     def register_model(self, model_id: str, model: Model) -> None:
         super().register_model(model_id, model)
-        self._named.add(model_id)
+        self._named[model_id] = model
         guard_provider_of(model)
+
+    def _register_spare(self, model: Model) -> None:
+        """Pydantic AI lets a step use only instances that are registered."""
+        if not any(model is each for each in self._named.values()):
+            model_id = f"{FALLBACK_PREFIX}{model.model_id}"
+            while model_id in self._named:
+                model_id += "+"
+            self.register_model(model_id, model)
 
     async def resolve_model_id(
         self, ctx: ModelResolutionContext[AgentDepsT], *, model_id: str
@@ -174,8 +202,10 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
 
     @property
     def has_wrap_run_event_stream(self) -> bool:
-        """This is what makes the agent ask its model for a stream."""
-        return self._own_handler is not None or (bool(self._stream) and self.in_durable_context)
+        """Makes the agent itself stream. Under 0.1.0 it did so for the run's stream too."""
+        if self._own_handler is not None:
+            return True
+        return bool(self._stream) and self.in_durable_context and opened_by_0_1_0()
 
     async def wrap_run_event_stream(
         self, ctx: RunContext[AgentDepsT], *, stream: AsyncIterable[AgentStreamEvent]
@@ -203,14 +233,12 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
         self, events: AsyncIterable[AgentStreamEvent]
     ) -> AsyncGenerator[AgentStreamEvent, None]:
         async for event in events:
-            if self._stream and in_model_step.get() and (text := _text_of(event)):
+            if self._stream and model_attempt.get() and (text := text_of(event)):
                 await emit(text, self._stream)
             yield event
 
 
-def _text_of(event: AgentStreamEvent) -> str:
-    if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
-        return event.part.content
-    if isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
-        return event.delta.content_delta
-    return ""
+def _parts_of(root: AbstractCapability[AgentDepsT]) -> list[AbstractCapability[AgentDepsT]]:
+    parts: list[AbstractCapability[AgentDepsT]] = []
+    root.apply(parts.append)
+    return parts

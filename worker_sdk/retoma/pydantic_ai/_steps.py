@@ -1,8 +1,10 @@
 """An agent's model requests and tool calls, as inline steps."""
 
+import copy
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, cast
 
 from pydantic_ai.durable_exec import (
@@ -10,30 +12,52 @@ from pydantic_ai.durable_exec import (
     DurableOperation,
     DurableOperationId,
     JournalCallableOperationBackend,
+    ModelCancelSuspendedResponseId,
+    ModelCompactMessagesId,
+    ModelCompactMessagesParams,
+    ModelCountTokensId,
     ModelRequestId,
-    ModelRequestParams,
     RoleBasedOperationConfig,
 )
-from pydantic_ai.exceptions import UserError
+from pydantic_ai.exceptions import ModelAPIError, ModelTimeoutError, UserError
 from pydantic_ai.toolsets import ToolsetTool
 
 from retoma import ActivityError, activity_info, remaining, step
 from retoma._activities import AttemptSettings
-from retoma.pydantic_ai._failures import for_step, model_error_in
+from retoma._context import require_instance
+from retoma._durations import seconds
+from retoma._replay.loop import WorkflowFault
+from retoma.pydantic_ai._chains import Answers, Chain, MovedOn, next_step
+from retoma.pydantic_ai._failures import error_in, for_step, summarized_error_in
+from retoma.pydantic_ai._providers import FALLBACK_PREFIX, opened_by_0_1_0
+from retoma.pydantic_ai._requests import ModelAttempt, model_attempt, sending, settings_for
 
 # A tool's own settings are under this key of its metadata.
 METADATA_KEY = "retoma"
 
-in_model_step: ContextVar[bool] = ContextVar("retoma_in_model_step", default=False)
-# The step has a deadline or a timeout of its own, rather than only the default timeout.
-_bounded: ContextVar[bool] = ContextVar("retoma_bounded", default=False)
+_OfModel = (
+    ModelRequestId | ModelCountTokensId | ModelCompactMessagesId | ModelCancelSuspendedResponseId
+)
+# A model of a chain is held to the timeout inside its step, which needs a moment more to say so.
+_TIME_TO_REPORT = 2.0
+
+# The agent whose code is running has `RetryOnModelErrors`.
+agent_retries: ContextVar[bool] = ContextVar("retoma_agent_retries", default=False)
 
 
 class StepBackend(JournalCallableOperationBackend[AttemptSettings]):
+    """Runs each of Pydantic AI's durable operations as a step, and raises its error as it was."""
+
     def __init__(
-        self, agent: str, model_id: str | None, model: AttemptSettings, tool: AttemptSettings
+        self,
+        agent: str,
+        model_id: str | None,
+        stream: str | None,
+        model: AttemptSettings,
+        tool: AttemptSettings,
     ) -> None:
         self._agent = agent
+        self._stream = stream
         self._tool_settings = tool
         config = RoleBasedOperationConfig[AttemptSettings](
             model=model, event={}, capability={}, tool=tool, resolve_tool=self._settings_of
@@ -46,9 +70,9 @@ class StepBackend(JournalCallableOperationBackend[AttemptSettings]):
     def bind(
         self, operation: DurableOperation[Any, Any, Any]
     ) -> BoundDurableOperation[Any, Any, Any]:
-        if isinstance(operation.operation_id, ModelRequestId):
-            request = operation.handler
-            operation = replace(operation, handler=lambda params: request(_in_time(params)))
+        # Alone among a model's operations, this one does not go through `get_wrapper_model`.
+        if isinstance(operation.operation_id, ModelCompactMessagesId):
+            operation = replace(operation, handler=partial(_compact, operation.handler))
         return super().bind(operation)
 
     async def execute(
@@ -60,30 +84,83 @@ class StepBackend(JournalCallableOperationBackend[AttemptSettings]):
         cache_key: tuple[object, ...],
         config: AttemptSettings,
     ) -> object:
-        is_request = isinstance(operation_id, ModelRequestId)
-        bounded = "timeout" in config or remaining() is not None
-
-        async def attempt() -> object:
-            in_model_step.set(is_request)
-            _bounded.set(bounded)
-            try:
-                return await body()
-            except Exception as error:
-                if (raised := for_step(error)) is error:
-                    raise
-                raise raised from error
-
         # These names are in histories. They leave the model out, so changing it blocks no run.
-        if is_request:
+        if isinstance(operation_id, ModelRequestId):
             name = f"{self._agent}.model"
         elif tool := name.partition(".call_tool:")[2]:
             name = f"{self._agent}.tool.{tool}"
+        if isinstance(operation_id, _OfModel):
+            return await self._model_step(operation_id, name, body, config)
+
+        async def attempt() -> object:
+            model_attempt.set(None)
+            try:
+                return await body()
+            except Exception as error:
+                raised = for_step(error, config.get("retry"), of_model=False, final=False)
+                if raised is error:
+                    raise
+                raise raised from error
+
         try:
             return await step(name, attempt, result=Any, **config)
         except ActivityError as failure:
-            if is_request and (error := model_error_in(failure)) is not None:
+            if not opened_by_0_1_0() and (error := _error_in(failure)) is not None:
                 raise error from failure
             raise
+
+    async def _model_step(
+        self,
+        operation: _OfModel,
+        name: str,
+        body: Callable[[], Awaitable[object]],
+        config: AttemptSettings,
+    ) -> object:
+        """Ask a model. A `FallbackModel` takes one more step each time that it moves on."""
+        old, is_request = opened_by_0_1_0(), isinstance(operation, ModelRequestId)
+        if old and (operation.model_id or "").startswith(FALLBACK_PREFIX):
+            raise UserError(
+                f"The model {operation.model_name!r} was not registered with RetomaDurability, "
+                "which a run that Retoma 0.1.0 began requires: list it in `models`."
+            )
+        is_chain = is_request and not old and operation.model_name.startswith("fallback:")
+        bounded = config.get("timeout") is not None or remaining() is not None
+        left_to_agent = is_request and not old and agent_retries.get() and "retry" not in config
+        earlier: Answers = []
+        timeout = None
+        if is_chain and (asked := config.get("timeout")) is not None:
+            timeout = seconds(asked, "timeout")
+            config = {**config, "timeout": timeout + _TIME_TO_REPORT}
+
+        async def attempt() -> object:
+            chain = Chain(earlier) if is_chain else None
+            model_attempt.set(ModelAttempt(self._agent, self._stream, bounded, chain, timeout))
+            try:
+                return await body()
+            except MovedOn as moved:
+                raise moved.failure from None
+            except Exception as error:
+                final = left_to_agent and _agent_can_retry(error)
+                raised = for_step(error, config.get("retry"), of_model=not old, final=final)
+                if raised is error:
+                    raise
+                raise raised from error
+
+        while True:
+            try:
+                return await step(name, attempt, result=Any, **config)
+            except ActivityError as failure:
+                if (following := next_step(failure, config.get("retry"))) is not None:
+                    earlier, config = following[0], {**config, "retry": following[1]}
+                    continue
+                error: Exception | None
+                if old:
+                    error = summarized_error_in(failure) if is_request else None
+                elif (error := _error_in(failure)) is None and failure.type == "TimeoutError":
+                    error = ModelTimeoutError(operation.model_name, failure.message)
+                if error is None:
+                    raise
+                raise error from failure
 
     def _settings_of(
         self, _: DurableOperationId, tool: object | None, name: str
@@ -98,10 +175,24 @@ class StepBackend(JournalCallableOperationBackend[AttemptSettings]):
         return cast(AttemptSettings, {**self._tool_settings, **own})
 
 
-def _in_time(params: ModelRequestParams) -> ModelRequestParams:
-    """Give the provider's client no longer than the step has left."""
-    left, asked = remaining(), (params.model_settings or {}).get("timeout")
-    if left is None or not _bounded.get() or not isinstance(asked, int | float | None):
-        return params
-    timeout = max(0.001, left if asked is None else min(asked, left))
-    return replace(params, model_settings={**(params.model_settings or {}), "timeout": timeout})
+def _error_in(failure: ActivityError) -> Exception | None:
+    try:
+        return error_in(failure)
+    except WorkflowFault as fault:
+        require_instance("an agent's run").loop.fail(fault)
+
+
+def _agent_can_retry(error: Exception) -> bool:
+    """`RetryOnModelErrors` never retries a stream whose events a handler has begun to hear."""
+    heard = hasattr(error, "_pydantic_ai_streamed_before_failing")
+    return isinstance(error, ModelAPIError) and not heard
+
+
+async def _compact(
+    handler: Callable[[ModelCompactMessagesParams], Awaitable[object]],
+    params: ModelCompactMessagesParams,
+) -> object:
+    request = copy.copy(params.request_context)
+    request.model_settings = settings_for(request.model, request.model_settings, bounded=False)
+    async with sending(request.model):
+        return await handler(replace(params, request_context=request))
