@@ -1,4 +1,4 @@
-"""Kill, freeze and cut off servers, workers and Postgres under load, then check the promises."""
+"""Put servers, workers and Postgres through faults and deploys under load, and audit the runs."""
 
 import argparse
 import asyncio

@@ -13,8 +13,12 @@ PROMISES = (
     "not one payment per key",
     "timer early",
     "signal lost, doubled or out of order",
+    "message lost to a database timeout",
+    "wrong run blamed for a worker's death",
+    "repeated answer not given its first reply",
+    "past changed by a deploy",
 )
-LOST, STUCK, REPEATED, PAYMENT, EARLY, SIGNALS = PROMISES
+LOST, STUCK, REPEATED, PAYMENT, EARLY, SIGNALS, MESSAGE, BLAME, ANSWER, PAST = PROMISES
 
 
 def audit(results: dict[int, Done], entries: list[Entry]) -> list[tuple[str, str]]:
@@ -34,6 +38,39 @@ def audit(results: dict[int, Done], entries: list[Entry]) -> list[tuple[str, str
         broken += [
             (promise, f"order {number}: {why}") for promise, why in _check(number, done, executions)
         ]
+    return broken
+
+
+def of_parents(outcomes):
+    """Each parent gets its child's result, although its row was locked when the child ended."""
+    return [(MESSAGE, f"a parent got {it!r}") for it in outcomes if it != "the child's result"]
+
+
+def of_deaths(bystanders, culprit, is_logged):
+    """Only the run whose activity kills workers fails, and both it and the log name the cause."""
+    broken = [(BLAME, f"a bystander got {it!r}") for it in bystanders if it != "done"]
+    if not (culprit.startswith("WorkerLost") and "deadly" in culprit):
+        broken.append((BLAME, f"the culprit got {culprit!r}"))
+    if not is_logged:
+        broken.append((BLAME, "no server's log names the culprit"))
+    return broken
+
+
+def of_answers(runs, replies, outcomes):
+    """Two runs take a token in turn. The first answer is repeated before and after the second."""
+    first, second = runs
+    if replies == [first, first, second, first] and outcomes == ["first", "second"]:
+        return []
+    return [(ANSWER, f"runs {runs} saw {outcomes}, and the replies were {replies}")]
+
+
+def of_deploy(statuses, outcomes, entries):
+    """The changed code blocks each run, and after the rollback each ends as it would have."""
+    broken = [(PAST, f"the changed code left a run {it}") for it in statuses if it != "blocked"]
+    for number, outcome in outcomes.items():
+        steps = {entry.step for entry in entries if entry.order == number}
+        if list(outcome[1:]) != [[42]] or steps != {f"books {outcome[0]}", "buyer pays seller"}:
+            broken.append((PAST, f"a transfer gave {outcome!r}, and did {sorted(steps)}"))
     return broken
 
 

@@ -1,15 +1,18 @@
 """Two servers, three workers and a Postgres, and the faults that they can be put through."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from random import Random
+
+import asyncpg
 
 from retoma_server.engine.config import Config
 from tests.chaos import ledger
 from tests.support.postgres import temporary_postgres
 from tests.support.processes import Processes
 from tests.support.proxy import Proxy
+from tests.support.waiting import until
 
 FAULTS = (
     "kill_server",
@@ -20,6 +23,8 @@ FAULTS = (
     "cut_database",
     "crash_postgres",
 )
+
+_APPS = ("tests.chaos.app", "tests.chaos.cast")
 
 
 class Fleet:
@@ -45,10 +50,7 @@ class Fleet:
         lists = (f"{first},{second}", f"{second},{first}")
         options = {"env": {ledger.VARIABLE: self.ledger}}
         self.workers = await asyncio.gather(
-            *(
-                processes.worker("tests.chaos.app", address=lists[n % 2], **options)
-                for n in range(3)
-            )
+            *(processes.worker(*_APPS, address=lists[n % 2], **options) for n in range(3))
         )
         self.clients = [processes.client(addresses, patience="5m") for addresses in lists]
         return self
@@ -75,6 +77,61 @@ class Fleet:
         await asyncio.to_thread(self._postgres.crash)
         await self._leases(0, 0.5)
         await asyncio.to_thread(self._postgres.start)
+
+    @asynccontextmanager
+    async def timing_out(self, what, run_ids):
+        """Set Postgres's `lock` or `statement` timeout, and lock these runs until it has struck."""
+
+        def strikes():
+            return self._postgres.log_path.read_text().count(f"due to {what} timeout")
+
+        setting, before = f"{what}_timeout", strikes()
+        connection = await asyncpg.connect(self._postgres.url, server_settings={setting: "0"})
+        try:
+            await connection.execute(f"ALTER SYSTEM SET {setting} = '200ms'")
+            await connection.execute("SELECT pg_reload_conf()")
+            async with connection.transaction():
+                await connection.execute(
+                    "SELECT FROM retoma.runs WHERE id = any($1) ORDER BY run FOR UPDATE", run_ids
+                )
+                yield
+                await until(lambda: strikes() > before, timeout=60, pause=0.1)
+                await self._leases(0.2, 0.5)
+                # Reads time out too, while a whole table is locked.
+                await connection.execute("LOCK TABLE retoma.items")
+                await self._leases(0.2, 0.5)
+        finally:
+            await connection.execute(f"ALTER SYSTEM RESET {setting}")
+            await connection.execute("SELECT pg_reload_conf()")
+            await connection.close()
+
+    @asynccontextmanager
+    async def supervised(self):
+        """Within the block, a worker that dies is started again."""
+        over = False
+
+        async def supervise(worker):
+            while not (over and worker.alive):
+                if not worker.alive:
+                    await worker.spawn().until_logged("working")
+                await asyncio.sleep(0.1)
+
+        supervisors = asyncio.gather(*map(supervise, self.workers))
+        try:
+            yield
+        finally:
+            over = True
+            await supervisors
+
+    async def deploy(self, env):
+        """Stop every worker in good order, and start it with these variables."""
+
+        async def replace(worker):
+            await worker.terminate()
+            worker.env |= env
+
+        await asyncio.gather(*map(replace, self.workers))
+        await asyncio.gather(*(worker.start() for worker in self.workers))
 
     async def _kill(self, process):
         assert process.alive, f"it had ended by itself:\n{process.log[-4000:]}"

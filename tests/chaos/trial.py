@@ -12,6 +12,7 @@ from retoma import RetomaError
 from tests.chaos import app, ledger
 from tests.chaos.audit import LOST, STUCK, audit
 from tests.chaos.fleet import FAULTS, Fleet
+from tests.chaos.scenes import SCENES, Scenes
 from tests.support.waiting import until
 
 # With no fault going on, runs are stuck once none has ended for this long.
@@ -34,10 +35,11 @@ class Report:
 async def trial(directory: Path, *, seed, runs, rounds, lease=None, tell=print) -> Report:
     """The seed fixes the faults' order, targets and lengths. Timing stays the machine's."""
     random, report = Random(seed), Report()
-    plan = [fault for _ in range(rounds) for fault in random.sample(FAULTS, len(FAULTS))]
+    faults = FAULTS + SCENES
+    plan = [fault for _ in range(rounds) for fault in random.sample(faults, len(faults))]
     async with AsyncExitStack() as stack:
         fleet = await Fleet(directory, random, lease).start(stack)
-        orders = {}
+        scenes, orders = Scenes(fleet), {}
         stack.callback(lambda: [task.cancel() for task in orders.values()])
         for index, fault in enumerate(plan):
             tell(f"{index + 1}/{len(plan)} {fault.replace('_', ' ')}, after {len(orders):,} runs")
@@ -47,7 +49,10 @@ async def trial(directory: Path, *, seed, runs, rounds, lease=None, tell=print) 
                 delay = span * place / len(numbers)
                 orders[number] = asyncio.create_task(_order(fleet, number, delay))
             await asyncio.sleep(span * random.uniform(0.2, 0.6))
-            await getattr(fleet, fault)()
+            if fault in SCENES:
+                report.broken += await getattr(scenes, fault)()
+            else:
+                await getattr(fleet, fault)()
             report.faults[fault] += 1
 
         waiting = set(orders.values())
@@ -56,7 +61,7 @@ async def trial(directory: Path, *, seed, runs, rounds, lease=None, tell=print) 
             if not ended:
                 break
         results = await _results(fleet, orders, report)
-        entries = ledger.read(fleet.ledger)
+        entries = [entry for entry in ledger.read(fleet.ledger) if entry.order >= 0]
         report.broken += audit(results, entries)
         report.completed, report.executions = len(results), len(entries)
         report.unrecorded = len(entries) - len({(entry.order, entry.step) for entry in entries})

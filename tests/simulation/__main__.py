@@ -1,16 +1,20 @@
 """Run seeds of the simulation: `python -m tests.simulation FIRST [COUNT]`."""
 
 import argparse
+import gc
 import json
+import multiprocessing
 import os
 import sys
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import ExitStack
+from functools import partial
 
 from google.protobuf.text_format import MessageToString
 
 from retoma.v1.storage_pb2 import Item
 from tests.simulation.mutants import MUTANTS
+from tests.simulation.stories import STORIES
 from tests.simulation.world import simulate
 
 
@@ -18,25 +22,45 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int, nargs="?", default=1)
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes share the seeds")
     parser.add_argument("--mutant", choices=MUTANTS, help="put this bug in")
+    parser.add_argument("--story", choices=STORIES, help="play only this story, in every seed")
     parser.add_argument("--keep-going", action="store_true", help="do not stop at a failure")
     parser.add_argument("--show", metavar="RUN", help="print this run's history and open items")
     options = parser.parse_args()
     counts, digests, failed = Counter(), {}, []
-    with MUTANTS[options.mutant]() if options.mutant else nullcontext():
-        for seed in range(options.first, options.first + options.count):
-            outcome = simulate(seed)
-            counts.update(outcome.counts)
-            digests[seed] = outcome.digest
-            if options.show:
-                show(outcome.witness, options.show)
-            if outcome.violations:
+    seeds = range(options.first, options.first + options.count)
+    # Collecting garbage once a seed is quicker, and finalizers then run at no chance moment.
+    gc.freeze()
+    gc.disable()
+    with ExitStack() as stack:
+        if options.mutant:
+            stack.enter_context(MUTANTS[options.mutant]())
+        each = map
+        if options.jobs > 1:
+            # Forked, so that each process has the mutant.
+            each = stack.enter_context(multiprocessing.get_context("fork").Pool(options.jobs)).imap
+        for seed, violations, digest, happened in each(partial(run, options), seeds):
+            counts.update(happened)
+            digests[seed] = digest
+            if violations:
                 failed.append(seed)
-                print(f"seed {seed}: {outcome.violations[0]}", file=sys.stderr, flush=True)
+                print(f"seed {seed}: {violations[0]}", file=sys.stderr, flush=True)
                 if not options.keep_going:
                     break
-    print(json.dumps({"failed": failed, "counts": counts, "digests": digests}))
+    # A seed that fails without the mutant says nothing about it.
+    anyway = [seed for seed in failed if run(options, seed)[1]] if options.mutant else []
+    summary = {"failed": failed, "fail anyway": anyway, "counts": counts, "digests": digests}
+    print(json.dumps(summary))
     return bool(failed)
+
+
+def run(options, seed):
+    gc.collect()
+    outcome = simulate(seed, options.story)
+    if options.show:
+        show(outcome.witness, options.show)
+    return seed, outcome.violations, outcome.digest, outcome.counts
 
 
 def show(witness, run_id):

@@ -4,8 +4,8 @@ import json
 from collections import Counter
 
 from retoma.v1 import history_pb2 as history
-from tests.simulation.cluster import UNFIT
-from tests.simulation.programs import CLEANUP
+from tests.simulation.deaths import check_charges, steps_of
+from tests.simulation.programs import CLEANUP, SWALLOWED
 from tests.simulation.witness import tag_of
 
 # `now()` is in whole microseconds.
@@ -16,9 +16,12 @@ _PROMPT = 0.9
 
 def audit(witness, operations, *, fair):
     for key, state in witness.states().items():
-        _RunAudit(witness, state).check(witness.histories[key])
+        if state.workflow == "program":
+            _RunAudit(witness, state).check(witness.histories[key])
         if fair:
             _check_prompt(witness, state, witness.histories[key])
+    check_charges(witness, steps := steps_of(witness))
+    lost = {tag_of(step.command): len(step.lost) for step in steps if step.workflow == "program"}
     keys = Counter()
     for tag, executions in witness.executions.items():
         keys.update({execution.key for execution in executions})
@@ -28,7 +31,7 @@ def audit(witness, operations, *, fair):
         witness.require(
             len({execution.key for execution in executions}) == 1
             and len(attempts) == len(set(attempts))
-            and max(attempts, default=1) <= most
+            and max(attempts, default=1) <= most + lost[tag] * (most > 1)
             and (most > 1 or len(executions) == 1),
             "promise 2",
             f"operation {tag} of {most} attempts ran as {executions}",
@@ -124,13 +127,6 @@ class _RunAudit:
                 expired != event.HasField("payload"), 4, f"hook {event.step} is misjudged"
             )
         attempted = command.kind in (history.KIND_ACTIVITY, history.KIND_INLINE)
-        if (
-            attempted
-            and event.failure.type
-            and not (event.failure.reason or command.options.shielded)
-        ):
-            used_up = event.attempt == command.options.retry.attempts
-            self._require(used_up, 2, f"step {event.step} gave up at attempt {event.attempt}")
         if attempted and event.payload.json:
             tag, value = tag_of(command), json.loads(event.payload.json)
             self._results[tag] = value
@@ -160,12 +156,14 @@ class _RunAudit:
         self._cleanup_ends = self._at + CLEANUP
 
     def _on_blocked(self, event):
-        self._require(UNFIT in event.failure.message, 6, f"blocked: {event.failure.message}")
+        message = event.failure.message
+        self._require(self._witness.excuses(message), 6, f"blocked: {message}")
 
     def _on_cleanup_cut(self, event):
         message = event.failure.message
-        expected = UNFIT in message or ("blocked:" not in message and "raised" not in message)
-        self._require(expected or "Planned" in message, 6, message)
+        self._require(SWALLOWED not in message, 5, message)
+        expected = ("blocked:" not in message and "raised" not in message) or "Planned" in message
+        self._require(expected or self._witness.excuses(message), 6, message)
 
     def _on_unread(self, event):
         self._unread.append(json.loads(event.payload.json))
@@ -174,6 +172,8 @@ class _RunAudit:
         state, accepted = self._state, self._accepted | set(self._unread)
         lost = self._acknowledged.keys() - accepted
         self._require(not lost, 1, f"the acknowledged signals {lost} are lost")
+        taken = {value for value in accepted if (state.id, value) in self._witness.refused}
+        self._require(not taken, 8, f"the signals {taken} were refused or dropped, and arrived")
         if event.status in (history.STATUS_COMPLETED, history.STATUS_FAILED):
             in_time = not self._stopped_at and not 0 < state.deadline <= event.at
             self._require(in_time, 5, "it went on after its deadline or its cancel")

@@ -10,6 +10,8 @@ from retoma.v1 import history_pb2 as history
 from tests.simulation.programs import Author, news, poke, program, progress
 
 _ABANDON_AFTER = 20
+# Added to a signal's value when it is sent again under its key.
+_REPEAT = 100
 _ENDINGS = {
     RunFailed: [history.STATUS_FAILED],
     RunCancelled: [history.STATUS_CANCELLED, history.STATUS_TERMINATED],
@@ -28,8 +30,9 @@ class Callers:
         # By run id: the error that its caller got.
         self._told = {}
 
-    def start(self):
-        for number in range(self._dice.randint(4, 9)):
+    def start(self, fewer):
+        """Stories take the place of `fewer` runs, so that all seeds take about as long."""
+        for number in range(max(2, self._dice.randint(3, 6) - fewer)):
             self._begin(self._call(f"run-{number}"))
 
     def check(self):
@@ -93,11 +96,27 @@ class Callers:
             witness.require(same, "promise 1", f"the result of {run_id} is not the stored one")
 
     async def _signal(self, run_id):
-        with suppress(RunClosed):
-            for value in range(1, self._dice.randint(1, 6)):
-                await asyncio.sleep(self._dice.choice([0, 0.3, 1, 2]))
-                await self._client().run(run_id).signal(poke, value)
-                self._witness.signals[run_id, value] = self._witness.store.clock.now()
+        dice, witness = self._dice, self._witness
+        for value in range(1, dice.randint(1, 6)):
+            await asyncio.sleep(dice.choice([0, 0.3, 1, 2]))
+            key = dice.choice([None, None, f"key-{value}"])
+            try:
+                await self._client().run(run_id).signal(poke, value, key=key)
+            except RunClosed:
+                witness.refused.add((run_id, value))
+                return
+            witness.signals[run_id, value] = witness.store.clock.now()
+            if key:
+                self._begin(self._signal_again(run_id, value + _REPEAT, key))
+
+    async def _signal_again(self, run_id, value, key):
+        """A repeat under a key is dropped, and gets the first reply even if the run has ended."""
+        self._witness.refused.add((run_id, value))
+        await asyncio.sleep(self._dice.uniform(0, 4))
+        try:
+            await self._client().run(run_id).signal(poke, value, key=key)
+        except RunClosed as error:
+            self._witness.require(False, "promise 8", f"a repeated signal got: {error}")
 
     async def _query(self, run_id):
         await asyncio.sleep(self._dice.uniform(0, 5))

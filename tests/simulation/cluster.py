@@ -12,12 +12,13 @@ from retoma_server.api.caller import Caller
 from retoma_server.api.surface import Api
 from retoma_server.engine.config import Config
 from retoma_server.engine.engine import Engine
+from retoma_server.store.errors import Cause
 from tests.simulation import programs
-from tests.simulation.database import Link
+from tests.simulation.database import PASSING, Link, Spell
 from tests.simulation.determinism import Process
 from tests.simulation.network import Network
-
-UNFIT = "this worker has the wrong code"
+from tests.simulation.patching import replace
+from tests.simulation.witness import UNFIT
 
 
 class Server:
@@ -32,7 +33,7 @@ class Server:
         self.transport = LocalTransport(self.api, Caller())
         if not weather.fair and dice.random() < 0.4:
             # Only scans then fire its timers, late, so that other inputs often find one overdue.
-            self.engine.timers.wheel._fire = lambda runs: None
+            replace(self.engine.timers.wheel, "_fire", lambda runs: None)
         self.up = False
         self._handlers = set()
 
@@ -76,17 +77,23 @@ class Cluster:
         self._loop = asyncio.get_running_loop()
         self.servers = [Server(store, weather) for _ in range(2)]
         self._restarting = set()
+        # Every worker that was ever started, and those that a task has just killed.
+        self._lives, self._killed = [], []
         self._workers = []
+        # What workers have beside the random programs.
+        self._code = []
 
-    def start(self):
+    def start(self, code):
+        self._code = code
         for index in range(len(self.servers)):
             self._spawn(self._start_server(index))
         for _ in range(self._dice.choice([1, 2, 2, 3])):
             self._start_worker()
+        self._spawn(self._replace_killed())
 
     def connect(self):
         client = Client._over(Network(self.servers, self._weather))
-        client._connection.patience = inf
+        replace(client._connection, "patience", inf)
         return client
 
     def strike(self):
@@ -97,15 +104,23 @@ class Cluster:
             self._cut_server_off,
             self._pause_server,
             self._crash_database,
+            self._fail_statements,
+            self._lock_run,
+            self._lock_run,
+            self._reject_run,
             self._crash_worker,
             self._restart_worker,
             self._cut_worker_off,
             self._pause_worker,
             self._deploy_wrong_code,
         ]
-        fault = self._dice.choice(faults)
-        self._weather.counts[fault.__name__.strip("_").replace("_", " ")] += 1
-        self._spawn(fault(self._dice.choice([0.1, 1, 3, 9])))
+        fault, seconds = self._dice.choice(faults), self._dice.choice([0.1, 1, 3, 9])
+        self._weather.note(fault.__name__.strip("_").replace("_", " "), seconds)
+        self._spawn(fault(seconds))
+
+    def later(self, work):
+        """Do something that the seed's end does not wait for."""
+        self._spawn(work)
 
     # Servers
 
@@ -146,13 +161,69 @@ class Cluster:
     def _cut(self, link, seconds):
         link.cut_until = max(link.cut_until, self._loop.time() + seconds)
 
+    # The database
+
+    async def _fail_statements(self, seconds):
+        await self._cast(Spell(self._dice.choice(PASSING), self._dice.choice([0.3, 1])), seconds)
+
+    async def _lock_run(self, seconds):
+        cause = self._dice.choice([Cause.CONTENTION, Cause.UNKNOWN])
+        if run := self._open_run():
+            await self._cast(Spell(cause, run=run, reads=self._dice.random() < 0.5), seconds)
+
+    async def _reject_run(self, seconds):
+        if run := self._open_run():
+            await self._cast(Spell(Cause.DATA, run=run, reads=False), seconds)
+
+    def _open_run(self):
+        """Parents are chosen more often, since their children's messages are then held up."""
+        runs = {key: row for key, row in self._store.runs.tables.runs.items() if not row.closed_at}
+        parents = [row.parent for row in runs.values() if row.parent in runs]
+        return self._dice.choice([*runs, *parents * 3] or [None])
+
+    async def _cast(self, spell, seconds):
+        self._weather.spells.append(spell)
+        await asyncio.sleep(seconds)
+        self._weather.spells.remove(spell)
+
     # Workers
 
-    def _start_worker(self, *, fit=True):
+    def deploy(self, old, new):
+        """Replace some of the code, and every worker with one that has it."""
+        self._code = [*(each for each in self._code if each not in old), *new]
+        for _ in range(len(self._workers)):
+            self._stop_worker(0, crash=False)
+            self._start_worker()
+
+    def add_worker(self, code):
+        """Start a worker that has only this code, and that no fault picks."""
+        self._start_worker(only=code)
+
+    def kill(self, process):
+        """End a worker at once, from within its own code, and return its id. Another replaces it."""
+        for task, network, life in self._lives:
+            if life.process is process and not life.crashed:
+                network.cut_until, life.crashed = inf, True
+                self._weather.note("worker killed by its task")
+                self._killed.append((task, network, life))
+                return life.id
+        return None
+
+    async def _replace_killed(self):
+        while True:
+            await asyncio.sleep(0.5)
+            while self._killed:
+                entry = self._killed.pop()
+                entry[0].cancel()
+                if entry in self._workers:
+                    self._workers.remove(entry)
+                    self._start_worker()
+
+    def _start_worker(self, *, fit=True, only=None):
         dice, client = self._dice, self.connect()
         worker = Worker(
             client,
-            programs,
+            *(only or (programs, *self._code)),
             concurrency=dice.choice([4, 500, 500]),
             cache_size=dice.choice([0, 2, 1000, 1000]),
             grace=dice.choice([0, 1]),
@@ -160,7 +231,7 @@ class Cluster:
         )
         if not fit:
             wrong = worker._registry.workflows["program"] = copy.copy(programs.program)
-            wrong.fn = _refuse
+            replace(wrong, "fn", _refuse)
         life = programs.Life()
 
         async def serve():
@@ -168,17 +239,21 @@ class Cluster:
             await worker.run()
 
         entry = life.process.context.run(self._spawn, serve()), client._connection.transport, life
-        if fit:
+        self._lives.append(entry)
+        if fit and not only:
             self._workers.append(entry)
         return entry
 
+    def _stop_worker(self, index, *, crash):
+        task, network, life = self._workers.pop(index)
+        if crash:
+            network.cut_until, life.crashed = inf, True
+        life.drained = not crash
+        task.cancel()
+
     async def _crash_worker(self, seconds, crash=True):
         if self._workers:
-            task, network, life = self._workers.pop(self._dice.randrange(len(self._workers)))
-            if crash:
-                network.cut_until, life.crashed = inf, True
-            life.drained = not crash
-            task.cancel()
+            self._stop_worker(self._dice.randrange(len(self._workers)), crash=crash)
             await asyncio.sleep(seconds)
             self._start_worker()
 

@@ -43,8 +43,17 @@ class Process:
             asyncio.get_running_loop()._ready.extend(held)
 
 
+def current_process():
+    """The process whose callback is running, also while that runs a workflow's code."""
+    return VirtualLoop.running._ready.latest._context.get(_current_process)
+
+
 class _Ready(deque):
     """The loop's queue of callbacks, which sets aside those of a paused process."""
+
+    def popleft(self):
+        self.latest = deque.popleft(self)
+        return self.latest
 
     def append(self, handle):
         process = handle._context.get(_current_process)
@@ -74,8 +83,11 @@ class _Future(_Numbered, asyncio.Future):
 
 
 class VirtualLoop(asyncio.BaseEventLoop):
+    running = None
+
     def __init__(self):
         super().__init__()
+        VirtualLoop.running = self
         self.numbers = itertools.count()
         self._now = 1000.0
         self._selector = self

@@ -1,14 +1,34 @@
 """Bugs put in on purpose. A simulation that misses one of them proves little."""
 
+import asyncio
+import random
 from unittest.mock import patch
 
+from retoma._errors import DeadlineExceeded, HookClosed
+from retoma._replay.scopes import Scope
 from retoma.v1.storage_pb2 import ITEM_KIND_CHILD
-from retoma_server.core import activities, decide, signals, steps
+from retoma_server.core import activities, decide, fork, hooks, schedules, signals, steps, suspects
 from retoma_server.core.run import Run
-from retoma_server.engine import committer
+from retoma_server.engine import committer, courier, jobs
+from retoma_server.store.errors import Aborted
+from retoma_server.store.memory.events import MemoryEvents
+from retoma_server.store.memory.schedules import MemorySchedules
 from retoma_server.store.memory.tables import Tables
+from tests.simulation.patching import everywhere
+
+# By name: a function that returns the context manager within which the bug is there.
+MUTANTS = {}
 
 
+def planted(mutant):
+    MUTANTS[mutant.__name__] = mutant
+    return mutant
+
+
+# Commits, timers and cancels
+
+
+@planted
 def no_fencing():
     """A result counts whichever attempt it comes from."""
 
@@ -19,6 +39,7 @@ def no_fencing():
     return patch.object(activities, "running", running)
 
 
+@planted
 def signals_before_timers():
     """A signal enters the inbox ahead of timers that are overdue."""
 
@@ -30,6 +51,7 @@ def signals_before_timers():
     return patch.object(committer, "decide", mutant)
 
 
+@planted
 def no_version_check():
     """A server with a stale cache writes over what another has committed."""
     check = Tables._check
@@ -40,12 +62,15 @@ def no_version_check():
     return patch.object(Tables, "_check", mutant)
 
 
+@planted
 def no_receipts():
     """A repeated request counts twice."""
     return patch.object(Run, "remember", lambda run, key: None)
 
 
+@planted
 def early_timers():
+    """A timer fires up to 50 ms before its time."""
     pop_due = Run.pop_due
 
     def mutant(run, now):
@@ -55,6 +80,7 @@ def early_timers():
     return patch.object(Run, "pop_due", mutant)
 
 
+@planted
 def orphaned_children():
     """A cancel stops at the parent."""
     withdraw = steps.withdraw
@@ -68,14 +94,98 @@ def orphaned_children():
     return patch.object(steps, "withdraw", mutant)
 
 
-MUTANTS = {
-    mutant.__name__: mutant
-    for mutant in (
-        no_fencing,
-        signals_before_timers,
-        no_version_check,
-        no_receipts,
-        early_timers,
-        orphaned_children,
+@planted
+def swallowed_cancel():
+    """A `deadline()` scope takes any cancel for its own expiry."""
+    leave = Scope.leave
+
+    def mutant(scope, error):
+        leave(scope, error)
+        if isinstance(error, asyncio.CancelledError):
+            raise DeadlineExceeded("the scope ran out")
+
+    return patch.object(Scope, "leave", mutant)
+
+
+# Failing statements, and commits whose answer is lost
+
+
+@planted
+def dropped_messages():
+    """A message between runs is dropped when its statement times out."""
+    return patch.object(courier, "_REFUSALS", (*courier._REFUSALS, Aborted))
+
+
+@planted
+def doubtful_commit_refused():
+    """An answer whose commit was not acknowledged is refused, although it may be stored."""
+
+    def mutant(failed, error):
+        for job in failed:
+            is_answer = isinstance(job.command, hooks.Answer)
+            jobs.fail([job], HookClosed("the answer was not stored") if is_answer else error)
+
+    return patch.object(committer, "fail", mutant)
+
+
+# Publishes and schedules
+
+
+@planted
+def repeated_publish():
+    """An event is stored again when its publisher has not heard that it was."""
+    add = MemoryEvents.add
+
+    def mutant(store, event):
+        return add(store, event._replace(key=None) if event.key.startswith("r:") else event)
+
+    return patch.object(MemoryEvents, "add", mutant)
+
+
+@planted
+def overtaking_events():
+    """An event wakes a wait although an earlier one is still on its way there."""
+
+    async def mutant(*_):
+        return False
+
+    return patch.object(MemoryEvents, "overtakes", mutant)
+
+
+@planted
+def repeated_trigger():
+    """Each try of one call to trigger a schedule starts a run of its own."""
+    triggered_id = schedules.triggered_id
+    return everywhere(
+        schedules, "triggered_id", lambda name, _: triggered_id(name, random.randbytes(8))
     )
-}
+
+
+@planted
+def unfenced_schedules():
+    """A server writes a schedule over what another has written since it was read."""
+    put = MemorySchedules.put
+
+    def mutant(store, row, replacing):
+        stored = store._rows.get((row.namespace, row.id))
+        return put(store, row, stored and stored.version)
+
+    return patch.object(MemorySchedules, "put", mutant)
+
+
+# Workers that die
+
+
+@planted
+def bystanders_blamed():
+    """All that a worker held is charged for its death."""
+    return everywhere(suspects, "accuse", lambda *_: True)
+
+
+# Deploys and forks
+
+
+@planted
+def fork_from_the_top():
+    """A fork does again the steps that its source had finished."""
+    return patch.object(fork, "_default_step", lambda *_: 1)

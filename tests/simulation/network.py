@@ -8,6 +8,8 @@ from retoma._errors import DeadlineExceeded, RetomaError, Unavailable
 from retoma._worker.lease import LeaseKeeper
 from retoma.v1.worker_service_pb2 import RenewRequest
 from retoma_server.api.caller import Caller
+from tests.simulation.database import is_injected
+from tests.simulation.programs import current_life
 
 _LONGEST_DELAY = 4.0
 
@@ -18,6 +20,7 @@ class Network:
     def __init__(self, servers, weather):
         self.weather = weather
         self.cut_until = 0.0
+        self.has_repeated = False
         self.loop = asyncio.get_running_loop()
         self._servers = servers
         self._current = weather.dice.randrange(len(servers))
@@ -30,6 +33,7 @@ class Network:
             return await server.transport.call(method, request, timeout)
 
         if self.weather.strikes("repeated call"):
+            self.has_repeated = True
             server.haunt(self.weather.dice.random() * _LONGEST_DELAY, serve)
         try:
             async with asyncio.timeout(timeout):
@@ -70,8 +74,10 @@ class Network:
         handler = server.handle(work)
         try:
             return await handler
-        except Unavailable:
-            raise self.move_on(index) from None
+        except RetomaError as error:
+            if isinstance(error, Unavailable) or is_injected(str(error)):
+                raise self.move_on(index) from None
+            raise
         except asyncio.CancelledError:
             if asyncio.current_task().cancelling():
                 raise
@@ -147,7 +153,10 @@ class _Duplex:
     async def _pump_replies(self):
         with suppress(Unavailable):
             while True:
-                self._send("down", self._received.put_nowait, _copy(await self._channel.next()))
+                message = _copy(await self._channel.next())
+                if self._method == "Session" and any(map(_is_rejection, message.replies)):
+                    return
+                self._send("down", self._received.put_nowait, message)
 
     def _break(self):
         if not self._broken:
@@ -161,6 +170,7 @@ class ThreadlessKeeper(LeaseKeeper):
     """Renews from a task, since a thread cannot follow virtual time."""
 
     def start(self):
+        current_life.get().id = self._worker
         self._task = asyncio.create_task(self._keep_renewing())
 
     def stop(self):
@@ -176,6 +186,11 @@ class ThreadlessKeeper(LeaseKeeper):
                 delivery = await self._transport.call("Renew", request, self._lease / 3)
                 self._deliver(delivery, asked_at)
                 pause = self._lease / 6
+
+
+def _is_rejection(reply):
+    """The injected `Rejected` has nothing to do with a call's data, so its caller tries again."""
+    return is_injected(reply.error.message) and reply.error.type != Unavailable.__name__
 
 
 def _copy(message):

@@ -33,11 +33,13 @@ from retoma import (
     wait_for_event,
     workflow,
 )
+from retoma._context import running_instance
 from tests.simulation.determinism import Process
 
 FOR_EVER = 1e6
 CLEANUP = 4
 SLOTS = 2
+SWALLOWED = "the run's cancel was swallowed"
 
 poke = Signal("poke", int)
 progress = Query("progress", list[Any])
@@ -51,6 +53,8 @@ class Life:
     process: Process = field(default_factory=Process, repr=False)
     crashed: bool = False
     drained: bool = False
+    # What the servers call it. It takes a new id each time that it joins.
+    id: str = ""
 
 
 @dataclass
@@ -107,8 +111,10 @@ class _Interpreter:
     def __init__(self, seen):
         self.seen = seen
 
-    async def run(self, operations):
+    async def run(self, operations, *, cleaning=False):
         for operation in operations:
+            if running_instance().cancelled and not cleaning:
+                running_instance().loop.refuse(f"{SWALLOWED} before operation {operation['tag']}")
             fields = dict(operation)
             op = fields.pop("op")
             try:
@@ -172,7 +178,7 @@ class _Interpreter:
         try:
             await self.run(body)
         finally:
-            await self.run(cleanup)
+            await self.run(cleanup, cleaning=True)
 
     async def _child(self, tag, body, seconds, detached, handled):
         child = program.options(id=f"child-{tag}", deadline=seconds, detached=detached)

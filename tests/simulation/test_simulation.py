@@ -8,7 +8,58 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.simulation.mutants import MUTANTS
+
 SEEDS = 200
+FAULTS = (
+    "crash server",
+    "crash worker",
+    "stale message",
+    "aborted statement",
+    "rejected statement",
+    "statement failed in a spell",
+    "write whose answer is lost",
+    "write that lands after its failure",
+    "repeated request",
+    "undisturbed execute",
+    "run blocked by a deploy",
+    "fork",
+)
+RARE = ("activity that kills", "turn that kills")
+WRITES = (
+    "runs.commit",
+    "runs.delivered",
+    "members.join",
+    "members.renew",
+    "members.leave",
+    "members.define",
+    "events.add",
+    "events.spread",
+    "schedules.put",
+    "schedules.delete",
+    "permits.grant",
+    "questions.post",
+    "questions.answer",
+    "questions.forget",
+    "retention.delete",
+)
+# By bug: the story that meets it soonest, if any, and what the oracle must say.
+PLANTED = {
+    "no_fencing": (None, "promise 2"),
+    "signals_before_timers": (None, "promise 4"),
+    "no_version_check": (None, "promise"),
+    "no_receipts": (None, "promise 1"),
+    "early_timers": (None, "promise 3"),
+    "orphaned_children": (None, "promise 5"),
+    "swallowed_cancel": (None, "promise 5"),
+    "dropped_messages": (None, "progress"),
+    "doubtful_commit_refused": ("approvals", "promise 8"),
+    "repeated_publish": ("events", "promise 8"),
+    "overtaking_events": ("events", "promise 8"),
+    "repeated_trigger": ("schedules", "promise 8"),
+    "unfenced_schedules": ("schedules", "promise 8"),
+    "bystanders_blamed": ("killers", "promise 6"),
+}
 
 
 def simulate(*arguments):
@@ -31,9 +82,10 @@ def test_the_promises_hold_and_a_seed_repeats():
     # The seeds must keep reaching what they are meant to try.
     endings = ("COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT", "TERMINATED")
     events = ("CONTINUE", "CHILD", "HOOK", "BLOCKED", "CLEANUP_CUT", "ATTEMPT_FAILED", "UNREAD")
-    faults = ("crash server", "crash worker", "commit whose answer is lost", "stale message")
-    expected = [*(f"STATUS_{it}" for it in endings), *(f"KIND_{it}" for it in events), *faults]
+    expected = [*(f"STATUS_{it}" for it in endings), *(f"KIND_{it}" for it in events), *FAULTS]
     assert [name for name in expected if counts[name] < 10] == []
+    assert [name for name in RARE if not counts[name]] == []
+    assert [name for name in WRITES if not counts[f"lost answer of {name}"]] == []
 
     again, _ = simulate(half - 3, 6)
     digests = halves[0][0]["digests"] | halves[1][0]["digests"]
@@ -42,19 +94,12 @@ def test_the_promises_hold_and_a_seed_repeats():
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    ("mutant", "complaint"),
-    [
-        ("no_fencing", "promise 2"),
-        ("signals_before_timers", "promise 4"),
-        ("no_version_check", "promise"),
-        ("no_receipts", "promise 1"),
-        ("early_timers", "promise 3"),
-        ("orphaned_children", "promise 5"),
-    ],
-)
-def test_a_bug_put_in_on_purpose_is_found(mutant, complaint):
-    summary, complaints = simulate(0, 2 * SEEDS, "--mutant", mutant)
+@pytest.mark.parametrize("mutant", MUTANTS)
+def test_a_bug_put_in_on_purpose_is_found(mutant):
+    story, complaint = PLANTED[mutant]
+    only = ("--story", story) if story else ()
+    summary, complaints = simulate(0, 2 * SEEDS, "--mutant", mutant, *only)
     assert summary["failed"]
     assert complaints.startswith(f"seed {summary['failed'][0]}: ")
     assert complaint in complaints
+    assert not summary["fail anyway"]

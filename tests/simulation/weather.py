@@ -1,5 +1,6 @@
 """How often things go wrong in one seed."""
 
+import asyncio
 from collections import Counter
 
 
@@ -11,17 +12,33 @@ class Weather:
         self.deaf = draw < 0.01
         # What has happened, by kind.
         self.counts = Counter()
+        # The database's spells of errors that are going on.
+        self.spells = []
+        # On the loop's clock: when the last fault so far has ended, or will.
+        self.troubled_until = 0.0
+        self.latency = dice.choice([0.001, 0.005, 0.03])
         self._rates = {}
-        self._latency = dice.choice([0.001, 0.005, 0.03])
 
-    def strikes(self, fault):
+    def strikes(self, fault, boost=1):
         """Each seed has its own mix, and lacks some kinds, so that the others get further."""
+        if self.calm:
+            return False
         if fault not in self._rates:
             self._rates[fault] = self.dice.choice([0, 0, 0.01, 0.03, 0.1])
-        if self.calm or self.dice.random() >= self._rates[fault]:
+        if self.dice.random() >= self._rates[fault] * boost:
             return False
-        self.counts[fault] += 1
+        self.note(fault)
         return True
 
     def delay(self, fault, longest):
-        return self.dice.random() * (longest if self.strikes(fault) else self._latency)
+        if not self.strikes(fault):
+            return self.dice.random() * self.latency
+        self.trouble(seconds := self.dice.random() * longest)
+        return seconds
+
+    def note(self, fault, seconds=0):
+        self.counts[fault] += 1
+        self.trouble(seconds)
+
+    def trouble(self, seconds):
+        self.troubled_until = max(self.troubled_until, asyncio.get_running_loop().time() + seconds)

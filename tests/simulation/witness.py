@@ -5,7 +5,11 @@ from hashlib import blake2b
 
 from retoma.v1.history_pb2 import KIND_ACTIVITY, KIND_INLINE, KIND_RESULT, Event, Record
 from retoma.v1.storage_pb2 import CANCEL_STAGE_SEEN, ITEM_KIND_ACTIVITY, Item, Message, RunState
+from tests.simulation.database import is_injected
+from tests.simulation.deaths import Attempt
 from tests.simulation.programs import SLOTS
+
+UNFIT = "this worker has the wrong code"
 
 
 def tag_of(command):
@@ -23,6 +27,16 @@ class Witness:
         self.histories = defaultdict(list)
         # By (run id, payload): when a signal was acknowledged, in the order of sending.
         self.signals = {}
+        # The (run id, payload) of each signal that was refused.
+        self.refused = set()
+        # The JSON of every payload that a run has accepted from outside.
+        self.accepted = set()
+        # The worker that each `Attempt` was given to.
+        self.workers = {}
+        # By worker: the run whose task killed it.
+        self.killers = {}
+        # What servers have logged as the cause of workers' deaths.
+        self.culprits = []
         # Of every row written, so two runs of a seed can be compared.
         self.digest = blake2b(digest_size=8)
         self._scheduled = set()
@@ -35,6 +49,14 @@ class Witness:
 
     def state_of(self, run_id):
         return self._states.get(self.tables.ids.get(("default", run_id)))
+
+    def events_of(self, run_id, kind):
+        records = self.histories[self.tables.ids["default", run_id]]
+        return [event for record, _ in records for event in record.events if event.kind == kind]
+
+    def excuses(self, reason):
+        """Whether a run that is blocked for this reason has met a fault that was meant to."""
+        return UNFIT in reason or is_injected(reason)
 
     def states(self):
         return self._states
@@ -58,6 +80,11 @@ class Witness:
             if key not in lost:
                 event = Event.FromString(body)
                 self.require(event.at <= now, "promise 3", f"an input is from the future: {event}")
+                self.accepted.add(event.payload.json)
+        for key, step, *_, worker, body, _ in rows.items:
+            if worker and step > 0 and key not in lost:
+                number = Item.FromString(body).attempt
+                self.workers[Attempt(key, self._states[key].generation, step, number)] = worker
         if any(row[0] not in lost and row[6] for row in rows.items):
             self._check_slots()
         return committed
@@ -92,8 +119,10 @@ class Witness:
         self.require(record.at <= now, "promise 3", f"a record of {name} is from the future")
         history.append((record, now))
         for event in record.events:
+            self.accepted.add(event.payload.json)
             if event.kind in (KIND_ACTIVITY, KIND_INLINE):
-                self._scheduled.add(tag_of(event))
+                if self._states[key].workflow == "program":
+                    self._scheduled.add(tag_of(event))
             elif event.kind == KIND_RESULT:
                 self.digest.update(event.payload.json.encode())
 

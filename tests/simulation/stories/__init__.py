@@ -1,0 +1,14 @@
+"""Short scenarios that a seed plays beside its random programs, each with an oracle of its own."""
+
+from tests.simulation.stories.approvals import Approvals
+from tests.simulation.stories.deadlines import Deadlines
+from tests.simulation.stories.deploys import Deploys
+from tests.simulation.stories.events import Events
+from tests.simulation.stories.killers import Killers
+from tests.simulation.stories.schedules import Schedules
+from tests.simulation.stories.undoing import Undoing
+
+STORIES = {
+    story.__name__.lower(): story
+    for story in (Approvals, Deadlines, Deploys, Events, Killers, Schedules, Undoing)
+}
