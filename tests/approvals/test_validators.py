@@ -25,7 +25,7 @@ WAYS = ["receive", "handler", "hook"]
 
 async def decide(way):
     if way == "hook":
-        return await approve.hook(retoma.info().id).receive()
+        return await approve.hook(retoma.run_info().id).receive()
     if way == "receive":
         return await approve.receive()
     heard = []

@@ -75,6 +75,8 @@ async def test_a_lost_message_doubles_nothing(cluster, pays, pay, attempts, lose
     getattr(lossy, lose)(method, when=when, times=2)
     await cluster.worker(pays, pay, client=client)
     run = await client.start(pays)
+    if method == "Poll":  # or the turn may come with the receipt for checking the signal
+        await until(lambda: lossy.dropped[method])
     await run.signal(go)
     assert await run.result() == 3
     assert attempts == [(1, 1), (2, 1)] and lossy.dropped[method]

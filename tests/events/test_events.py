@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel, field_validator
 
 from retoma import InvalidPayload, RunFailed, Signal, wait_for_event, workflow
-from retoma._errors import Unavailable
+from retoma_server.engine.events import Count
 from retoma_server.store.postgres.statements import STATEMENTS
 from tests.support.waiting import until, until_explained
 
@@ -96,7 +96,7 @@ async def test_an_event_whose_server_failed_before_waking_anybody_still_arrives(
 
     async def fail_once(*args):
         events.spread = spread
-        raise Unavailable("the database went away")
+        return Count(0, is_stored=False)
 
     events.spread = fail_once
     if timeout > 60:

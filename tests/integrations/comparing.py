@@ -1,12 +1,14 @@
 """Runs an agent on one script, outside a workflow and inside, and describes what came of it."""
 
 import logging
+from contextlib import ExitStack
 
 import pytest
 from pydantic_ai import Agent
 from pydantic_ai.messages import ModelResponse
 
 from retoma import Retry, workflow
+from retoma import pydantic_ai as adapter
 from retoma.pydantic_ai import RetomaDurability
 from tests.support.waiting import until_described
 
@@ -91,7 +93,10 @@ class Bench:
     async def outside(self, agent, *script, **options):
         """The SDK's own retries are off, so that this is what one attempt should come to."""
         self._load(script)
-        outcome = await outcome_of(agent, model_settings={"max_retries": 0}, **options)
+        with ExitStack() as stack:
+            if type(agent.model).__name__ == "GoogleInteractionsModel":  # it has no such setting
+                stack.enter_context(adapter._sdk_retries.without_retries(agent.model))
+            outcome = await outcome_of(agent, model_settings={"max_retries": 0}, **options)
         return outcome | {"asked": list(self._provider.asked)}
 
     async def same(self, agent, *script, **options):

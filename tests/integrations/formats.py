@@ -235,6 +235,8 @@ class Interactions:
         return [{"event_type": "step.stop", "index": self._steps - 1}] if self._steps else []
 
     def _ended(self, calls):
-        status = "incomplete" if self.reply.at_limit else "requires_action" if calls else "completed"
+        status = (
+            "incomplete" if self.reply.at_limit else "requires_action" if calls else "completed"
+        )
         usage = {"total_input_tokens": 5, "total_output_tokens": 2, "total_tokens": 7}
         return {"id": "reply", "model": self.model, "status": status, "usage": usage}

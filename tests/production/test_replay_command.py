@@ -111,7 +111,7 @@ async def test_a_bad_file_is_refused_by_name(history, tmp_path):
         (text[:-20], "is not JSON"),
         ("[" * 100_000, "is not JSON"),
         ("[]", "is not a Retoma history"),
-        (good | {"version": 2}, "upgrade Retoma"),
+        (good | {"version": 3}, "upgrade Retoma"),
         (good | {"execution": 7}, "is damaged"),
         (good | {"records": None}, "is damaged"),
         (good | {"records": [7]}, "is damaged"),

@@ -26,7 +26,7 @@ def test_random_programs_act_alike_in_every_process_and_python_version(hash_seed
     output = subprocess.check_output(
         [sys.executable, loop_harness.__file__], env={**os.environ, "PYTHONHASHSEED": hash_seed}
     )
-    assert output.decode().strip() == "687259ecfe27af4f"
+    assert output.decode().split() == ["687259ecfe27af4f"] * 2  # one for each semantics
 
 
 def test_only_positive_finite_delays_reach_the_host():

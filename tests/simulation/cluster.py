@@ -200,7 +200,7 @@ class Cluster:
         self._start_worker(only=code)
 
     def kill(self, process):
-        """End a worker at once, from within its own code, and return its id. Another replaces it."""
+        """End a worker from within its own code, and return its id. Another replaces it."""
         for task, network, life in self._lives:
             if life.process is process and not life.crashed:
                 network.cut_until, life.crashed = inf, True

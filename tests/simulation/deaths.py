@@ -63,7 +63,8 @@ def steps_of(witness):
                 name = f"step {event.step} of run {state.id}"
                 steps[key, generation, event.step] = _Step(name, state.workflow, event)
             elif event.kind in _ENDINGS and not event.inherited:
-                if step := steps.get((key, generation, event.step)):
+                step = steps.get((key, generation, event.step))
+                if step is not None:
                     _add(step, Attempt(key, generation, event.step, event.attempt), event)
     return list(steps.values())
 

@@ -2,9 +2,13 @@
 
 import asyncio
 import random
+from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
-from retoma._errors import DeadlineExceeded, HookClosed
+from retoma import _payloads, _signature
+from retoma._errors import DeadlineExceeded, HookClosed, RetomaError
+from retoma._replay import reading
+from retoma._replay.draws import Dice
 from retoma._replay.scopes import Scope
 from retoma.v1.storage_pb2 import ITEM_KIND_CHILD
 from retoma_server.core import activities, decide, fork, hooks, schedules, signals, steps, suspects
@@ -40,15 +44,21 @@ def no_fencing():
 
 
 @planted
+@contextmanager
 def signals_before_timers():
     """A signal enters the inbox ahead of timers that are overdue."""
 
     def mutant(decision, command):
         if isinstance(command, signals.Send) and not decision.run.closed:
-            command.apply(decision)
+            with suppress(RetomaError):
+                command.apply(decision)
         return decide.decide(decision, command)
 
-    return patch.object(committer, "decide", mutant)
+    with (
+        patch.object(committer, "decide", mutant),
+        patch.object(signals.Preview, "overtakes", True),
+    ):
+        yield
 
 
 @planted
@@ -189,3 +199,36 @@ def bystanders_blamed():
 def fork_from_the_top():
     """A fork does again the steps that its source had finished."""
     return patch.object(fork, "_default_step", lambda *_: 1)
+
+
+@planted
+def arguments_by_position():
+    """An argument goes to whichever parameter is now in its place."""
+    return patch.object(_signature, "name_of", lambda _: "")
+
+
+@planted
+def unreadable_signals_dropped():
+    """A signal that was accepted is rejected by code that cannot read it."""
+    return patch.object(reading, "_require_bad_input", lambda *_: None)
+
+
+@planted
+def defaults_made_again():
+    """A default that is made at run time is made anew on each replay."""
+    return patch.object(reading, "may_fill", lambda _: False)
+
+
+@planted
+def draws_unchecked():
+    """Replay does not notice that the code draws other random values."""
+    return patch.object(Dice, "_note", lambda *_: None)
+
+
+# Values
+
+
+@planted
+def traits_lost():
+    """A value loses what its JSON does not say."""
+    return patch.object(_payloads, "_with_traits", lambda data, *_: data)

@@ -71,7 +71,14 @@ class Activity(Generic[P, R]):
     """
 
     def __init__(
-        self, fn: Callable[P, Any], name: str, named: bool, options: Options | None, limits: Limits
+        self,
+        fn: Callable[P, Any],
+        name: str,
+        options: Options | None,
+        signature: Signature,
+        limits: Limits = (),
+        *,
+        named: bool = False,
     ) -> None:
         functools.update_wrapper(self, fn)
         self.fn = fn
@@ -80,7 +87,7 @@ class Activity(Generic[P, R]):
         self._is_method = _is_method(fn)
         # For a method: the object that `fn` is bound to, if it is bound.
         self._receiver: object = None
-        self._signature = Signature(fn, name, method=self._is_method)
+        self._signature = signature
         self._origin = Origin(fn, name, named)
         self._limits = limits
         self._result = f"the result of {name}"
@@ -139,7 +146,7 @@ class Activity(Generic[P, R]):
             options = with_limits(options, self._limits, *self._signature.in_full(args, kwargs))
         if (served := instance.served) and (served.queue or self._receiver is not None):
             options = self._on_this_worker(instance, options)
-        step = instance.issue(KIND_ACTIVITY, self.name, arguments, options)
+        step = instance.commands.issue(KIND_ACTIVITY, self.name, arguments, options)
         shielded = options is not None and options.shielded
         codec = self._signature.result
         result: R = await run_step(instance, step, codec, self._result, ActivityError, shielded)
@@ -181,7 +188,8 @@ class _Decorator:
         name = check_name(self._name or getattr(fn, "__name__", ""), "the activity's name")
         if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise InvalidArgument(f"activity {name} is a generator: return a value, or use emit()")
-        return Activity(fn, name, bool(self._name), self._options, self._limits)
+        signature = Signature(fn, name, method=_is_method(fn))
+        return Activity(fn, name, self._options, signature, self._limits, named=bool(self._name))
 
 
 @overload
@@ -227,10 +235,10 @@ async def step(name: str, fn: Callable[[], Any], *, result: Any = ..., **setting
     options = _with(None, settings) if settings else None
     if limits := checked_limits(settings.get("limits", ())):
         options = with_limits(options, limits, (), {})
-    codec = _result_codec(fn, name) if result is ... else codec_for(result)
+    codec = (_result_codec(fn, name) if result is ... else codec_for(result)).for_results
     if (instance := running_instance()) is None:
         return await _run_once(name, options, fn)
-    number = instance.issue(KIND_INLINE, name, None, options)
+    number = instance.commands.issue(KIND_INLINE, name, None, options)
     instance.closures[number] = fn, codec, copy_context()
     shielded = options is not None and options.shielded
     try:

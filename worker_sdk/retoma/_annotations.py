@@ -42,7 +42,7 @@ def with_iterables_as_lists(node: Any) -> Any:
 
 
 def map_schemas(node: Any, change: Callable[[dict[str, Any]], Any]) -> Any:
-    """Return a copy of a core schema with `change` applied to each schema in it, innermost first."""
+    """Copy a core schema, with `change` applied to each schema in it, innermost first."""
     if type(node) in (list, tuple):
         return type(node)(map_schemas(item, change) for item in node)
     if type(node) is not dict:

@@ -232,16 +232,17 @@ class Comparison:
 
     def _finely(self, pairs: Iterable[tuple[Any, Any]], back: Any, depth: int) -> dict[Any, Traits]:
         """Compare parts at which release 0.1.0 did not look closely, so that a flaw is a loss."""
-        found, has_set = {}, self.has_set
+        found: dict[Any, Traits] = {}
+        has_set = self.has_set
         for key, item in pairs:
             twin = back[key]
             if item is twin or id(item) in self._seen:
                 continue
-            kind = type(item)
+            kind: Any = type(item)
             if kind not in ATOMS and not isinstance(item, tuple | float | Decimal | datetime):
                 self._seen.add(id(item))  # it may lead back to its owner
             try:
-                if kind is type(twin) and kind.__eq__ is object.__eq__ and depth < MAX_DEPTH:
+                if kind.__eq__ is object.__eq__ and kind is type(twin) and depth < MAX_DEPTH:
                     self._require_plain_attributes(item, twin, depth + 1)  # such as a lock
                 else:
                     found |= self._parts([(key, item)], back, depth)

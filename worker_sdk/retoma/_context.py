@@ -2,6 +2,7 @@
 
 from asyncio import _get_running_loop
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from retoma._errors import RetomaError
@@ -9,11 +10,16 @@ from retoma._failures import untyped
 from retoma._payloads import encode_loose
 from retoma._replay.loop import WorkflowLoop
 from retoma._replay.loop_sharing import current_activity as current_activity
+from retoma._replay.scopes import current_scope
 from retoma.v1.history_pb2 import Payload
 
 if TYPE_CHECKING:
     from retoma._replay.instance import Instance
     from retoma._worker.outlet import Outlet
+
+
+# The context variables that a step does not inherit, since they are about the workflow's own loop.
+WORKFLOW_ONLY: set[ContextVar[Any]] = {current_scope}
 
 
 class ActivityInfo:

@@ -32,7 +32,7 @@ def _append(value: Any, stream: str) -> Future[None] | None:
     check_name(stream, "the stream's name")
     chunk = Chunk(stream=stream, value=payload_of(encode_loose(value, "the emitted value")))
     if (instance := running_instance()) is not None:
-        instance.emit(chunk)
+        instance.commands.emit(chunk)
         return None
     if (info := current_activity.get()) is None:
         raise RetomaError(

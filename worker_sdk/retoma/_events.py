@@ -32,7 +32,7 @@ async def wait_for_event(
     limit = optional_seconds(timeout, "timeout")
     until = None if limit is None else instance.turn_at + limit
     while True:
-        step = instance.issue(KIND_WAIT_EVENT, signal.name, None, options, seconds=limit)
+        step = instance.commands.issue(KIND_WAIT_EVENT, signal.name, None, options, seconds=limit)
         try:
             event = await instance.expect(step)
         except asyncio.CancelledError:

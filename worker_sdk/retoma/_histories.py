@@ -130,9 +130,10 @@ def _fits_format_1(message: Message) -> bool:
         inner = described.message_type
         if described.number > last:
             return False
-        if inner is not None and inner.name in _FORMAT_1:
-            if not all(map(_fits_format_1, [value] if isinstance(value, Message) else value)):
-                return False
+        if inner is None or inner.name not in _FORMAT_1:
+            continue
+        if not all(map(_fits_format_1, [value] if isinstance(value, Message) else value)):
+            return False
     return True
 
 

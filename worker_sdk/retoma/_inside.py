@@ -106,7 +106,7 @@ def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
     """Begin a fresh history under the same id, with these arguments. Unread signals carry over."""
     instance = require_instance("continue_as_new()")
     instance.check_may_act()
-    instance.end(KIND_CONTINUE, instance.workflow._signature.encode_args(args, kwargs))
+    instance.commands.end(KIND_CONTINUE, instance.workflow._signature.encode_args(args, kwargs))
     raise asyncio.CancelledError("the run continues as new")
 
 

@@ -97,6 +97,8 @@ class Codec:
     @cached_property
     def for_results(self) -> "Codec":
         """This codec for the results of work that is done, of which it refuses as few as it can."""
+        if self._is_result:
+            return self
         twin = copy.copy(self)
         twin._is_result = True
         return twin

@@ -185,10 +185,10 @@ class Hook(Generic[T]):
         elif owner is not None:
             message = f"hook token {token!r} belongs to an open hook of run {owner!r}"
             refusal = Failure(type="HookTaken", message=message, origin=other or "")
-        self._step = instance.issue(
+        self._step = instance.commands.issue(
             KIND_HOOK, self._signal.name, None, self._options, seconds=expires, failure=refusal
         )
-        if (refusal := instance.refusal_of_last(refusal)) is not None:
+        if (refusal := instance.commands.refusal_of_last(refusal)) is not None:
             return HookTaken(refusal.message)
         instance.tokens.add(token)
         instance.mailbox.hooks[self._step] = self._signal

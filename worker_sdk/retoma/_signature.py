@@ -69,7 +69,7 @@ class Signature:
 
     @cached_property
     def result(self) -> Codec:
-        return self._shape.result
+        return self._shape.result.for_results
 
     @property
     def variadic(self) -> bool:

@@ -82,7 +82,8 @@ def converted(value: Any, name: str) -> Any:
     if type(value) is list and name in FROM_LIST:
         return FROM_LIST[name](value)
     if type(value) is dict and name in FROM_DICT:
-        return defaultdict(None, value) if name == "defaultdict" else FROM_DICT[name](value)
+        kind: Any = FROM_DICT[name]
+        return kind(None, value) if kind is defaultdict else kind(value)
     return value
 
 

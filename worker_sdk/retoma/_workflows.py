@@ -34,7 +34,7 @@ class Workflow(Generic[P, R]):
         self,
         fn: Callable[P, Coroutine[Any, Any, R]],
         name: str | None,
-        queue: str | None,
+        queue: str,
         signals: Iterable[Signal[Any]],
         cleanup: Duration,
         pinned: bool,
@@ -44,8 +44,8 @@ class Workflow(Generic[P, R]):
         functools.update_wrapper(self, fn)
         self.fn = fn
         self.name = check_name(name or fn.__name__, "the workflow's name")
-        self.queue = "default" if queue is None else check_name(queue, "the queue")
-        self._has_queue = queue is not None
+        self.queue = check_name(queue, "the queue")
+        self._has_queue = queue != "default"
         self._origin = Origin(fn, self.name, bool(name))
         self._signals = {signal.name: signal for signal in _only_signals(signals)}
         self._cleanup = seconds(cleanup, "cleanup")
@@ -120,7 +120,9 @@ class Workflow(Generic[P, R]):
             detached=self._detached,
             acknowledge=acknowledge,
         )
-        step = instance.issue(history.KIND_CHILD, self.name, arguments, options, run_id=self._id)
+        step = instance.commands.issue(
+            history.KIND_CHILD, self.name, arguments, options, run_id=self._id
+        )
         return instance, step
 
 
@@ -151,7 +153,7 @@ class OtherRun:
         self, kind: "history.Kind.ValueType", name: str, data: list[bytes] | None, **fields: Any
     ) -> None:
         instance = require_instance("a run's handle")
-        step = instance.issue(kind, name, data, run_id=self.id, **fields)
+        step = instance.commands.issue(kind, name, data, run_id=self.id, **fields)
         await run_step(instance, step, None, "", ChildError)
 
 
@@ -193,7 +195,7 @@ def workflow(fn: Callable[P, Coroutine[Any, Any, R]], /) -> Workflow[P, R]: ...
 def workflow(
     *,
     name: str | None = None,
-    queue: str | None = None,
+    queue: str = "default",
     signals: Iterable[Signal[Any]] = (),
     cleanup: Duration = 60,
     pinned: bool = False,
@@ -203,7 +205,7 @@ def workflow(
     /,
     *,
     name: str | None = None,
-    queue: str | None = None,
+    queue: str = "default",
     signals: Iterable[Signal[Any]] = (),
     cleanup: Duration = 60,
     pinned: bool = False,

@@ -68,6 +68,7 @@ class Answering:
         user = checks.optional_name(request.on_behalf_of, "on_behalf_of")
         request_id = checks.optional_name(request.request_id, "the request id") or token_hex(12)
         payload = _payload_of(request)
+        checks.body(payload, f"the answer to hook {token!r}")
         fingerprint = repeats.fingerprint(payload)
         # In this order: if the token has a new owner, the receipt was committed before that.
         hook = await engine.store.runs.hook(namespace, token)

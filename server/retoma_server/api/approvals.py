@@ -15,7 +15,7 @@ from retoma_server.core import lanes, waits
 from retoma_server.core.run import Wanted
 from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.engine import Engine
-from retoma_server.store.base import Listed
+from retoma_server.store.base import Listed, Loaded
 from retoma_server.store.overview import Place
 
 # A place in the lane, and which of that item's waits comes next.
@@ -45,9 +45,16 @@ class Approvals:
         lane, read = lanes.asking(caller.namespace), max(size + 1, _SMALLEST_READ)
         for _ in range(_MOST_READS):
             rows = await engine.store.overview.in_lane(lane, start, only, read)
-            unread = await self._unread_signals(rows)
+            behind = await self._with_unread_inputs(rows)
+            unread = {
+                key: waits.Answered(map(Event.FromString, loaded.inbox.values()))
+                for key, loaded in behind.items()
+            }
             for run, item in rows:
                 place = Place(item.since, run.key, item.step)
+                if item.waits and run.key in behind:
+                    # As of the same moment as the inbox: a turn may have read it meanwhile.
+                    item = Item.FromString(behind[run.key].items.get(item.step, b""))
                 for index, approval in self._asked(caller, run, item, unread.get(run.key)):
                     if (place == start and index < skip) or 0 < approval.until <= page.now:
                         continue
@@ -99,19 +106,14 @@ class Approvals:
             asked.since = wait.since
             yield index, asked
 
-    async def _unread_signals(self, rows: list[tuple[Listed, Item]]) -> dict[bytes, waits.Answered]:
-        """A wait is stored until the next turn, but is not asked again once it is answered."""
+    async def _with_unread_inputs(self, rows: list[tuple[Listed, Item]]) -> dict[bytes, Loaded]:
+        """Load the runs whose waits may be answered, which stay stored until the next turn."""
         behind = {
             run.key: Wanted()
             for run, item in rows
             if item.waits and run.state.accepted > run.state.consumed
         }
-        if not behind:
-            return {}
-        return {
-            key: waits.Answered(map(Event.FromString, loaded.inbox.values()))
-            for key, loaded in (await self._engine.store.runs.load(behind, 0.0)).items()
-        }
+        return await self._engine.store.runs.load(behind, 0.0) if behind else {}
 
 
 def _position(token: str) -> tuple[Place, int]:

@@ -50,15 +50,19 @@ class Checks:
     def payload(self, payload: Payload, what: str, schema: str = "") -> None:
         fits(self.parse(payload, what), schema, what)
 
-    def parse(self, payload: Payload, what: str) -> Any:
-        opaque = payload.HasField("data")
-        body = payload.data if opaque else payload.json.encode()
+    def body(self, payload: Payload, what: str) -> bytes:
+        """Return a payload's bytes, unless it is over the size limit."""
+        body = payload.data if payload.HasField("data") else payload.json.encode()
         size = len(body)
         if payload.traits:
             size += len(payload.traits.encode())
         if size > self._limits.payload_bytes:
             raise too_large(what, size, self._limits.payload_bytes)
-        if opaque:
+        return body
+
+    def parse(self, payload: Payload, what: str) -> Any:
+        body = self.body(payload, what)
+        if payload.HasField("data"):
             self.optional_name(payload.encoding, f"the encoding of {what}")
             return OPAQUE
         try:

@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncIterator
 
+from retoma._protocol import ReadKey, read_key
 from retoma.v1 import history_pb2 as history
-from retoma.v1.history_pb2 import Event, Record
+from retoma.v1.history_pb2 import Event, Record, Rejection
 from retoma_server.core import hooks, waits
 from retoma_server.core.reading import Unread
 from retoma_server.engine.engine import Engine
@@ -16,16 +17,25 @@ _CLOCK_SLACK = 5.0
 
 
 async def given_by(engine: Engine, key: bytes, request_id: str) -> Event | None:
-    """Find the answer that a call gave to a run. It has no payload if only its receipt is left."""
+    """Find the answer that a call gave to a run, with `options.rejection` if the run rejected it.
+
+    It has no payload if only its receipt is left.
+    """
     if (found := await engine.apply(key, Unread(request_id))) is None:
         return None
     state, inbox = found
     for event in reversed(inbox):
         if event.request_id == request_id:
             return event
+    rejected: dict[ReadKey, Rejection] = {}
     async for record in _newest_first(engine, key, state.records):
+        for read in record.reads:
+            if read.options.HasField("rejection"):
+                rejected[read_key(read)] = read.options.rejection
         for event in reversed(record.events):
             if event.request_id == request_id:
+                if read_key(event) in rejected:
+                    event.options.rejection.CopyFrom(rejected[read_key(event)])
                 return event
     return Event(request_id=request_id)
 

@@ -19,6 +19,7 @@ from retoma.v1.run_service_pb2 import (
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.api.explain import explain
+from retoma_server.api.outstanding import add_outstanding
 from retoma_server.core.reading import Inspect
 from retoma_server.engine.engine import Engine
 from retoma_server.keys import LAST_KEY
@@ -77,12 +78,15 @@ class Reading:
         following = start + len(bodies)
         if not bodies:
             following = await self._after_gap(key, start, state) if start < end else end
-        return HistoryPage(
+        page = HistoryPage(
             records=map(Record.FromString, bodies),
             next=following,
             more=following < state.records,
             execution=key.hex(),
         )
+        if request.outstanding and not page.more and not state.closed_at:
+            await add_outstanding(self._runs, key, state.generation, page)
+        return page
 
     async def list(self, caller: Caller, request: ListRequest) -> RunPage:
         checks = self._checks

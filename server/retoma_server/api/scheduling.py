@@ -38,7 +38,7 @@ class Scheduling:
             # The same call may have been accepted before a deploy changed the types.
             with suppress(ScheduleNotFound):
                 stored = (await engine.schedules.read(caller.namespace, wanted.id)).described
-                if stored.schedule == wanted:
+                if _as_sent(stored.schedule) == _as_sent(wanted):
                     return stored
             raise misfit from None
         state = await engine.schedules.change(
@@ -133,3 +133,13 @@ class Scheduling:
         if request.HasField("deadline"):
             wanted.deadline = checks.seconds(request.deadline, "the deadline")
         return wanted
+
+
+def _as_sent(schedule: ScheduleRequest) -> ScheduleRequest:
+    """Copy a schedule without what checking its arguments has added to them."""
+    bare = ScheduleRequest()
+    bare.CopyFrom(schedule)
+    for argument in bare.args:
+        argument.ClearField("name")
+        argument.ClearField("checked")
+    return bare

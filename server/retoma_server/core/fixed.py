@@ -5,6 +5,7 @@ That is how its code read its inputs, the order of its commands' parameters, and
 
 from collections.abc import Collection, Iterator, Sequence
 
+from retoma._protocol import ReadKey, read_key
 from retoma.v1.history_pb2 import (
     KIND_ACTIVITY,
     KIND_REJECTED,
@@ -16,8 +17,6 @@ from retoma.v1.history_pb2 import (
     Rejection,
 )
 
-_Key = tuple[int, int, str]
-
 
 def of(
     records: Sequence[Record],
@@ -27,8 +26,8 @@ def of(
 ) -> Iterator[Event]:
     """List `Fork.fixed`. `before` are the source's events before the forked step."""
     inherited = records[0].events[0].start.fork.fixed
-    reads = {_key(read): read for read in inherited if read.kind < KIND_ACTIVITY}
-    reads |= {_key(read): read for record in records for read in record.reads}
+    reads = {read_key(read): read for read in inherited if read.kind < KIND_ACTIVITY}
+    reads |= {read_key(read): read for record in records for read in record.reads}
     yield from _trace_rejections(before, reads)
     # The fork's inbox is numbered afresh.
     numbers = {e.number: n for n, e in enumerate(inputs, 1) if e.kind == KIND_SIGNAL}
@@ -48,7 +47,7 @@ def of(
             yield Event(kind=event.kind, step=event.step, draws=event.draws)
 
 
-def _trace_rejections(events: Sequence[Event], reads: dict[_Key, Event]) -> list[Event]:
+def _trace_rejections(events: Sequence[Event], reads: dict[ReadKey, Event]) -> list[Event]:
     """Find the messages that a 0.1.0 worker rejected, which it recorded only by their names.
 
     Those that were rejected as they arrived are added to `reads`. The others are returned.
@@ -60,7 +59,7 @@ def _trace_rejections(events: Sequence[Event], reads: dict[_Key, Event]) -> list
         if event.kind < KIND_ACTIVITY:
             fed = event
         elif event.kind == KIND_REJECTED:
-            known = reads.get(_key(fed), Event()).options.HasField("rejection")
+            known = reads.get(read_key(fed), Event()).options.HasField("rejection")
             if known or (fed.name or names.get(fed.step)) != event.name:
                 doubtful.append(event)
             else:
@@ -76,11 +75,5 @@ def _trace_rejections(events: Sequence[Event], reads: dict[_Key, Event]) -> list
         elif event.kind == KIND_REJECTED:
             untraced.append(Event(kind=KIND_REJECTED, name=event.name))
         else:
-            reads[_key(event)] = event
+            reads[read_key(event)] = event
     return untraced
-
-
-def _key(event: Event) -> _Key:
-    if event.kind == KIND_STARTED:
-        return KIND_STARTED, event.step, event.name
-    return event.kind, event.number if event.kind == KIND_SIGNAL else event.step, ""

@@ -49,7 +49,7 @@ class Send(Command[None]):
         if self.since and self.request_id:
             question, answer = f"{self.name}\x1f{self.since!r}", repeats.fingerprint(self.payload)
             self._answer = repeats.AnswerReceipts.of(self.request_id, question, answer)
-        if self.key and self.request_id:
+        if self.key and self.request_id and self.refuse_repeat:
             self._own_key = f"c:{repeats.digest(self.key, self.request_id)}"
 
     def wants(self) -> Wanted:

@@ -11,7 +11,6 @@ from tests.simulation.stories.story import Story
 
 
 class Deploys(Story):
-    share = 0  # TEMP
     code = release().code
 
     async def play(self):

@@ -36,7 +36,7 @@ def check_repeatable(instance: Instance) -> None:
     turns = instance.turns
     if instance.transcript is None or (turns & (turns - 1) and not instance.ended):
         return
-    twin = Instance(instance.workflow, instance.key, instance.start)
+    twin = Instance(instance.workflow, instance.key, instance.start, instance.served)
     try:
         for record in instance.transcript:
             twin.replay(record, strict=True)

@@ -52,14 +52,14 @@ class Instance:
         self.key = key
         self.start = start
         self.loop = WorkflowLoop(self)
-        self.mailbox = Mailbox(self)
-        self.reads = Reads(self)
-        self.commands = commands = Commands(self)
-        self.issue, self.end, self.emit = commands.issue, commands.end, commands.emit
-        self.refusal_of_last = commands.refusal_of_last
-        self.turns = self.steps = self.consumed = 0
+        self.mailbox: Mailbox = Mailbox(self)
+        self.reads: Reads = Reads(self)
+        self.commands: Commands = Commands(self)
+        self.steps: int = 0
+        self.turns = self.consumed = 0
         # The code's clock, and the time of the turn. They differ only while a fork catches up.
-        self.now = self.turn_at = self._began = 0.0
+        self.now = self._began = 0.0
+        self.turn_at: float = 0.0
         self.deadline = start.deadline
         self.cancelled = self.ended = False
         # Its turns will never be reported, so they log nothing.
@@ -87,7 +87,9 @@ class Instance:
         self.waits = Waits(self)
         self._warned: set[str] = set()
         forked = start.HasField("fork")
-        self.reused = {e.step: e for e in start.fork.reused if e.step} if forked else {}
+        self.reused: dict[int, Event] = (
+            {e.step: e for e in start.fork.reused if e.step} if forked else {}
+        )
         self.inheritance = Inheritance(self) if forked and start.fork.step else None
         # Exactly one of these is set while the code runs, unless it answers a query.
         self.turn: Turn | None = None
@@ -275,10 +277,10 @@ class Instance:
                 self.commands.give_up_turn()
             elif main.done() and not self.ended:
                 result = main.result()
-                self.end(history.KIND_COMPLETE, payload=payload_of(result))
+                self.commands.end(history.KIND_COMPLETE, payload=payload_of(result))
         except (Exception, asyncio.CancelledError, BaseExceptionGroup) as error:
             if not self.ended:
-                self.end(history.KIND_FAIL, failure=failure_of(error))
+                self.commands.end(history.KIND_FAIL, failure=failure_of(error))
 
     def _wake_a_condition(self, woken: list[bool]) -> None:
         # One at a time, so that a predicate still holds when its waiter goes on.
@@ -324,7 +326,7 @@ class Instance:
     def start_timer(
         self, delay: float, fire: Callable[[], None], name: str = ""
     ) -> Callable[[], None]:
-        step = self.issue(history.KIND_TIMER, name, seconds=delay)
+        step = self.commands.issue(history.KIND_TIMER, name, seconds=delay)
         self._timers[step] = fire
         return partial(self._cancel_timer, step)
 

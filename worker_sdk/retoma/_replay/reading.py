@@ -12,10 +12,10 @@ from retoma._encoded import Encoded, as_encoded
 from retoma._errors import InvalidPayload
 from retoma._failures import clip
 from retoma._payloads import Codec
-from retoma._protocol import STUB
+from retoma._protocol import STUB, ReadKey, read_key
 from retoma._replay.filling import Unrepeatable, agrees, complete, filled, may_fill
 from retoma._replay.loop import WorkflowFault
-from retoma._replay.reads import Key, key_of
+from retoma._replay.rejections import rejection_for
 from retoma._signature import Parameter, name_of
 from retoma._wire import body_of, payload_of
 from retoma.v1 import history_pb2 as history
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 _REMEDY = "Deploy code that can read it, or bring the old code back. Nothing is lost."
 # Pydantic's own reasons, which unlike a validator's never quote the value.
 _PLAIN_REASON = re.compile(r"(Field required|Extra inputs|Unexpected keyword|\w+( \w+)? should )")
-_MOST_PROBLEMS = 20
 _UNREAD = object()
 
 
@@ -63,7 +62,7 @@ def once_fitted(data: bytes, codec: Codec, *, presumed: bool) -> bool:
 def read_result(instance: "Instance", event: Event, codec: Codec, what: str) -> Any:
     """Decode a step's result, or block the run."""
     try:
-        read = instance.reads.find(key := key_of(event), inherited=event.inherited)
+        read = instance.reads.find(key := read_key(event), inherited=event.inherited)
         return _read(instance, key, read, body_of(event.payload), codec, what)
     except InvalidPayload as error:
         # The work is done and must not be lost to a changed annotation.
@@ -78,7 +77,7 @@ def read_message(instance: "Instance", signal: "Signal[Any]", event: Event) -> A
 
     Raises `InvalidPayload` if it is rejected, which is then recorded.
     """
-    read = instance.reads.find(key := key_of(event), inherited=event.inherited)
+    read = instance.reads.find(key := read_key(event), inherited=event.inherited)
     if read is not None and read.options.HasField("rejection"):
         if event.inherited and instance.turn is not None:
             instance.reads.add(read)
@@ -96,9 +95,7 @@ def read_message(instance: "Instance", signal: "Signal[Any]", event: Event) -> A
     except InvalidPayload as error:
         if marker is None:
             _require_bad_input(instance, signal, event, error)
-        rejection = Rejection(reason=clip(str(error), 2000))
-        for path, reason in error._problems[:_MOST_PROBLEMS]:
-            rejection.problems.add(path=[clip(p, 200) for p in path], reason=clip(reason, 500))
+        rejection = rejection_for(error)
     read = _read_of(key)
     read.name = signal.name
     read.options.rejection.CopyFrom(rejection)
@@ -219,7 +216,7 @@ def _is_bad_input(
 
 
 def _read(
-    instance: "Instance", key: Key, read: Event | None, sent: bytes, codec: Codec, what: str
+    instance: "Instance", key: ReadKey, read: Event | None, sent: bytes, codec: Codec, what: str
 ) -> Any:
     """Decode `sent` with the defaults that it had before, and keep any that are new."""
     if read is None and not may_fill(codec):
@@ -269,7 +266,7 @@ def _read(
     return found[0]
 
 
-def _read_of(key: Key) -> Event:
+def _read_of(key: ReadKey) -> Event:
     kind: Any = key[0]
     return Event(kind=kind, number=key[1]) if kind == KIND_SIGNAL else Event(kind=kind, step=key[1])
 

@@ -10,29 +10,21 @@ A *read* is an `Event` in `Record.reads`. It has the kind of the input that it i
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from retoma._protocol import ReadKey, read_key
 from retoma._replay.filling import filled
 from retoma._wire import body_of, write
-from retoma.v1.history_pb2 import KIND_SIGNAL, KIND_STARTED, Event
+from retoma.v1.history_pb2 import Event
 
 if TYPE_CHECKING:
     from retoma._replay.instance import Instance
-
-Key = tuple[int, int, str]
 
 
 class Reread(Exception):
     """A later turn fixed an input that this replay has read otherwise. It must start over."""
 
-    def __init__(self, known: dict[Key, Event], turn: int) -> None:
+    def __init__(self, known: dict[ReadKey, Event], turn: int) -> None:
         self.known = known
         self.turn = turn
-
-
-def key_of(event: Event) -> Key:
-    """Return what an input has in common with its read."""
-    if event.kind == KIND_STARTED:
-        return KIND_STARTED, event.step, event.name
-    return event.kind, event.number if event.kind == KIND_SIGNAL else event.step, ""
 
 
 class Reads:
@@ -40,18 +32,18 @@ class Reads:
 
     def __init__(self, instance: "Instance") -> None:
         self._instance = instance
-        self._known: dict[Key, Event] = {}
+        self._known: dict[ReadKey, Event] = {}
         self._known_until = 0
-        self._inherited: dict[Key, Event] = {}
+        self._inherited: dict[ReadKey, Event] = {}
         # Made during replay, by code that fills in more than the old did. The next turn has them.
-        self._late: dict[Key, Event] = {}
+        self._late: dict[ReadKey, Event] = {}
         # Names of inherited signals that a 0.1.0 worker rejected without saying which they were.
         self.untraced: list[str] = []
         # The steps that are hooks, whose answers every release has checked against a schema.
         self.hooks: set[int] = set()
 
     def inherit(self, read: Event) -> None:
-        self._inherited[key_of(read)] = read
+        self._inherited[read_key(read)] = read
 
     def resume(self, earlier: Reread) -> None:
         """Begin with all that an abandoned replay had learnt."""
@@ -66,14 +58,14 @@ class Reads:
         for read in reads:
             rejects |= read.options.HasField("rejection")
             if turn > self._known_until:
-                own = self._known[key_of(read)] = Event()
+                own = self._known[read_key(read)] = Event()
                 own.CopyFrom(read)  # or it would keep the whole record that it came in
-                misread |= self._late.pop(key_of(read), own) != own
+                misread |= self._late.pop(read_key(read), own) != own
         if misread:
             raise Reread(self._known, turn)
         return rejects
 
-    def find(self, key: Key, *, inherited: bool) -> Event | None:
+    def find(self, key: ReadKey, *, inherited: bool) -> Event | None:
         read = self._late.get(key) or self._known.get(key)
         if read is None and inherited:
             read = self._inherited.get(key)
@@ -84,9 +76,9 @@ class Reads:
     def add(self, read: Event) -> None:
         self._transcribe(read)
         if (turn := self._instance.turn) is None:
-            self._late[key_of(read)] = read
+            self._late[read_key(read)] = read
         else:
-            self._known[key_of(read)] = read
+            self._known[read_key(read)] = read
             turn.record.reads.append(read)
 
     def add_late(self) -> None:
@@ -97,7 +89,7 @@ class Reads:
     def carry(self, unread: Iterable[Event]) -> None:
         """Complete signals that go on to another history, if a `match` has seen them in this."""
         for event in unread:
-            read = self.find(key_of(event), inherited=event.inherited)
+            read = self.find(read_key(event), inherited=event.inherited)
             if read is not None and read.HasField("payload"):
                 checked = event.payload.checked
                 write(event.payload, filled(body_of(event.payload), read.payload))

@@ -8,11 +8,15 @@ _LARGEST_ANSWER = 32 * 1024
 _MOST_PROBLEMS = 20
 
 
+def rejection_for(refusal: InvalidPayload) -> Rejection:
+    """Build the reasons for a rejection, without the answer."""
+    return Rejection(reason=clip(str(refusal), 2000), problems=problems_of(refusal))
+
+
 def rejection_of(answer: Event, refusal: InvalidPayload) -> Rejection:
     """Build what a question shows of its last answer."""
-    rejection = Rejection(
-        reason=clip(str(refusal), 2000), problems=problems_of(refusal), actor=answer.actor
-    )
+    rejection = rejection_for(refusal)
+    rejection.actor = answer.actor
     if answer.payload.ByteSize() <= _LARGEST_ANSWER:
         rejection.answer.CopyFrom(answer.payload)
     return rejection

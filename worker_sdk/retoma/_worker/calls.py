@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from retoma._activities import Activity, is_async
+from retoma._context import WORKFLOW_ONLY
 from retoma._errors import InvalidPayload
 from retoma._payloads import Codec
 from retoma._protocol import STUB
 from retoma._replay.loop import WorkflowFault
 from retoma._replay.reading import unreadable
 from retoma._replay.refusals import at_definition
-from retoma._replay.scopes import current_scope
 from retoma._wire import body_of
 from retoma._worker.outcomes import Unfit
 from retoma._worker.registry import Registry
@@ -50,7 +50,7 @@ class Calls:
             fn, codec, context = instance.closures[task.step]
             # The attempt has a context of its own, so nothing that it sets reaches the workflow.
             for variable, seen in context.items():
-                if variable is not current_scope:
+                if variable not in WORKFLOW_ONLY:
                     variable.set(seen)
             value = await (fn() if is_async(fn) else _call_plain(fn))
         return _encode(codec, value, f"the result of step {task.name!r}", fn)

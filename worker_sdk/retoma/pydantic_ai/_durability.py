@@ -43,6 +43,7 @@ from retoma.pydantic_ai._providers import (
 from retoma.pydantic_ai._replies import text_of
 from retoma.pydantic_ai._requests import for_attempt, model_attempt
 from retoma.pydantic_ai._steps import METADATA_KEY, StepBackend, agent_retries
+from retoma.pydantic_ai._variables import keep_out_of_steps
 
 
 class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
@@ -114,6 +115,7 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
         if not self.in_durable_context:
             return await handler()
         instance = require_instance("an agent's run")
+        keep_out_of_steps(self)
         capabilities = _parts_of(ctx.root_capability or self)
         retries = agent_retries.get()
         agent_retries.set(any(isinstance(each, RetryOnModelErrors) for each in capabilities))

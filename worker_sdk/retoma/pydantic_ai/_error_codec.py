@@ -102,9 +102,9 @@ def _error_from(data: dict[str, Any]) -> Exception:
 
 def _data(value: Any) -> Any:
     """Turn a value into JSON data, in which each object is one tag with its content."""
-    kind = type(value)
-    if value is None or kind in (str, int, float, bool):
+    if value is None or isinstance(value, bool) or type(value) in (str, int, float):
         return value
+    kind: Any = type(value)
     if kind is list:
         return [_data(each) for each in value]
     if kind is tuple:
@@ -113,7 +113,7 @@ def _data(value: Any) -> Any:
         return {"dict": [[_data(key), _data(each)] for key, each in value.items()]}
     if isinstance(value, Exception):
         return {"error": _error_data(value)}
-    if _TYPES.get(kind.__name__) is kind:
+    if kind in _TYPES.values():
         return {kind.__name__: adapter_for(kind).dump_python(value, mode="json")}
     raise TypeError(f"a {kind.__name__} cannot be stored")
 

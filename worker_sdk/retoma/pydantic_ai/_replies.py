@@ -3,7 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pydantic_ai.exceptions import ModelConnectionError, ModelEmptyResponseError, UnexpectedModelBehavior
+from pydantic_ai.exceptions import (
+    ModelConnectionError,
+    ModelEmptyResponseError,
+    UnexpectedModelBehavior,
+)
 from pydantic_ai.messages import (
     AgentStreamEvent,
     ModelResponse,
@@ -31,6 +35,8 @@ _END_WITH_A_REASON = {
 # These providers end a whole stream just as they end a cut one.
 _NO_FINISH_REASON = {"snowflake"}
 _REQUIRES_REASON = "openai_chat_streaming_requires_finish_reason"
+# The second is how half an event is reported.
+_CUT_IN_INTERACTIONS = ("stream ended before", "Unexpected Google Interactions stream event")
 _CUT = "The reply was cut off: its stream ended before the provider's last event"
 
 
@@ -82,7 +88,8 @@ def cut_as_lost_connection(model: Model) -> Iterator[None]:
     try:
         yield
     except UnexpectedModelBehavior as error:
-        if type(error) is not UnexpectedModelBehavior or "stream ended before" not in error.message:
+        is_cut = any(words in error.message for words in _CUT_IN_INTERACTIONS)
+        if type(error) is not UnexpectedModelBehavior or not is_cut:
             raise
         raise ModelConnectionError(model.model_name, _CUT, phase="read") from error
 

@@ -29,8 +29,14 @@ from retoma import emit, remaining
 from retoma._durations import describe
 from retoma.pydantic_ai._chains import Chain
 from retoma.pydantic_ai._providers import client_held_open
+from retoma.pydantic_ai._replies import (
+    can_stream,
+    check_whole,
+    cut_as_lost_connection,
+    streams_the_same,
+    text_of,
+)
 from retoma.pydantic_ai._sdk_retries import without_retries
-from retoma.pydantic_ai._replies import can_stream, cut_as_lost_connection, check_whole, streams_the_same, text_of
 
 
 @dataclass(frozen=True)
