@@ -6,7 +6,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from datetime import datetime, time, timezone
 from decimal import Decimal
-from functools import cached_property
+from enum import Enum, Flag
+from functools import cached_property, lru_cache
 from math import copysign, isfinite
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -138,6 +139,8 @@ class Comparison:
             self._require_plain_attributes(sent, back, depth)
             if is_deque and sent.maxlen != back.maxlen:
                 traits["maxlen"] = sent.maxlen
+            elif not is_deque:
+                traits |= container_traits(sent)
         return traits
 
     def _set(self, sent: Any, back: Any, depth: int) -> Traits:
@@ -188,6 +191,8 @@ class Comparison:
             return {"number": str(sent)} if str(sent) != str(back) else {}
         if isinstance(sent, datetime | time):
             return self._time(sent, back)
+        if isinstance(sent, Enum) and sent.name and _is_numbered(kind):
+            return {"member": sent.name}
         package = kind.__module__.partition(".")[0]
         if sent is not back and package not in sys.stdlib_module_names and package != "pydantic":
             self._require_plain_attributes(sent, back, depth)  # its `==` may leave some out
@@ -255,7 +260,9 @@ class Comparison:
 
 
 def container_traits(value: Any) -> Traits:
-    """Return a deque's bound or a defaultdict's factory, if it has one that can be stored."""
+    """Return a named tuple's fields, a deque's bound or a defaultdict's storable factory."""
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return {"fields": value._fields}
     if isinstance(value, deque) and value.maxlen is not None:
         return {"maxlen": value.maxlen}
     if isinstance(value, defaultdict):
@@ -263,6 +270,17 @@ def container_traits(value: Any) -> Traits:
             if factory is value.default_factory:
                 return {"factory": name}
     return {}
+
+
+@lru_cache(maxsize=1024)
+def _is_numbered(kind: type[Enum]) -> bool:
+    """Whether an enum's values may come from the order of its members, as with `auto()`."""
+    values = [member.value for member in kind]
+    if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    if any(type(value) is not int for value in values):
+        return False
+    return issubclass(kind, Flag) or values == list(range(values[0], values[0] + len(values)))
 
 
 def _state(value: Any) -> dict[str, Any]:

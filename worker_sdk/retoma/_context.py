@@ -2,8 +2,8 @@
 
 from asyncio import _get_running_loop
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from contextvars import ContextVar, copy_context
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from retoma._errors import RetomaError
 from retoma._failures import untyped
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from retoma._replay.instance import Instance
     from retoma._worker.outlet import Outlet
 
+R = TypeVar("R")
 
 # The context variables that a step does not inherit, since they are about the workflow's own loop.
 WORKFLOW_ONLY: set[ContextVar[Any]] = {current_scope}
@@ -85,6 +86,12 @@ def running_instance() -> "Instance | None":
     if loop.sealed:
         raise GeneratorExit  # the run is being evicted, and its `finally` may issue nothing
     return loop.host  # type: ignore[return-value]
+
+
+def in_this_context(fn: Callable[..., R]) -> Callable[..., R]:
+    """Have a function that the workflow hands over see the context variables as they are now."""
+    context = copy_context()
+    return lambda *args: context.copy().run(fn, *args)
 
 
 def require_instance(what: str) -> "Instance":

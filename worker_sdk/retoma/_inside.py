@@ -13,7 +13,7 @@ from uuid import UUID
 import structlog
 
 from retoma._budget import limited_to, time_left
-from retoma._context import current_activity, require_instance, running_instance
+from retoma._context import current_activity, in_this_context, require_instance, running_instance
 from retoma._durations import Duration, describe, seconds
 from retoma._errors import DeadlineExceeded, InvalidArgument
 from retoma._failures import clip
@@ -39,6 +39,8 @@ async def condition(
         raise InvalidArgument("condition() needs a function: write `condition(lambda: ...)`")
     if predicate():
         return True
+    if instance.semantics >= 2:
+        predicate = in_this_context(predicate)
     future = instance.loop.create_future()
     until = 0.0 if limit is None else instance.turn_at + limit
     entry = predicate, future, clip(prompt, LONGEST_PROMPT), until

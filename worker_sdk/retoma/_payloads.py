@@ -39,7 +39,7 @@ from retoma._fidelity import (
     with_sorted_sets,
 )
 from retoma._sizes import byte_count
-from retoma._traits import Traits, restore
+from retoma._traits import Moved, Traits, restore
 
 
 def _configured_limit() -> int:
@@ -135,6 +135,8 @@ class Codec:
             raise refusal from None
         except Exception as error:
             remedy = "" if type(error) is LookupError else ": check its validators"
+            if type(error) is Moved:
+                remedy = ": keep the old order, and add to its end"
             refusal = InvalidPayload(
                 f"{what} could not be read as {self._name} ({brief(error)}){remedy}"
             )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
-from retoma._context import require_instance
+from retoma._context import in_this_context, require_instance
 from retoma._durations import Duration, seconds
 from retoma._encoded import as_encoded
 from retoma._errors import HookTaken, InvalidArgument, InvalidPayload
@@ -89,6 +89,8 @@ class Signal(Generic[T]):
         limit = optional_seconds(timeout, "timeout")
         until = 0.0 if limit is None else instance.turn_at + limit
         future = instance.loop.create_future()
+        if callable(match) and instance.semantics >= 2:
+            match = in_this_context(match)
         fits = matcher(match, self._codec)
         receiver = Receiver(
             self, fits, future, clip(prompt, LONGEST_PROMPT), until, callable(match)
@@ -248,7 +250,8 @@ class Query(Generic[T]):
             raise InvalidArgument(
                 f"the handler of query {self.name!r} cannot wait: use plain `def`"
             )
-        require_instance("Query.on").queries[self.name] = codec_for(self.type), handler
+        instance = require_instance("Query.on")
+        instance.queries[self.name] = codec_for(self.type), in_this_context(handler)
         return handler
 
 

@@ -20,8 +20,10 @@ class Parameter(NamedTuple):
     what: str
     default: Any
     keyword_only: bool
-    # The name that its arguments carry. Empty if it is positional-only or `*args`.
+    # The name that its arguments carry. Empty if it is `*args`.
     label: str
+    # No caller can spell its name, so it takes an argument of any name that is in its place.
+    positional_only: bool
     # None if it has no default, or one that is no payload, such as a sentinel.
     encoded_default: Encoded | None
 
@@ -116,7 +118,7 @@ class Signature:
         for index, data in enumerate(payloads):
             name, placed = name_of(data), fixed[index] if index < len(fixed) else shape.rest
             if (parameter := shape.by_name.get(name)) is None:
-                if name and not from_stub and (placed is None or placed.label):
+                if name and not from_stub and (placed is None or not placed.positional_only):
                     raise self._bad_call(f"it has no parameter {name!r}")
                 if (parameter := placed) is None:
                     raise self._bad_call(f"too many arguments ({len(payloads)})")
@@ -229,7 +231,8 @@ def _parameter(declared: inspect.Parameter, annotation: Any, function: str) -> P
     name, kind, default = declared.name, declared.kind, declared.default
     what = f"argument {name!r} of {function}"
     codec = _codec_of(annotation, what)
-    label = "" if kind in (declared.POSITIONAL_ONLY, declared.VAR_POSITIONAL) else name
+    label = "" if kind is declared.VAR_POSITIONAL else name
+    by_place = kind in (declared.POSITIONAL_ONLY, declared.VAR_POSITIONAL)
     encoded = None
     if default is not declared.empty:
         try:
@@ -238,7 +241,8 @@ def _parameter(declared: inspect.Parameter, annotation: Any, function: str) -> P
             encoded.name = name
         except InvalidPayload:
             pass
-    return Parameter(name, codec, what, default, kind is declared.KEYWORD_ONLY, label, encoded)
+    by_keyword = kind is declared.KEYWORD_ONLY
+    return Parameter(name, codec, what, default, by_keyword, label, by_place, encoded)
 
 
 def _codec_of(annotation: Any, what: str) -> Codec:

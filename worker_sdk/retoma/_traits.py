@@ -13,7 +13,9 @@ These say something about the part itself:
 - `order`: a dict's keys in order, or their positions if they are not all text;
 - `maxlen` of a deque, `factory` of a defaultdict, and `as` for a container's class;
 - `zone`, `fixed` and `fold`: a time's IANA zone, the name of its fixed offset, and its fold;
-- `number`: the exact spelling of a number that equals the decoded one.
+- `number`: the exact spelling of a number that equals the decoded one;
+- `fields` of a named tuple, and `member` of an enum that is numbered in order: the names that a
+  place or a number stood for. A reader whose type has moved them cannot read the value.
 
 Histories hold traits, so the meaning of a key never changes. Any caller can send them, so none may
 change what validation has seen. One that does not suit the reader's type is ignored.
@@ -24,6 +26,7 @@ import dataclasses
 from collections import Counter, OrderedDict, defaultdict, deque
 from datetime import datetime, time, timezone
 from decimal import Decimal
+from enum import Enum
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -45,10 +48,16 @@ FACTORIES: dict[str, Any] = {
 }
 
 
+class Moved(Exception):
+    """A place or a number in the text means something else to the reader's type."""
+
+
 def restore(value: Any, traits: Traits, *, is_result: bool) -> Any:
     """Give a freshly decoded value its traits, in place where that is possible."""
     if is_result and "as" in traits:
         value = converted(value, traits["as"])
+    if "fields" in traits or "member" in traits:
+        _require_same_meaning(value, traits)
     if isinstance(value, BaseModel):
         return _model(value, traits, is_result)
     if isinstance(value, dict):
@@ -75,6 +84,19 @@ def restore(value: Any, traits: Traits, *, is_result: bool) -> Any:
                 item = restore(getattr(value, name), part, is_result=is_result)
                 object.__setattr__(value, name, item)
     return value
+
+
+def _require_same_meaning(value: Any, traits: Traits) -> None:
+    kind = type(value)
+    if isinstance(value, Enum):
+        name = traits.get("member", value.name)
+        if name != value.name and type(value).__members__.get(name) is not value:
+            raise Moved(f"a member of {kind.__name__} has another number or name than it had")
+    elif isinstance(value, tuple):
+        fields = getattr(kind, "_fields", ())
+        for index, name in enumerate(traits.get("fields", ())):
+            if name in fields and fields.index(name) != index:
+                raise Moved(f"field {name!r} of {kind.__name__} is in another place than it was")
 
 
 def converted(value: Any, name: str) -> Any:

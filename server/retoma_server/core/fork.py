@@ -58,10 +58,13 @@ def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, li
     started_at = records[0].events[0].start.fork.started_at or (turns[0].at if turns else 0)
     fork = Fork(source_id=source_id, step=step, started_at=started_at)
     fork.reused.extend(event for event in before if event.kind == history.KIND_PATCH)
+    # A result that the source itself reused belongs to the input that it first had.
+    digests = {event.step: event.digest for event in records[0].events[0].start.fork.reused}
     for number in sorted(reused):
         command = earlier[number]
         refusal = command.failure if command.HasField("failure") else None
-        fork.reused.add(kind=command.kind, step=number, name=command.name, failure=refusal)
+        kept = fork.reused.add(kind=command.kind, step=number, name=command.name, failure=refusal)
+        kept.digest = digests.get(number) or command.digest
     fork.fixed.extend(fixed.of(records, before, inputs, reused))
     for event in inputs:
         event.inherited = True

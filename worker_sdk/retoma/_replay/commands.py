@@ -10,6 +10,7 @@ from retoma._replay.digests import Orders, digest_of, packed, preview_of
 from retoma._replay.loop_frames import calling_frames, format_user_frames
 from retoma._replay.scopes import current_scope, tightest_scope
 from retoma._replay.script import Issued, Mismatch, command_text
+from retoma._replay.swaps import Swaps
 from retoma._signature import Call
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Chunk, Event, Failure, Kind, Options
@@ -34,6 +35,8 @@ class Commands:
         self.calls: dict[int, Call] | None = None
         self._occurrences: dict[tuple[str, bytes], int] = {}
         self._recorded: Event | None = None
+        # Made when an input first differs from the one that its step's result belongs to.
+        self._swaps: Swaps | None = None
         # The digest of the random values, as the last command that has one has it.
         self._draws = b""
 
@@ -63,6 +66,8 @@ class Commands:
             recorded = self._match(Issued(step, kind, name, digest, values, fields.get("seconds")))
             digest, order = recorded.digest, recorded.parameters
             self._draws = recorded.draws or self._draws
+        if digest != own_digest or self._swaps is not None or instance.reused:
+            self._require_in_place(Issued(step, kind, name, own_digest, values), digest)
         instance.steps = step
         occurrence = 0
         if kind in _KEYED:
@@ -165,6 +170,21 @@ class Commands:
             recorded = command_text(script.expected[0].kind, script.expected[0].name)
             step = self._instance.steps + 1
             self._instance.block(script.mismatch(step, recorded, "nothing, and waits"))
+
+    def _require_in_place(self, issued: Issued, digest: bytes) -> None:
+        """Block the run if a call has moved. `digest` is the history's, if it has the step."""
+        instance, recorded = self._instance, None
+        if (reused := instance.reused.get(issued.step)) is not None:
+            recorded = reused.digest or issued.digest  # 0.1.0 kept none
+        elif instance.script is not None:
+            recorded = digest if instance.semantics >= 2 else issued.digest
+        if recorded == issued.digest or (recorded is None and self._swaps is None):
+            return
+        self._swaps = self._swaps or Swaps(instance)
+        try:
+            self._swaps.review(issued, recorded)
+        except Mismatch as mismatch:
+            self._block(mismatch, None)
 
     def _match(self, issued: Issued, failure: Failure | None = None) -> Event:
         assert self._instance.script is not None

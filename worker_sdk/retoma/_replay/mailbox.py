@@ -7,6 +7,7 @@ import asyncio
 import inspect
 from collections import Counter, deque
 from collections.abc import Callable
+from contextvars import Context, copy_context
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from retoma._matching import Matcher
 from retoma._replay.loop_frames import await_chain, format_user_frames
 from retoma._replay.reading import read_message
 from retoma._replay.rejections import mismatch, rejection_of
+from retoma._replay.scopes import current_scope
 from retoma.v1.history_pb2 import KIND_CONTINUE, KIND_WARNING, Event, Failure, Kind, Rejection
 
 if TYPE_CHECKING:
@@ -54,6 +56,8 @@ class Handler:
 
     signal: "Signal[Any]"
     call: Callable[[Any], object]
+    # Each call gets a copy. None under the first semantics, whose handlers had no context.
+    context: Context | None
     rejection: Rejection | None = None
 
 
@@ -187,7 +191,11 @@ class Mailbox:
         del self.conditions[future]
 
     def set_handler(self, signal: "Signal[Any]", handler: Callable[[Any], object]) -> None:
-        self.handlers[signal.name] = Handler(signal, handler)
+        context = None
+        if self._instance.semantics >= 2:
+            context = copy_context()
+            context.run(current_scope.set, None)  # the handler outlives the block that sets it
+        self.handlers[signal.name] = Handler(signal, handler, context)
         for event in self._buffers.pop(signal.name, ()):
             self._handle(event)
 
@@ -226,9 +234,15 @@ class Mailbox:
             handler.rejection = rejection_of(event, refusal)
             return
         handler.rejection = None
+        if handler.context is None:
+            self._call(handler, value)
+        else:
+            handler.context.copy().run(self._call, handler, value)
+
+    def _call(self, handler: Handler, value: Any) -> None:
         if inspect.isawaitable(work := handler.call(value)):
             task = asyncio.ensure_future(work)
-            self._handling[task] = event.name
+            self._handling[task] = handler.signal.name
             task.add_done_callback(self._handled)
 
     def _handled(self, task: "asyncio.Future[Any]") -> None:

@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 
 _REMEDY = "Deploy code that can read it, or bring the old code back. Nothing is lost."
 # Pydantic's own reasons, which unlike a validator's never quote the value.
-_PLAIN_REASON = re.compile(r"(Field required|Extra inputs|Unexpected keyword|\w+( \w+)? should )")
+_PLAIN_REASON = re.compile(
+    r"(Field required|Extra inputs|Unexpected keyword|Moved: |\w+( \w+)? should )"
+)
 _UNREAD = object()
 
 

@@ -13,7 +13,7 @@ from retoma.v1.history_pb2 import Event, Kind
 
 _log = structlog.get_logger("retoma.workflow")
 
-_REMEDY = (
+REMEDY = (
     "Deploy code that fits this history: put the change behind patched(), or bring the old code "
     "back. The run then goes on by itself."
 )
@@ -102,7 +102,7 @@ class Script:
     def mismatch(self, step: int, recorded: str, issued: str) -> Mismatch:
         return Mismatch(
             f"At step {step} the history has {recorded}, but the code issued {issued}.",
-            _REMEDY_IF_SAME_CODE if self.strict else _REMEDY,
+            _REMEDY_IF_SAME_CODE if self.strict else REMEDY,
         )
 
     def other_draws(self, steps: int) -> Mismatch:
