@@ -59,7 +59,7 @@ PLANTED = {
     "repeated_trigger": ("schedules", "promise 8"),
     "unfenced_schedules": ("schedules", "promise 8"),
     "bystanders_blamed": ("killers", "promise 6"),
-    "fork_from_the_top": ("deploys", "promise 2"),
+    "fork_from_the_top": ("deploys", "progress"),
     "arguments_by_position": ("deploys", "promise 7"),
     "unreadable_signals_dropped": ("deploys", "promise 7"),
     "defaults_made_again": ("deploys", "promise 7"),

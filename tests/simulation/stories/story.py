@@ -64,8 +64,13 @@ class Request:
         """Return whether it is done."""
         client = self._story.cluster.connect()
         self._network = client._connection.transport
-        assert callable(client._connection.call)
-        client._connection.call = self._call
+        read = client._connection.call
+
+        def call(method, request, **options):
+            # A delete first asks which run has the id.
+            return (read if method == "Describe" else self._call)(method, request, **options)
+
+        client._connection.call = call
         try:
             await self._act(client)
         except RetomaError as error:

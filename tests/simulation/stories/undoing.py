@@ -17,7 +17,6 @@ async def standby() -> None:
 
 
 class Undoing(Story):
-    share = 0  # TEMP
     code = (standby,)
 
     async def play(self):
