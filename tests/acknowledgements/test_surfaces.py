@@ -3,7 +3,7 @@
 import grpc
 import pytest
 
-from retoma import Client, InvalidArgument, SyncClient
+from retoma import Client, InvalidArgument, SyncClient, workflow
 from retoma._methods import METHODS
 from retoma.v1 import run_service_pb2 as service
 from tests.support.waiting import until_explained
@@ -74,3 +74,17 @@ async def test_no_text_in_any_request_makes_the_server_fail(served, retoma):
     for filters in ({"workflow": "\ud800"}, {"parent": "\ud800"}):
         with pytest.raises(InvalidArgument, match="unprintable"):
             await anext(served.client.runs(**filters))
+
+
+async def test_a_stub_may_spell_its_parameters_in_its_own_way(served):
+    @workflow(name="pay")
+    async def real(payer: str, payee: str) -> str:
+        return f"{payer} pays {payee}"
+
+    @workflow(name="pay")
+    async def stub(source: str, target: str) -> str: ...
+
+    await served.worker(real)
+    assert await served.client.execute(stub, "a", "b") == "a pays b"
+    schedule = await served.client.schedule("s", stub, "a", "b", cron="@yearly")
+    assert await (await schedule.trigger()).result() == "a pays b"

@@ -93,8 +93,9 @@ async def test_a_type_whose_schema_points_elsewhere_is_left_to_the_worker(served
         return await number.receive()
 
     await served.worker(remote)
-    run = await served.client.start(remote, signal=("number", "seven"))
-    await run.signal("number", 7)
+    with pytest.raises(InvalidPayload, match="valid integer"):
+        await served.client.start(remote, signal=("number", "seven"))
+    run = await served.client.start(remote, signal=("number", 7))
     assert await run.result() == 7
 
 

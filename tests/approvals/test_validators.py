@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, Field, field_validator
 
 import retoma
-from retoma import InvalidPayload, RetomaError, Signal, condition, other_run, workflow
+from retoma import InvalidPayload, RetomaError, RunNotFound, Signal, condition, other_run, workflow
 from tests.approvals.app import (
     SHOUT,
     YES,
@@ -89,6 +89,56 @@ async def test_with_no_worker_the_question_shows_the_answer_and_keeps_its_place(
     assert "do not shout" in first.rejection.problems["comment"]
     await answer(run, client, way, YES)
     assert await run.result() == YES
+
+
+@pytest.mark.parametrize("flow", [declared, undeclared])
+async def test_a_signal_that_comes_with_a_start_is_refused_like_any_other(app, flow):
+    client = app.client
+    await app.worker(flow)
+    for way in ("receive", "handler"):
+        run = await client.start(flow, way)
+        await until_asked(client, run)
+        with pytest.raises(InvalidPayload, match="do not shout"):
+            await client.start(flow, way, id=run.id, signal=("approve", SHOUT))
+        await client.start(flow, way, id=run.id, signal=(approve, YES))
+        assert await run.result() == YES
+        assert await rejections(run) == []
+
+
+async def test_a_refused_first_signal_starts_no_run(app):
+    await app.worker(declared)
+    with pytest.raises(InvalidPayload, match="do not shout"):
+        await app.client.start(declared, "receive", id="new", signal=("approve", SHOUT))
+    with pytest.raises(RunNotFound):
+        await app.client.run("new").describe()
+
+
+@workflow(signals=[approve])
+async def listening() -> Decision:
+    return await retoma.wait_for_event(approve)
+
+
+async def test_an_event_that_a_validator_would_drop_is_refused(app):
+    await app.worker(listening)
+    run = await app.client.start(listening)
+    with pytest.raises(InvalidPayload, match="do not shout"):
+        await app.client.publish("approve", SHOUT)
+    await app.client.publish(approve, YES)
+    assert await run.result() == YES
+    assert await rejections(run) == []
+
+
+async def test_a_senders_own_type_does_not_block_the_run(app):
+    """With no worker up, a message is known to fit only the schema, whatever its sender checked."""
+    client, lax = app.client, Signal("approve", dict)
+    await app.stop(await app.worker(declared, listening))
+    first = await client.start(declared, "receive", signal=(lax, SHOUT))
+    second = await client.start(listening)
+    await client.publish(lax, SHOUT)
+    await app.worker(declared, listening)
+    for run in (first, second):
+        await until(lambda run=run: rejections(run))
+        assert (await run.describe()).status == "running"
 
 
 @workflow

@@ -191,7 +191,7 @@ class Comparison:
             return {"number": str(sent)} if str(sent) != str(back) else {}
         if isinstance(sent, datetime | time):
             return self._time(sent, back)
-        if isinstance(sent, Enum) and sent.name and _is_numbered(kind):
+        if isinstance(sent, Enum) and sent.name and _is_numbered(type(sent)):
             return {"member": sent.name}
         package = kind.__module__.partition(".")[0]
         if sent is not back and package not in sys.stdlib_module_names and package != "pydantic":

@@ -108,11 +108,6 @@ class Checks:
                 + suggestion(name, known.signals)
             )
 
-    def signal(self, name: str, payload: Payload, known: Definition | None) -> None:
-        self.signal_name(name, known)
-        schema = known.signals.get(name, "") if known is not None else ""
-        self.payload(payload, f"the payload of signal {name!r}", schema)
-
     def _refuse_depth(self, what: str) -> NoReturn:
         raise InvalidPayload(
             f"{what} is nested deeper than the limit of {self._limits.payload_depth} levels: "

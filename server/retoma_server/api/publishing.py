@@ -5,19 +5,18 @@ from retoma.v1.history_pb2 import Event, Payload
 from retoma.v1.run_service_pb2 import PublishRequest, PublishResponse
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
-from retoma_server.api.schemas import fits
-from retoma_server.api.starting import TRUE
+from retoma_server.api.validating import Validating
 from retoma_server.core import events
-from retoma_server.engine.catalog import SIGNAL
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.events import woken_by
 from retoma_server.store.events import NewEvent
 
 
 class Publishing:
-    def __init__(self, engine: Engine, checks: Checks) -> None:
+    def __init__(self, engine: Engine, checks: Checks, validating: Validating) -> None:
         self._engine = engine
         self._checks = checks
+        self._validating = validating
 
     async def publish(self, caller: Caller, request: PublishRequest) -> PublishResponse:
         engine, checks, namespace = self._engine, self._checks, caller.namespace
@@ -26,30 +25,22 @@ class Publishing:
         given_key = checks.optional_name(request.key, "the event's key")
         request_id = checks.optional_name(request.request_id, "the request id")
         key = f"k:{given_key}" if given_key else f"r:{request_id}" if request_id else None
-        payload = request.payload if request.HasField("payload") else TRUE
+        payload = request.payload if request.HasField("payload") else Payload(json="true")
         try:
-            fields = await self._checked_fields(caller, name, payload)
+            document = await self._validating.event(namespace, name, payload)
         except InvalidPayload:
             # The event's type may have changed since this very call was accepted.
             if (reply := await self._first_reply(caller, request, key)) is None:
                 raise
             return reply
         event = Event(name=name, payload=payload, actor=caller.name, request_id=request_id)
-        terms = events.terms_of(namespace, name, fields)
+        terms = events.terms_of(namespace, name, events.fields_of(document))
         new = NewEvent(engine.new_key(), namespace, name, key, terms, event.SerializeToString())
         if (at := await engine.store.events.add(new)) is not None:
             return await self._spread(namespace, request, events.Published(new.id, at, event))
         if (reply := await self._first_reply(caller, request, key)) is None:
             raise Unavailable(f"an earlier event {name!r} with this key was expiring: try again")
         return reply
-
-    async def _checked_fields(self, caller: Caller, name: str, payload: Payload) -> dict[str, str]:
-        """Check an event's payload, and return the fields that a wait can match."""
-        what = f"the payload of event {name!r}"
-        document = self._checks.parse(payload, what)
-        if (known := self._engine.catalog.get(caller.namespace, SIGNAL, name)) is not None:
-            fits(document, known.signals[name], what)
-        return events.fields_of(document)
 
     async def _first_reply(
         self, caller: Caller, request: PublishRequest, key: str | None

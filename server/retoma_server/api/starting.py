@@ -6,22 +6,28 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import NamedTuple
 
-from retoma._errors import InvalidArgument, InvalidPayload, RunExists, RunNotFound, Unavailable
+from retoma._errors import (
+    InvalidArgument,
+    InvalidPayload,
+    RetomaError,
+    RunExists,
+    RunNotFound,
+    Unavailable,
+)
 from retoma.v1.history_pb2 import CHECK_TYPE, STATUS_TIMED_OUT, Payload, Record, Start
 from retoma.v1.run_service_pb2 import ForkRequest, RunOutcome, StartRequest, StartResponse
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.api import budgets, waiting
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
-from retoma_server.core import fork, signals
-from retoma_server.core.decision import Command, Decision
+from retoma_server.api.validating import Validating
+from retoma_server.core import fork, repeats, signals
+from retoma_server.core.decision import Decision
 from retoma_server.core.reading import Inspect
-from retoma_server.core.run import Wanted
 from retoma_server.core.starting import Create
 from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.engine import Engine
-
-TRUE = Payload(json="true")
+from retoma_server.store.base import Found
 
 
 @dataclass(slots=True)
@@ -29,8 +35,6 @@ class _Create(Create):
     """Creates a run for a call, and records which call that was."""
 
     request_id: str = ""
-    # What to apply if the run turns out to exist: the signal that came with the start.
-    for_existing: Command[None] | None = None
 
     def apply(self, decision: Decision) -> bool:
         created = Create.apply(self, decision)
@@ -39,38 +43,28 @@ class _Create(Create):
         return created
 
 
-@dataclass(slots=True)
-class _OnlyIfSeen(Command[None]):
-    """Stands for a signal that no longer fits its type, and so can only be a repeat."""
-
-    receipt: str
-    misfit: InvalidPayload
-
-    def wants(self) -> Wanted:
-        return Wanted(receipts={self.receipt})
-
-    def apply(self, decision: Decision) -> None:
-        if not decision.run.has_seen(self.receipt):
-            raise self.misfit
-
-
 class _Existing(NamedTuple):
-    key: bytes
+    found: Found
     start: Start
     request_id: str
+
+    @property
+    def key(self) -> bytes:
+        return self.found.key
 
     def was_created_by(self, request_id: str) -> bool:
         return bool(request_id) and request_id == self.request_id
 
 
 class Starting:
-    def __init__(self, engine: Engine, checks: Checks) -> None:
+    def __init__(self, engine: Engine, checks: Checks, validating: Validating) -> None:
         self._engine = engine
         self._checks = checks
+        self._validating = validating
 
     async def start(self, caller: Caller, request: StartRequest) -> StartResponse:
         key = self._engine.new_key()
-        create, misfit = self._prepare(caller, request, key)
+        create, misfit = await self._prepare(caller, request, key)
         if misfit is None and await self._engine.apply(key, create, size=request.ByteSize()):
             return StartResponse(id=create.start.id, created=True)
         existing = await self._join_existing(create, misfit)
@@ -81,7 +75,7 @@ class Starting:
     async def execute(self, caller: Caller, request: StartRequest) -> RunOutcome:
         engine = self._engine
         key = engine.new_key()
-        create, misfit = self._prepare(caller, request, key)
+        create, misfit = await self._prepare(caller, request, key)
         budget = budgets.fit(create, caller, engine.clock.now())
         rounded = budget.seconds if budget is not None and budget.advance else 0.0
         if not request.HasField("abandon_after"):
@@ -149,9 +143,9 @@ class Starting:
             raise _taken(new_id, f"{'the same' if made.key_base else 'new'} idempotency keys")
         return StartResponse(id=new_id)
 
-    def _prepare(
+    async def _prepare(
         self, caller: Caller, request: StartRequest, key: bytes
-    ) -> tuple[_Create, InvalidPayload | None]:
+    ) -> tuple[_Create, RetomaError | None]:
         """Check a request, and build its command.
 
         An input that does not fit is returned and not raised, because the call may be the repeat
@@ -186,29 +180,23 @@ class Starting:
             create.abandon_after = checks.seconds(request.abandon_after, "abandon_after")
         if request.HasField("signal_payload") and not request.signal:
             raise InvalidArgument("there is a signal payload but no signal: name the signal")
-        misfit = None
+        misfit: RetomaError | None = None
         try:
-            checks.arguments(start.args, workflow, known)
+            checks.arguments(start.args, workflow, known, start.origin)
         except InvalidPayload as error:
             misfit = error
         if request.signal:
-            payload = request.signal_payload if request.HasField("signal_payload") else TRUE
-            receipt = request_id and f"r:{request_id}"
-            try:
-                checks.signal(request.signal, payload, known)
-            except InvalidPayload as error:
-                misfit = misfit or error
-                create.for_existing = _OnlyIfSeen(receipt, error)
-            else:
-                create.signal = signals.Send(request.signal, payload, receipt, caller.name)
-                create.for_existing = create.signal
+            given = request.HasField("signal_payload")
+            payload = request.signal_payload if given else Payload(json="true")
+            receipt = request_id and repeats.receipt_of(request_id)
+            create.signal = signals.Send(request.signal, payload, receipt, caller.name)
+            await self._validating.first_signal(start, create.signal)
+            misfit = misfit or create.signal.refusal
         if misfit is not None and not (request.id or request_id):
             raise misfit
         return create, misfit
 
-    async def _join_existing(
-        self, create: _Create, misfit: InvalidPayload | None = None
-    ) -> _Existing:
+    async def _join_existing(self, create: _Create, misfit: RetomaError | None = None) -> _Existing:
         """Find the run that has the id, and refuse the call unless it has the same input."""
         start = create.start
         if (existing := await self._existing(start.namespace, start.id)) is None:
@@ -218,8 +206,10 @@ class Starting:
             raise misfit or _taken(start.id, f"workflow {stored.workflow}")
         if stored.fork.source_id != start.fork.source_id or not _same(stored.args, start.args):
             raise misfit or _taken(start.id, "another input")
-        if create.for_existing is not None:
-            await self._engine.apply(existing.key, create.for_existing)
+        if (send := create.signal) is not None:
+            # This run may be waiting for another type than a new one would read.
+            await self._validating.signal(start.namespace, existing.found, send)
+            await self._engine.apply(existing.key, send)
         return existing
 
     async def _existing(self, namespace: str, run_id: str) -> _Existing | None:
@@ -229,7 +219,7 @@ class Starting:
         if not (first := await runs.history(found.key, 0, 1)):
             return None
         created = Record.FromString(first[0]).events[0]
-        return _Existing(found.key, created.start, created.request_id)
+        return _Existing(found, created.start, created.request_id)
 
     async def _read(self, key: bytes, start: int, end: int) -> list[Record]:
         records: list[Record] = []

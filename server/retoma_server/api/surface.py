@@ -47,10 +47,10 @@ class Api:
         engine.courier.check_signal = self.validating.signal_from_run
         self.answering = Answering(engine, checks, self.validating)
         parts = (
-            Starting(engine, checks),
+            Starting(engine, checks, self.validating),
             Steering(engine, checks),
             self.answering,
-            Publishing(engine, checks),
+            Publishing(engine, checks, self.validating),
             Scheduling(engine, checks),
             Reading(engine, checks),
             Deleting(engine, checks),

@@ -87,15 +87,17 @@ class Validating:
         except InvalidArgument as refusal:
             answer.refusal = refusal
 
-    async def event(self, namespace: str, name: str, payload: Payload) -> None:
-        """Check an event against the `Signal` of its name. Raises `InvalidPayload`."""
+    async def event(self, namespace: str, name: str, payload: Payload) -> object:
+        """Check an event against the `Signal` of its name, and return what waits can match."""
         what = f"the payload of event {name!r}"
         value = self._parse(payload, what)
-        if (known := self._engine.catalog.get(namespace, SIGNAL, name)) is None:
-            return
-        _check_schema(payload, value, known.signals[name], what)
-        if not _is_in_doubt(payload, known.signals[name]):
-            return
+        if (known := self._engine.catalog.get(namespace, SIGNAL, name)) is not None:
+            _check_schema(payload, value, known.signals[name], what)
+            if _is_in_doubt(payload, known.signals[name]):
+                await self._ask_about_event(namespace, name, payload)
+        return OPAQUE if payload.HasField("data") else value
+
+    async def _ask_about_event(self, namespace: str, name: str, payload: Payload) -> None:
         # The catalog has the schema of the worker that joined last.
         for worker in sorted(self._validators(namespace), key=lambda w: -w.member.joined_at):
             served = [lane for lane in worker.lanes if lane.startswith(lanes.TURN)]
