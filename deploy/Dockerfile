@@ -1,5 +1,5 @@
 # One image for servers and workers. Build it from the repository's root:
-#   docker build -f deploy/Dockerfile -t retoma:0.1.0 .
+#   docker build -f deploy/Dockerfile -t retoma:0.2.0 .
 
 FROM python:3.13-slim AS build
 WORKDIR /src

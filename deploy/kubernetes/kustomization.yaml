@@ -8,4 +8,4 @@ resources:
 images:
   # Add `newName`: where you pushed the image of deploy/Dockerfile.
   - name: retoma
-    newTag: 0.1.0
+    newTag: 0.2.0

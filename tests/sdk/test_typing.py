@@ -24,6 +24,21 @@ async def pay(order: str, cents: int) -> str: return order
 @activity(timeout=30)
 def count(order: str) -> int: return 0
 
+class Bank:
+    @activity
+    async def pay(self, cents: int) -> str: return ""
+
+    @activity(timeout=30)
+    def balance(self) -> int: return 0
+
+@workflow
+async def banking(bank: Bank) -> None:
+    assert_type(await Bank.pay(1), str)
+    assert_type(await bank.pay.options(timeout=5)(cents=1), str)
+    assert_type(await Bank.balance(), int)
+    await Bank.pay("1")  # wrong
+    await bank.balance(1)  # wrong
+
 @workflow
 async def child(ticket: Ticket) -> float: return 0
 

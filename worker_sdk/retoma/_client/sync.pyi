@@ -1,6 +1,7 @@
 # Generated from Client, Run and Schedule by scripts/sync_types.py: run `make proto`.
 
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping
+from datetime import datetime
 from typing import Any, Generic, Self, overload
 
 from retoma._client.client import SignalWithStart, Ts
@@ -40,14 +41,39 @@ class SyncRun(Generic[R]):
     def result(self) -> R:
         """Wait through any outage. Raises `RunFailed`, `DeadlineExceeded` or `RunCancelled`."""
     @overload
-    def signal(self, signal: Signal[bool], /, *, key: str | None = None) -> None:
-        """Returns once the signal is durable. One whose `key` the run has seen is dropped."""
+    def signal(
+        self, signal: Signal[bool], /, *, key: str | None = None, since: datetime | None = None
+    ) -> None:
+        """Returns once the signal is durable. One whose `key` the run has seen is dropped.
+
+        With an `Approval`'s `since`, it answers that very wait, or raises `HookClosed`.
+        """
     @overload
-    def signal(self, signal: Signal[T], payload: T, *, key: str | None = None) -> None:
-        """Returns once the signal is durable. One whose `key` the run has seen is dropped."""
+    def signal(
+        self,
+        signal: Signal[T],
+        payload: T,
+        *,
+        key: str | None = None,
+        since: datetime | None = None,
+    ) -> None:
+        """Returns once the signal is durable. One whose `key` the run has seen is dropped.
+
+        With an `Approval`'s `since`, it answers that very wait, or raises `HookClosed`.
+        """
     @overload
-    def signal(self, signal: str, payload: Any = True, *, key: str | None = None) -> None:
-        """Returns once the signal is durable. One whose `key` the run has seen is dropped."""
+    def signal(
+        self,
+        signal: str,
+        payload: Any = True,
+        *,
+        key: str | None = None,
+        since: datetime | None = None,
+    ) -> None:
+        """Returns once the signal is durable. One whose `key` the run has seen is dropped.
+
+        With an `Approval`'s `since`, it answers that very wait, or raises `HookClosed`.
+        """
     @overload
     def stream(
         self, name: str = "default", after: int | None = None, *, type: type[T]
@@ -137,10 +163,12 @@ class SyncClient:
         *,
         on_behalf_of: str | None = None,
         key: str | None = None,
+        since: datetime | None = None,
     ) -> SyncRun[Any]:
         """Answer a hook. Raises `HookClosed`, saying what happened, if it is not open.
 
-        A repeat with the same `key` gets the first reply, and answers no later hook.
+        A repeat with the same `key` gets the first reply, and answers no later hook. With an
+        `Approval`'s `since`, only that very hook is answered.
         """
     @overload
     def run(self, id: str) -> SyncRun[Any]:
