@@ -126,13 +126,18 @@ async def test_an_event_after_the_timeout_loses_with_no_worker_up(served):
 
 
 async def test_the_server_checks_the_schema_and_the_worker_the_rest(app):
-    await app.worker(reviews)
+    worker = await app.worker(reviews)
     run = await waiting(app.client, {"order.id": "A"})
     with pytest.raises(InvalidPayload, match=r"at 'order\.total'"):
         await app.client.publish("reviewed", {"order": {"id": "A", "total": []}})
     with pytest.raises(InvalidPayload, match="more than 1,000 fields"):
         await app.client.publish("wide", {str(number): 0 for number in range(1001)})
-    await app.client.publish("reviewed", {"order": {"id": "A"}, "verdict": "maybe"})
+    undecided = {"order": {"id": "A"}, "verdict": "maybe"}
+    with pytest.raises(InvalidPayload, match="decide"):
+        await app.client.publish("reviewed", undecided)
+    await app.stop(worker)
+    await app.client.publish("reviewed", undecided)
+    await app.worker(reviews)
     await app.client.publish(reviewed, review("A", "no"))
     assert await run.result() == ["no"]
     [rejected] = [event for event in await run.history() if event.kind == "rejected"]

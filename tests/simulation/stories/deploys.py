@@ -2,9 +2,10 @@
 
 import asyncio
 import itertools
+import json
 
 from retoma import InvalidPayload, RunClosed, RunFailed
-from retoma.v1.history_pb2 import KIND_BLOCKED, STATUS_BLOCKED
+from retoma.v1.history_pb2 import CHECK_NOTHING, KIND_BLOCKED, KIND_SIGNAL, STATUS_BLOCKED
 from tests.simulation.stories import releases
 from tests.simulation.stories.releases import AMOUNT, CHANGES, Order, Refund, finish, release
 from tests.simulation.stories.story import Story
@@ -29,7 +30,8 @@ class Deploys(Story):
             refunds = self._refunds[self._forks.get(run_id, run_id)]
             doubtful = {name for name, it in refunds.items() if it.refusal and it.may_linger}
             handled = [name for name in seen if name.startswith("refund") and name not in doubtful]
-            sent = [name for name, refund in refunds.items() if refund.done]
+            unfit = self._never_fitted(self._forks.get(run_id, run_id))
+            sent = [name for name, it in refunds.items() if it.done and name not in unfit]
             self._require(handled == sent, f"{run_id} was sent {sent}, and handled {handled}")
         for fork, source in self._forks.items():
             self._require(self._seen[fork] == self._seen[source], f"{fork} has another past")
@@ -42,6 +44,17 @@ class Deploys(Story):
                 if not self.witness.excuses(reason := event.failure.message):
                     self.witness.require(self._change, "promise 6", f"{state.id}: {reason}")
                     self.weather.counts["run blocked by a deploy"] += 1
+
+    def _never_fitted(self, run_id):
+        """Refunds that came before any code was known, and that their first reader rejected."""
+        records = self.witness.histories[self.witness.tables.ids["default", run_id]]
+        reads = (read for record, _ in records for read in record.reads)
+        rejected = {read.number for read in reads if read.options.HasField("rejection")}
+        return {
+            json.loads(event.payload.json)["name"]
+            for event in self.witness.events_of(run_id, KIND_SIGNAL)
+            if event.number in rejected and event.payload.checked == CHECK_NOTHING
+        }
 
     def _check_past(self, run_id, seen):
         for name, _, given in self._calls(run_id):

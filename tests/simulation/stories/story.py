@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from retoma._errors import DeadlineExceeded, RetomaError, Unavailable
-from retoma.v1.run_service_pb2 import StartResponse
+from retoma.v1.run_service_pb2 import PublishRequest, StartResponse
 
 _CALL_TIMEOUT = 5.0
 
@@ -85,7 +85,7 @@ class Request:
             self._happened = lambda: True
         with suppress(RetomaError):  # `_call` has complained of it
             await self._call(*self._sent)
-        same = _comparable(self.reply) == _comparable(first)
+        same = _comparable(self._sent[1], self.reply) == _comparable(self._sent[1], first)
         self._require(same, f"got {first} first, and then {self.reply}")
         self._story.weather.counts["repeated request"] += 1
 
@@ -118,6 +118,8 @@ class Request:
         self._story.witness.require(holds, "promise 8", f"{self.what} {problem}")
 
 
-def _comparable(reply):
-    """`created` is documented to tell a repeat from the first call."""
+def _comparable(request, reply):
+    """`created` tells a repeat from the first call, and only a key keeps an event's count."""
+    if isinstance(request, PublishRequest) and not request.key:
+        return None
     return reply.id if isinstance(reply, StartResponse) else reply
