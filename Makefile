@@ -33,7 +33,7 @@ test-pythons: $(PYTHONS:%=.tools/python%-env/.ready) ## Replay the recordings an
 	@set -e; for version in $(PYTHONS); do \
 		echo "Python $$version"; \
 		.tools/python$$version-env/bin/python -m pytest -q \
-			tests/histories tests/sdk tests/workflows/test_basics.py $(ARGS); \
+			tests/histories tests/unit/sdk tests/features/workflows/test_basics.py $(ARGS); \
 	done
 
 lint: $(READY) $(STUBS)/.ready ## Check style, types, import rules, protos and generated stubs
@@ -57,7 +57,7 @@ bench: $(READY) ## Measure throughput and latency
 	$(BIN)/python -m tests.bench $(ARGS)
 
 chaos: $(READY) ## Kill servers, workers and Postgres under load, then check the promises
-	$(BIN)/python -m tests.chaos $(ARGS)
+	$(BIN)/python -m tests.faults.chaos $(ARGS)
 
 constraints: | $(UV) ## Pin new dependencies in constraints.txt (ARGS=--upgrade moves every pin)
 	$(UV) pip compile --quiet pyproject.toml --extra dev --universal --python-version 3.11 \

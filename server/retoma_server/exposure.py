@@ -8,7 +8,7 @@ from pathlib import Path
 
 import grpc
 
-from retoma._errors import InvalidArgument
+from retoma._shared.errors import InvalidArgument
 
 
 def is_loopback(host: str) -> bool:

@@ -9,12 +9,13 @@ from typing import Self
 
 from aiohttp import web
 
-from retoma._errors import InvalidArgument
-from retoma_server import exposure, tokens
-from retoma_server.api.surface import Api
-from retoma_server.engine import retention
+from retoma._shared.errors import InvalidArgument
+from retoma_server import exposure
+from retoma_server.api import tokens
+from retoma_server.api.router import Api
 from retoma_server.engine.config import Config
 from retoma_server.engine.engine import Engine
+from retoma_server.engine.services import retention
 from retoma_server.rpc.server import RpcServer
 from retoma_server.store.postgres import PostgresStore
 from retoma_server.store.postgres.database import Database

@@ -7,9 +7,8 @@ import subprocess
 import time
 import urllib.request
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.support.paths import ROOT
 
 # Every system runs on the settings given here, not on whatever the shell happens to hold.
 _FOREIGN_SETTINGS = ("RETOMA_", "RESTATE_", "DBOS_", "TEMPORAL_", "GRANIAN_", "OTEL_")

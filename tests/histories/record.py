@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import asyncpg
 
-from retoma import _histories
+from retoma._worker import histories
 from tests.histories import scenario
 from tests.histories.app import SOON
 from tests.histories.recordings import DUMP, ENDINGS, HERE, HISTORIES, RESULTS, STATUSES, TOKEN
@@ -38,8 +38,8 @@ async def record(url: str) -> dict[str, bytes]:
         statuses = {run.id: run.status async for run in client.runs()}
         files = {STATUSES: json.dumps(statuses, indent=2, sort_keys=True) + "\n"}
         for id in statuses:
-            history = await _histories.fetch(client._connection, id)
-            files[f"{HISTORIES}/{id}.json"] = _histories.dumps(history)
+            history = await histories.fetch(client._connection, id)
+            files[f"{HISTORIES}/{id}.json"] = histories.dumps(history)
         # As a backup is taken: while the server and the worker hold leases and work.
         files[DUMP] = await _dump(url)
         if monotonic() - began >= SOON:

@@ -8,7 +8,8 @@ import sys
 import asyncpg
 import pytest
 
-from retoma import Unauthenticated, _histories, workflow
+from retoma import Unauthenticated, workflow
+from retoma._worker import histories
 from retoma._worker.registry import Registry
 from retoma_server.engine.config import Config
 from retoma_server.store.migrate import migrate
@@ -62,11 +63,11 @@ def statuses_in(recording):
 
 
 def exported(recording, id):
-    return _histories.read(recording / HISTORIES / f"{id}.json")
+    return histories.read(recording / HISTORIES / f"{id}.json")
 
 
 def mismatch(history):
-    return _histories.mismatch(history, WORKFLOWS[history.start.workflow])
+    return histories.mismatch(history, WORKFLOWS[history.start.workflow])
 
 
 def test_the_first_recording_is_kept_and_never_overwritten():
@@ -89,7 +90,7 @@ async def test_replay_notices_other_steps_and_other_random_values(recording, mon
     async def two_steps(text: str) -> str:
         return await app.limited(text)
 
-    assert _histories.mismatch(exported(recording, "original"), two_steps)
+    assert histories.mismatch(exported(recording, "original"), two_steps)
     monkeypatch.setattr(app, "uuid4", lambda: "another")
     assert mismatch(exported(recording, "chance"))
 
@@ -121,7 +122,7 @@ async def test_the_dump_opens_and_its_open_runs_go_on(recording, restored):
             # An open run's deadline may pass at any moment.
             assert (await run.describe()).status in (status, ENDINGS.get(id))
             assert await run.history()
-            stored = await _histories.fetch(client._connection, id)
+            stored = await histories.fetch(client._connection, id)
             assert stored.records[: len(records)] == records, id
         assert [it.token async for it in client.approvals() if it.token] == ["unanswered"]
 
@@ -133,7 +134,7 @@ async def test_the_dump_opens_and_its_open_runs_go_on(recording, restored):
             assert (id, end.status) == (id, ENDINGS.get(id, "completed")), end.explanation
             if id in RESULTS:
                 assert (id, end.result) == (id, RESULTS[id])
-            assert mismatch(await _histories.fetch(client._connection, id)) is None
+            assert mismatch(await histories.fetch(client._connection, id)) is None
 
         assert "cleaned up" in [event.payload for event in await client.run("open-tidy").history()]
         for id in ("streaming", "open-streaming"):

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 
 from retoma import DeadlineExceeded, HookClosed, RunCancelled, RunClosed, RunFailed
-from retoma._errors import NotFound, QueryFailed
+from retoma._shared.errors import NotFound, QueryFailed
 from retoma.v1 import history_pb2 as history
 from tests.simulation.programs import Author, news, poke, program, progress
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from math import inf
 
 from retoma import Client, RetomaError, Worker
-from retoma._context import running_instance
+from retoma._replay.context import running_instance
 from retoma.testing._transport import LocalTransport
 from retoma_server.api.caller import Caller
-from retoma_server.api.surface import Api
+from retoma_server.api.router import Api
 from retoma_server.engine.config import Config
 from retoma_server.engine.engine import Engine
 from retoma_server.store.errors import Cause

@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import partial
 
-from retoma._errors import Unavailable
+from retoma._shared.errors import Unavailable
 from retoma_server.engine.loader import _UNREADABLE
 from retoma_server.store.errors import Aborted, Cause, Rejected
 from retoma_server.store.rows import rows_of

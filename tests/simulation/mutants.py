@@ -5,15 +5,16 @@ import random
 from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
-from retoma import _payloads, _signature
-from retoma._errors import DeadlineExceeded, HookClosed, RetomaError
+from retoma._payloads import codec, signature
 from retoma._replay import reading
 from retoma._replay.draws import Dice
 from retoma._replay.scopes import Scope
+from retoma._shared.errors import DeadlineExceeded, HookClosed, RetomaError
 from retoma.v1.storage_pb2 import ITEM_KIND_CHILD
 from retoma_server.core import activities, decide, fork, hooks, schedules, signals, steps, suspects
 from retoma_server.core.run import Run
-from retoma_server.engine import committer, courier, jobs
+from retoma_server.engine import committer, jobs
+from retoma_server.engine.services import outbox
 from retoma_server.store.errors import Aborted
 from retoma_server.store.memory.events import MemoryEvents
 from retoma_server.store.memory.schedules import MemorySchedules
@@ -123,7 +124,7 @@ def swallowed_cancel():
 @planted
 def dropped_messages():
     """A message between runs is dropped when its statement times out."""
-    return patch.object(courier, "_REFUSALS", (*courier._REFUSALS, Aborted))
+    return patch.object(outbox, "_REFUSALS", (*outbox._REFUSALS, Aborted))
 
 
 @planted
@@ -204,7 +205,7 @@ def fork_from_the_top():
 @planted
 def arguments_by_position():
     """An argument goes to whichever parameter is now in its place."""
-    return patch.object(_signature, "name_of", lambda _: "")
+    return patch.object(signature, "name_of", lambda _: "")
 
 
 @planted
@@ -231,4 +232,4 @@ def draws_unchecked():
 @planted
 def traits_lost():
     """A value loses what its JSON does not say."""
-    return patch.object(_payloads, "_with_traits", lambda data, *_: data)
+    return patch.object(codec, "_with_traits", lambda data, *_: data)

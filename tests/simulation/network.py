@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from contextvars import Context
 
-from retoma._errors import DeadlineExceeded, RetomaError, Unavailable
+from retoma._shared.errors import DeadlineExceeded, RetomaError, Unavailable
 from retoma._worker.lease import LeaseKeeper
 from retoma.v1.worker_service_pb2 import RenewRequest
 from retoma_server.api.caller import Caller

@@ -33,7 +33,7 @@ from retoma import (
     wait_for_event,
     workflow,
 )
-from retoma._context import running_instance
+from retoma._replay.context import running_instance
 from tests.simulation.determinism import Process
 
 FOR_EVER = 1e6

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import structlog
 
-from retoma._worker import shift
+from retoma._worker import session
 from retoma.v1.history_pb2 import Kind, Status
 from retoma_server.core import run as core_run
 from retoma_server.store.memory import MemoryStore
@@ -46,7 +46,7 @@ def simulate(seed, story=None):
     loop = VirtualLoop()
     with (
         deterministic(loop, seed),
-        patch.object(shift, "LeaseKeeper", ThreadlessKeeper),
+        patch.object(session, "LeaseKeeper", ThreadlessKeeper),
         _small_pages(Random(seed)),
         asyncio.Runner(loop_factory=lambda: loop) as runner,
     ):

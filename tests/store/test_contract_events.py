@@ -5,8 +5,8 @@ from time import time
 from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import Item, LookBack
 from retoma_server.core import events
-from retoma_server.keys import new_key
 from retoma_server.store.events import NewEvent
+from retoma_server.store.keys import new_key
 from tests.support.rows import commit, new_run
 
 

@@ -1,5 +1,5 @@
 from retoma.v1.storage_pb2 import Item
-from retoma_server.store.overview import Backlog, Place
+from retoma_server.store.stats import Backlog, Place
 from tests.support.rows import commit, new_run
 
 

@@ -4,7 +4,7 @@ import asyncio
 
 from retoma.v1.storage_pb2 import Item
 from retoma_server.core import lanes
-from retoma_server.core.gates import Grants, Permit, Usage, Waiter
+from retoma_server.core.permits import Grants, Permit, Usage, Waiter
 from tests.support.rows import commit, new_run
 
 

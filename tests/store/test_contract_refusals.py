@@ -4,8 +4,8 @@ import pytest
 
 from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import Item
-from retoma_server.keys import LAST_KEY
 from retoma_server.store.errors import Rejected
+from retoma_server.store.keys import LAST_KEY
 from tests.support.rows import commit, load, new_run
 
 SPOILERS = {

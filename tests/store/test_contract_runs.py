@@ -15,9 +15,9 @@ from retoma.v1.history_pb2 import (
 from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import Item, Message, RunState
 from retoma_server.core.run import PAGE_BYTES, PAGE_SIZE, SMALL_INPUT
-from retoma_server.keys import LAST_KEY
 from retoma_server.store.base import FEW_ITEMS, HISTORY_PAGE_BYTES
 from retoma_server.store.errors import Rejected
+from retoma_server.store.keys import LAST_KEY
 from tests.support.rows import commit, copy_of, load, new_run
 
 

@@ -2,13 +2,13 @@ import asyncio
 import subprocess
 import sys
 from contextlib import asynccontextmanager
-from pathlib import Path
 from types import SimpleNamespace
 
 import asyncpg
 import pytest
 
 from retoma_server.store.migrate import MigrationError, load_migrations, migrate
+from tests.support.paths import ROOT
 from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres import new_database, temporary_postgres
 
@@ -77,7 +77,7 @@ async def test_applies_only_what_is_missing(connection, directory):
 
 
 async def test_applies_the_shipped_migrations(connection):
-    files = list((Path(__file__).parents[2] / "migrations").glob("*.sql"))
+    files = list((ROOT / "migrations").glob("*.sql"))
     assert await migrate(connection) == len(files) > 0
 
 

@@ -21,9 +21,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from retoma import Client
+from tests.support.paths import ROOT
 from tests.support.waiting import until
 
-ROOT = Path(__file__).parents[2]
 RETOMA = (sys.executable, "-m", "retoma_server")
 _START_TIMEOUT = 60
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from urllib.parse import parse_qs, urlencode, urlsplit, urlunsplit
 
 from retoma import Unavailable
-from retoma._methods import METHODS
+from retoma._shared.methods import METHODS
 
 
 class Proxy:

@@ -6,7 +6,7 @@ from time import time
 from retoma.v1.history_pb2 import STATUS_RUNNING
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.core.run import Run, Wanted
-from retoma_server.keys import new_key
+from retoma_server.store.keys import new_key
 
 _versions = count(1)
 

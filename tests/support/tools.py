@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 
 from retoma_server.embedded import conda
+from tests.support.paths import ROOT
 
-TOOLS = Path(__file__).parents[2] / ".tools"
+TOOLS = ROOT / ".tools"
 
 
 def program(name: str, *, package: str | None = None) -> Path:

@@ -1,15 +1,34 @@
 """Retoma: durable execution for AI agents. Write a plain async function; it survives any crash."""
 
-from retoma._activities import Activity, activity, step
+from retoma._authoring.activities import Activity, activity, step
+from retoma._authoring.emit import emit, emit_sync
+from retoma._authoring.events import wait_for_event
+from retoma._authoring.limits import Concurrency, Rate
+from retoma._authoring.primitives import (
+    condition,
+    continue_as_new,
+    deadline,
+    log,
+    now,
+    patched,
+    random,
+    remaining,
+    run_info,
+    sleep,
+    uuid4,
+)
+from retoma._authoring.resources import resource
+from retoma._authoring.retry import Retry
+from retoma._authoring.signals import Hook, Query, Signal
+from retoma._authoring.workflows import Child, Workflow, other_run, workflow
 from retoma._client.client import Client
 from retoma._client.run import Run
 from retoma._client.schedules import Schedule, ScheduleDescription
 from retoma._client.streams import Chunk
 from retoma._client.sync import SyncClient, SyncRun, SyncSchedule
 from retoma._client.views import Approval, RunDescription, RunStatus, RunSummary
-from retoma._context import activity_info, heartbeat
-from retoma._emit import emit, emit_sync
-from retoma._errors import (
+from retoma._replay.context import activity_info, heartbeat
+from retoma._shared.errors import (
     ActivityError,
     ChildError,
     DeadlineExceeded,
@@ -33,26 +52,7 @@ from retoma._errors import (
     Unauthenticated,
     Unavailable,
 )
-from retoma._events import wait_for_event
-from retoma._inside import (
-    condition,
-    continue_as_new,
-    deadline,
-    log,
-    now,
-    patched,
-    random,
-    remaining,
-    run_info,
-    sleep,
-    uuid4,
-)
-from retoma._limits import Concurrency, Rate
-from retoma._resources import resource
-from retoma._retry import Retry
-from retoma._signals import Hook, Query, Signal
 from retoma._worker.worker import Worker
-from retoma._workflows import Child, Workflow, other_run, workflow
 
 __all__ = [
     "Activity",

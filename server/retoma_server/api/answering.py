@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from secrets import token_hex
 
-from retoma._errors import HookClosed, RunClosed, RunNotFound
+from retoma._shared.errors import HookClosed, RunClosed, RunNotFound
 from retoma.v1.history_pb2 import Empty, Event, Payload
 from retoma.v1.run_service_pb2 import ResumeRequest, ResumeResponse, SignalRequest
 from retoma_server.api import past_answers

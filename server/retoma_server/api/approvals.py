@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from math import inf, isnan
 
-from retoma._errors import InvalidArgument
+from retoma._shared.errors import InvalidArgument
 from retoma.v1.history_pb2 import Event
 from retoma.v1.run_service_pb2 import Approval, ApprovalPage, ApprovalsRequest
 from retoma.v1.storage_pb2 import ITEM_KIND_HOOK, Item
@@ -16,7 +16,7 @@ from retoma_server.core.run import Wanted
 from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.engine import Engine
 from retoma_server.store.base import Listed, Loaded
-from retoma_server.store.overview import Place
+from retoma_server.store.stats import Place
 
 # A place in the lane, and which of that item's waits comes next.
 _TOKEN = struct.Struct(">d16sqH")

@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from time import monotonic
 
-from retoma._errors import Unauthenticated, Unavailable
+from retoma._shared.errors import Unauthenticated, Unavailable
 from retoma_server.api.caller import Caller
+from retoma_server.api.tokens import digest_of
 from retoma_server.engine.engine import Engine
-from retoma_server.tokens import digest_of
 
 # A token that was in use this recently is still taken while the database does not answer.
 _IN_USE = 60.0

@@ -8,7 +8,7 @@ import asyncio
 from dataclasses import dataclass
 from math import inf
 
-from retoma._calling import GRPC_ROUNDING, OUTCOME_GRACE, travel_time
+from retoma._shared.calls import GRPC_ROUNDING, OUTCOME_GRACE, travel_time
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.api.caller import Caller
 from retoma_server.core import steps

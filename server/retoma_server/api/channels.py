@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 
 from google.protobuf.message import DecodeError
 
-from retoma._errors import InvalidArgument, RetomaError, Unavailable
-from retoma._failures import error_message
-from retoma._methods import METHODS
+from retoma._payloads.failures import error_message
+from retoma._shared.errors import InvalidArgument, RetomaError, Unavailable
+from retoma._shared.methods import METHODS
 from retoma.v1.run_service_pb2 import Calls, Replies
 from retoma_server.api.caller import Caller
 from retoma_server.engine.engine import Engine

@@ -7,14 +7,14 @@ from typing import Any, NoReturn
 
 from pydantic_core import from_json
 
-from retoma._errors import InvalidArgument, InvalidPayload
-from retoma._names import check_name
-from retoma._protocol import STUB
+from retoma._shared.errors import InvalidArgument, InvalidPayload
+from retoma._shared.names import check_name
+from retoma._shared.protocol import STUB
 from retoma.v1.history_pb2 import CHECK_NOTHING, CHECK_SCHEMA, CHECK_TYPE, Payload
 from retoma.v1.worker_service_pb2 import Definition, Parameter
 from retoma_server.api.schemas import OPAQUE, fits
-from retoma_server.core.limits import Limits
 from retoma_server.core.oversize import too_large
+from retoma_server.core.quotas import Limits
 from retoma_server.core.retry import LONGEST_PAUSE
 
 

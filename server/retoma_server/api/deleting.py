@@ -1,13 +1,13 @@
 """Delete: one ended run, on request."""
 
-from retoma._errors import InvalidArgument, Unavailable
+from retoma._shared.errors import InvalidArgument, Unavailable
 from retoma.v1.history_pb2 import STATUS_COMPLETED, Empty
 from retoma.v1.run_service_pb2 import DeleteRequest
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.api.replies import keeps_reply
 from retoma_server.engine.engine import Engine
-from retoma_server.engine.retention import finish_deletions
+from retoma_server.engine.services.retention import finish_deletions
 from retoma_server.engine.tasks import log
 
 

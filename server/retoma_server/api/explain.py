@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from retoma._durations import describe
+from retoma._shared.durations import describe
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import storage_pb2 as stored
 from retoma_server.api.checks import suggestion

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from retoma._protocol import ReadKey, read_key
+from retoma._shared.protocol import ReadKey, read_key
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Record, Rejection
 from retoma_server.core import hooks, waits

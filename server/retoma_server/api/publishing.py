@@ -1,6 +1,6 @@
 """Publish."""
 
-from retoma._errors import AlreadySent, InvalidPayload, Unavailable
+from retoma._shared.errors import AlreadySent, InvalidPayload, Unavailable
 from retoma.v1.history_pb2 import Event, Payload
 from retoma.v1.run_service_pb2 import PublishRequest, PublishResponse
 from retoma_server.api.caller import Caller
@@ -8,7 +8,7 @@ from retoma_server.api.checks import Checks
 from retoma_server.api.validating import Validating
 from retoma_server.core import events
 from retoma_server.engine.engine import Engine
-from retoma_server.engine.events import woken_by
+from retoma_server.engine.services.events import woken_by
 from retoma_server.store.events import NewEvent
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from secrets import token_hex
 from time import monotonic
 
-from retoma._errors import QueryFailed, Unavailable
+from retoma._shared.errors import QueryFailed, Unavailable
 from retoma.v1.run_service_pb2 import QueryRequest, QueryResponse
 from retoma.v1.storage_pb2 import Hints, RunState
 from retoma.v1.worker_service_pb2 import Activation, Answer, Question

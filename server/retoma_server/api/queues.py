@@ -8,7 +8,7 @@ from retoma_server.api.caller import Caller
 from retoma_server.api.explain import unserved
 from retoma_server.core import lanes
 from retoma_server.engine.engine import Engine
-from retoma_server.store.overview import Backlog
+from retoma_server.store.stats import Backlog
 
 MOST_COUNTED = 10_000
 _MOST_LANES = 200

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from retoma._errors import InvalidArgument, RunNotFound
+from retoma._shared.errors import InvalidArgument, RunNotFound
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import Record
@@ -22,8 +22,8 @@ from retoma_server.api.explain import explain
 from retoma_server.api.outstanding import add_outstanding
 from retoma_server.core.reading import Inspect
 from retoma_server.engine.engine import Engine
-from retoma_server.keys import LAST_KEY
 from retoma_server.store.base import FEW_ITEMS, Listed
+from retoma_server.store.keys import LAST_KEY
 
 _LARGEST_PAGE = 1000
 _COMMAND_OF = {

@@ -15,7 +15,7 @@ from typing import Any, Protocol, TypeVar
 
 from google.protobuf.message import Message
 
-from retoma._errors import AlreadySent
+from retoma._shared.errors import AlreadySent
 from retoma.v1.history_pb2 import Event, Payload
 from retoma.v1.run_service_pb2 import CancelRequest, DeleteRequest, ScheduleId, ScheduleRequest
 from retoma_server.api.caller import Caller

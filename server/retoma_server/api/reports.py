@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from retoma._errors import RunNotFound
+from retoma._shared.errors import RunNotFound
 from retoma.v1.worker_service_pb2 import Answer, Delivery, Receipts, Reports
 from retoma_server.api.caller import Caller
 from retoma_server.api.channels import Channel

@@ -1,6 +1,6 @@
 """Which roles may call which methods. An admin may call all, and alone those not listed."""
 
-from retoma._errors import PermissionDenied
+from retoma._shared.errors import PermissionDenied
 from retoma_server.api.caller import Caller
 
 ROLES = ADMIN, WORKER, CLIENT, APPROVER, VIEWER = "admin", "worker", "client", "approver", "viewer"

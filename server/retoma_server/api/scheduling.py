@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from retoma._errors import InvalidArgument, InvalidPayload, ScheduleNotFound
-from retoma._names import check_name
+from retoma._shared.errors import InvalidArgument, InvalidPayload, ScheduleNotFound
+from retoma._shared.names import check_name
 from retoma.v1 import run_service_pb2 as service
 from retoma.v1.run_service_pb2 import ScheduleDescription, ScheduleId, ScheduleRequest
 from retoma.v1.storage_pb2 import ScheduleState

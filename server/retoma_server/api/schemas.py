@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from retoma._checking import VALIDATORS, Misfit, Problems, SchemaCheck
-from retoma._errors import InvalidPayload
+from retoma._payloads.checking import VALIDATORS, Misfit, Problems, SchemaCheck
+from retoma._shared.errors import InvalidPayload
 
 # Stands for a payload of opaque bytes, which no schema describes.
 OPAQUE = object()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import NamedTuple
 
-from retoma._errors import (
+from retoma._shared.errors import (
     InvalidArgument,
     InvalidPayload,
     RetomaError,

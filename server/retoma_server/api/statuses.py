@@ -2,7 +2,7 @@
 
 from grpc import StatusCode
 
-from retoma import _errors as errors
+from retoma._shared import errors as errors
 
 _STATUSES: dict[type, tuple[StatusCode, int]] = {
     errors.InvalidArgument: (StatusCode.INVALID_ARGUMENT, 400),

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 
-from retoma._errors import InvalidArgument
+from retoma._shared.errors import InvalidArgument
 from retoma.v1.run_service_pb2 import StreamPage, StreamRequest
 from retoma_server.api import waiting
 from retoma_server.api.caller import Caller

@@ -6,7 +6,7 @@ cancelled or left behind may be cleaning up, so the tree is also walked by its p
 
 import asyncio
 
-from retoma._errors import RunNotFound
+from retoma._shared.errors import RunNotFound
 from retoma.v1.history_pb2 import Failure
 from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import RunState
@@ -14,7 +14,7 @@ from retoma_server.core.cancel import Cancel
 from retoma_server.core.run import Wanted
 from retoma_server.core.starting import Create
 from retoma_server.engine.engine import Engine
-from retoma_server.keys import LAST_KEY
+from retoma_server.store.keys import LAST_KEY
 
 _PAGE = 500
 

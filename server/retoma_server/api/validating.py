@@ -6,8 +6,8 @@ worker. Each payload is stamped with what it was found to fit.
 
 from pydantic_core import from_json
 
-from retoma._errors import HookClosed, InvalidArgument, InvalidPayload
-from retoma._wire import body_of
+from retoma._payloads.wire import body_of
+from retoma._shared.errors import HookClosed, InvalidArgument, InvalidPayload
 from retoma.v1.history_pb2 import CHECK_NOTHING, CHECK_SCHEMA, CHECK_TYPE, Payload, Start
 from retoma.v1.worker_service_pb2 import Question, Validation
 from retoma_server.api.checks import Checks
@@ -16,8 +16,8 @@ from retoma_server.api.schemas import OPAQUE, fits, needs_worker
 from retoma_server.core import hooks, lanes, signals
 from retoma_server.core.reading import Addressee
 from retoma_server.engine.catalog import SIGNAL, WORKFLOW
-from retoma_server.engine.directory import KnownWorker
 from retoma_server.engine.engine import Engine
+from retoma_server.engine.membership import KnownWorker
 from retoma_server.store.base import Found
 
 # After this long without a worker's verdict, what fits the schema is accepted.

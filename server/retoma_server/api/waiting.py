@@ -7,8 +7,8 @@ from hashlib import blake2b
 from random import getrandbits
 from typing import Any
 
-from retoma._durations import describe
-from retoma._errors import DeadlineExceeded, RetomaError, Unavailable
+from retoma._shared.durations import describe
+from retoma._shared.errors import DeadlineExceeded, RetomaError, Unavailable
 from retoma.v1.run_service_pb2 import RunOutcome, RunRequest, StartRequest, StreamRequest
 from retoma_server.api.budgets import Budget
 from retoma_server.api.caller import Caller

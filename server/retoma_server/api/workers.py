@@ -2,8 +2,8 @@
 
 import asyncio
 
-from retoma._errors import InvalidArgument, RunNotFound, Unavailable
-from retoma._protocol import PROTOCOL
+from retoma._shared.errors import InvalidArgument, RunNotFound, Unavailable
+from retoma._shared.protocol import PROTOCOL
 from retoma.v1.history_pb2 import Empty, Record
 from retoma.v1.storage_pb2 import Hints
 from retoma.v1.worker_service_pb2 import (
@@ -25,9 +25,9 @@ from retoma_server.core.leases import TakeBack
 from retoma_server.core.placement import Redeliver
 from retoma_server.core.run import TURN
 from retoma_server.engine.catalog import WORKFLOW
-from retoma_server.engine.directory import version_of
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.jobs import Job
+from retoma_server.engine.membership import version_of
 from retoma_server.engine.sessions import Session
 
 _LONG_POLL = 20.0

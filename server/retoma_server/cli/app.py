@@ -9,34 +9,34 @@ from typing import Any, NoReturn
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from retoma._errors import InvalidArgument, RetomaError
+from retoma._shared.errors import InvalidArgument, RetomaError
 from retoma_server.cli.environment import read_environment
 from retoma_server.cli.lifetime import run
-from retoma_server.cli.terminal import complain
+from retoma_server.cli.output.terminal import complain
 
 _SERVE, _STEER, _READ, _OPERATE = (
     Group(name, sort_key=place)
     for place, name in enumerate(("Serve", "Start and steer runs", "Look", "Operate"))
 )
 
-# A command is a function, plain or async, or an `App` of subcommands, in a module of this package.
+# A command is a function, plain or async, or an `App` of subcommands, in a module of `commands`.
 # The module is imported only when its command is used. A function may return an exit status.
 _COMMANDS = (
     (_SERVE, "dev", "dev:dev", "Run Postgres, a server and a worker, for development."),
     (_SERVE, "server", "serve:server", "Serve gRPC and HTTP on a Postgres database."),
     (_SERVE, "worker", "work:worker", "Run the workflows and activities of an app."),
     (_STEER, "start", "starting:start", "Start a run."),
-    (_STEER, "signal", "steering:signal", "Send a signal to a run."),
-    (_STEER, "resume", "steering:resume", "Answer a hook."),
-    (_STEER, "publish", "steering:publish", "Publish an event."),
-    (_STEER, "cancel", "steering:cancel", "Stop a run, and let it clean up."),
-    (_STEER, "terminate", "steering:terminate", "End a run at once."),
+    (_STEER, "signal", "run_control:signal", "Send a signal to a run."),
+    (_STEER, "resume", "run_control:resume", "Answer a hook."),
+    (_STEER, "publish", "run_control:publish", "Publish an event."),
+    (_STEER, "cancel", "run_control:cancel", "Stop a run, and let it clean up."),
+    (_STEER, "terminate", "run_control:terminate", "End a run at once."),
     (_STEER, "fork", "starting:fork", "Start a new run from a step of an old one."),
     (_STEER, "schedule", "scheduling:app", "Start runs by the clock, with cron."),
     (_READ, "runs", "listing:runs", "List runs, newest first."),
     (_READ, "show", "show:show", "Say what a run is doing, with its timeline and tree."),
     (_READ, "approvals", "listing:approvals", "List what waits for an answer."),
-    (_READ, "query", "steering:query", "Read a run's state through a query handler."),
+    (_READ, "query", "run_control:query", "Read a run's state through a query handler."),
     (_OPERATE, "delete", "deleting:delete", "Delete an ended run and its history."),
     (_OPERATE, "token", "tokens:app", "Create, list and revoke API tokens."),
     (_OPERATE, "builds", "deploying:builds", "Show which builds have open runs or workers."),
@@ -56,7 +56,8 @@ def build_app() -> App:
         default_parameter=Parameter(negative_iterable=(), negative_none=()),
     )
     for place, (group, name, target, summary) in enumerate(_COMMANDS):
-        app.command(f"{__package__}.{target}", name=name, help=summary, group=group, sort_key=place)
+        path = f"{__package__}.commands.{target}"
+        app.command(path, name=name, help=summary, group=group, sort_key=place)
     return app
 
 

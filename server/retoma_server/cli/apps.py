@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
-from retoma._errors import InvalidArgument
+from retoma._shared.errors import InvalidArgument
 
 
 def load_apps(names: Iterable[str]) -> list[ModuleType]:

@@ -6,8 +6,8 @@ from typing import Any
 from cyclopts import Group, Parameter
 
 from retoma._client.client import Client, tls_setting
-from retoma._durations import Duration
-from retoma._transport import DEFAULT_ADDRESS
+from retoma._client.transport import DEFAULT_ADDRESS
+from retoma._shared.durations import Duration
 
 
 @Parameter(name="*", group=Group("Connection", sort_key=10))

@@ -5,7 +5,7 @@ import re
 
 from cyclopts import App, ArgumentCollection, Token
 
-from retoma_server.cli.terminal import note
+from retoma_server.cli.output.terminal import note
 
 # Kubernetes gives each pod RETOMA_PORT=tcp://10.0.0.1:7466 if there is a service named `retoma`.
 _SERVICE_LINK = re.compile(r"tcp://\S+:[0-9]+")

@@ -14,9 +14,9 @@ from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter, Token
 
-from retoma._durations import describe, seconds
-from retoma._errors import InvalidArgument
-from retoma._sizes import byte_count
+from retoma._shared.durations import describe, seconds
+from retoma._shared.errors import InvalidArgument
+from retoma._shared.sizes import byte_count
 
 T = TypeVar("T")
 

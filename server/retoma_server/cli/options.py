@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from retoma._errors import InvalidArgument
+from retoma._shared.errors import InvalidArgument
 
 Json = Annotated[bool, Parameter(negative=(), help="Print JSON.", show_default=False)]
 Value = Annotated[

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from pydantic_core import from_json
 
-from retoma._errors import InvalidArgument, InvalidPayload, PayloadTooLarge
-from retoma._payloads import MAX_PAYLOAD_BYTES
+from retoma._payloads.codec import MAX_PAYLOAD_BYTES
+from retoma._shared.errors import InvalidArgument, InvalidPayload, PayloadTooLarge
 from retoma.v1.history_pb2 import Payload
-from retoma_server.cli.terminal import UNSAFE
+from retoma_server.cli.output.terminal import UNSAFE
 
 _NOT_ASCII = re.compile(r"[^\x20-\x7e]")
 _SPACES = str.maketrans("\t\r\n", "   ")

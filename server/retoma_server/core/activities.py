@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from retoma._durations import describe
+from retoma._shared.durations import describe
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import (
     KIND_ATTEMPT_FAILED,
@@ -16,9 +16,9 @@ from retoma.v1.worker_service_pb2 import Emission, Held, Outcome
 from retoma_server.core import (
     blocking,
     cancel,
-    gates,
     lanes,
     oversize,
+    permits,
     placement,
     retry,
     steps,
@@ -46,7 +46,7 @@ def schedule(decision: Decision, command: Event, arguments: bytes | None) -> Non
     else:
         item.kind, item.home = stored.ITEM_KIND_ACTIVITY, _lane(decision, queue, name)
     if options is not None and options.limits:
-        item.gate = gates.gate_of(item)
+        item.gate = permits.gate_of(item)
     deadline, expiry = steps.budget_of(decision, command)
     if expiry is not None:
         if deadline <= decision.now:

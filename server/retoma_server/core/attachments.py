@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from retoma._durations import describe
+from retoma._shared.durations import describe
 from retoma.v1.storage_pb2 import ITEM_KIND_ABANDON, ITEM_KIND_ATTACHMENT, Item
 from retoma_server.core import cancel, steps
 from retoma_server.core.decision import Command, Decision

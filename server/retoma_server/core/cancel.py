@@ -6,7 +6,7 @@ no turn of the code. The code hears of it later, and may then clean up.
 
 from dataclasses import dataclass
 
-from retoma._durations import describe
+from retoma._shared.durations import describe
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import (
     KIND_CANCEL,

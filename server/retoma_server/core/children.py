@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from retoma._errors import LimitExceeded
+from retoma._shared.errors import LimitExceeded
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import (
     KIND_CHILD_STARTED,

@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from cronsim import CronSim, CronSimError
 
-from retoma._errors import InvalidArgument
+from retoma._shared.errors import InvalidArgument
 
 _NAMED = {
     "@hourly": "0 * * * *",

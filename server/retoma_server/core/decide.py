@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from retoma._errors import RetomaError
+from retoma._shared.errors import RetomaError
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import KIND_TIMER_FIRED, Event
 from retoma_server.core import activities, attachments, blocking, cancel, events, hooks, placement

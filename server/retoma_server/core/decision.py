@@ -6,7 +6,7 @@ from typing import Generic, Protocol, TypeVar
 from retoma.v1.history_pb2 import Event, Record
 from retoma.v1.storage_pb2 import Message, Suspicion
 from retoma.v1.worker_service_pb2 import Activation, Stop, Task
-from retoma_server.core.limits import Limits
+from retoma_server.core.quotas import Limits
 from retoma_server.core.run import Run, Wanted
 
 T_co = TypeVar("T_co", covariant=True)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from retoma._errors import InvalidPayload
+from retoma._shared.errors import InvalidPayload
 from retoma.v1.history_pb2 import KIND_RESULT, Event
 from retoma.v1.storage_pb2 import ITEM_KIND_WAIT_EVENT, Item, LookBack, Message
 from retoma_server.core import lanes, retry

@@ -5,7 +5,7 @@ That is how its code read its inputs, the order of its commands' parameters, and
 
 from collections.abc import Collection, Iterator, Sequence
 
-from retoma._protocol import ReadKey, read_key
+from retoma._shared.protocol import ReadKey, read_key
 from retoma.v1.history_pb2 import (
     KIND_ACTIVITY,
     KIND_REJECTED,

@@ -7,7 +7,7 @@ each earlier step finds its result waiting instead of being carried out.
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 
-from retoma._errors import InvalidArgument
+from retoma._shared.errors import InvalidArgument
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Failure, Fork, Record, Start
 from retoma_server.core import fixed

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from retoma._errors import PermissionDenied, RetomaError
+from retoma._shared.errors import PermissionDenied, RetomaError
 from retoma.v1.history_pb2 import KIND_RESULT, Event, Payload
 from retoma.v1.storage_pb2 import ITEM_KIND_HOOK, Item
 from retoma_server.core import lanes, repeats, retry, steps, waits

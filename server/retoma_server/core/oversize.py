@@ -1,6 +1,6 @@
 """Payloads in workers' reports that are over this server's limit. A worker's may be higher."""
 
-from retoma._errors import PayloadTooLarge
+from retoma._shared.errors import PayloadTooLarge
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Arguments, Payload
 from retoma.v1.worker_service_pb2 import Turn

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from hashlib import blake2b
 
-from retoma._errors import HookClosed
+from retoma._shared.errors import HookClosed
 from retoma.v1.history_pb2 import Payload
 from retoma_server.core.run import Run
 

@@ -7,7 +7,7 @@ instant. So whichever servers carry it out, and however often, there is one run.
 from datetime import UTC, datetime
 from hashlib import blake2b
 
-from retoma._errors import RunExists
+from retoma._shared.errors import RunExists
 from retoma.v1.history_pb2 import Start
 from retoma.v1.run_service_pb2 import OVERLAP_REPLACE, OVERLAP_SKIP, ScheduleRequest
 from retoma.v1.storage_pb2 import Firing, ScheduleState

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from retoma._errors import (
+from retoma._shared.errors import (
     AlreadySent,
     HookClosed,
     LimitExceeded,

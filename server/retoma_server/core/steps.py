@@ -2,9 +2,9 @@
 
 from hashlib import blake2b
 
-from retoma._durations import describe
-from retoma._errors import InvalidArgument
-from retoma._names import check_name
+from retoma._shared.durations import describe
+from retoma._shared.errors import InvalidArgument
+from retoma._shared.names import check_name
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import (
     KIND_RESULT,

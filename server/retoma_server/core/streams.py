@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from retoma._errors import LimitExceeded
+from retoma._shared.errors import LimitExceeded
 from retoma.v1.history_pb2 import Chunk
 from retoma.v1.storage_pb2 import Item
 from retoma_server.core.decision import Decision

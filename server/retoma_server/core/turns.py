@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from retoma._errors import LimitExceeded, RetomaError
+from retoma._shared.errors import LimitExceeded, RetomaError
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import Event, Failure, Record

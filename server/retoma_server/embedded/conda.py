@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from retoma._errors import RetomaError
+from retoma._shared.errors import RetomaError
 
 
 class FetchError(RetomaError):

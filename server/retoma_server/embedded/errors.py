@@ -1,6 +1,6 @@
 """What embedded Postgres raises."""
 
-from retoma._errors import RetomaError
+from retoma._shared.errors import RetomaError
 
 
 class EmbeddedPostgresError(RetomaError):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from retoma.v1.worker_service_pb2 import Definition, WorkerInfo
-from retoma_server.engine.directory import KnownWorker
+from retoma_server.engine.membership import KnownWorker
 from retoma_server.store.base import MemberStore
 
 WORKFLOW = "workflow"

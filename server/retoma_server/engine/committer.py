@@ -7,9 +7,9 @@ from secrets import randbits
 from time import monotonic
 from typing import Any
 
-from retoma._clock import Clock
-from retoma._errors import RunNotFound, Unavailable
-from retoma._yielding import after_the_work
+from retoma._shared.clock import Clock
+from retoma._shared.errors import RunNotFound, Unavailable
+from retoma._shared.yielding import after_the_work
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.core.blocking import Stall
 from retoma_server.core.decide import Tick, decide

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from retoma_server.core.limits import Limits
+from retoma_server.core.quotas import Limits
 
 
 @dataclass(frozen=True, slots=True)

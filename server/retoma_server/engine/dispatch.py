@@ -10,14 +10,14 @@ from collections.abc import Container, Iterable
 from operator import attrgetter
 from time import monotonic
 
-from retoma._clock import Clock
+from retoma._shared.clock import Clock
 from retoma.v1.storage_pb2 import Suspicion
 from retoma_server.core import lanes
 from retoma_server.core.placement import Claim
 from retoma_server.core.run import TURN
 from retoma_server.engine.committer import Committer
-from retoma_server.engine.directory import Directory, KnownWorker
 from retoma_server.engine.jobs import Job
+from retoma_server.engine.membership import Directory, KnownWorker
 from retoma_server.engine.sessions import Session
 from retoma_server.engine.tasks import Tasks
 from retoma_server.store.base import Queued, RunStore

@@ -10,10 +10,9 @@ from secrets import token_hex
 from time import monotonic
 from typing import Protocol, TypeVar, cast
 
-from retoma._clock import Clock
-from retoma._errors import Overloaded, RetomaError, RunNotFound, Unavailable
+from retoma._shared.clock import Clock
+from retoma._shared.errors import Overloaded, RetomaError, RunNotFound, Unavailable
 from retoma.v1.storage_pb2 import Hints
-from retoma_server import keys
 from retoma_server.core import lanes
 from retoma_server.core.attachments import Attach, Detach
 from retoma_server.core.decision import Command
@@ -23,24 +22,25 @@ from retoma_server.engine.cache import RunCache
 from retoma_server.engine.catalog import Catalog
 from retoma_server.engine.committer import Committer
 from retoma_server.engine.config import Config
-from retoma_server.engine.courier import Courier
 from retoma_server.engine.database_errors import DatabaseErrors
-from retoma_server.engine.directory import Directory
 from retoma_server.engine.dispatch import Dispatcher
 from retoma_server.engine.effects import Effects
-from retoma_server.engine.events import Events
-from retoma_server.engine.followers import Followers
-from retoma_server.engine.gates import Gatekeeper
 from retoma_server.engine.hints import HintSender
 from retoma_server.engine.jobs import Job
+from retoma_server.engine.membership import Directory
 from retoma_server.engine.metrics import Metrics
-from retoma_server.engine.outcomes import Outcomes
-from retoma_server.engine.probation import Probation
-from retoma_server.engine.schedules import Scheduler
-from retoma_server.engine.survey import survey
-from retoma_server.engine.takeover import Takeover
+from retoma_server.engine.services.events import Events
+from retoma_server.engine.services.gauges import survey
+from retoma_server.engine.services.outbox import Courier
+from retoma_server.engine.services.outcomes import Outcomes
+from retoma_server.engine.services.permits import Gatekeeper
+from retoma_server.engine.services.schedules import Scheduler
+from retoma_server.engine.services.streams import Followers
+from retoma_server.engine.services.suspects import Probation
+from retoma_server.engine.services.takeover import Takeover
+from retoma_server.engine.services.timers import Timers
 from retoma_server.engine.tasks import Tasks, log
-from retoma_server.engine.timers import Timers
+from retoma_server.store import keys
 from retoma_server.store.base import Found, Store
 
 T = TypeVar("T")

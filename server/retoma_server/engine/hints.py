@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from retoma.v1.storage_pb2 import Hints
-from retoma_server.engine.directory import Directory
+from retoma_server.engine.membership import Directory
 from retoma_server.engine.tasks import Tasks
 from retoma_server.store.base import Store
 

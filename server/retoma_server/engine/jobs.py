@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
-from retoma._errors import RetomaError
+from retoma._shared.errors import RetomaError
 from retoma.v1.worker_service_pb2 import Delivery
 from retoma_server.core.decision import Command
 from retoma_server.core.run import Wanted

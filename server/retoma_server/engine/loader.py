@@ -3,8 +3,8 @@
 from collections.abc import Callable, Container
 from itertools import islice
 
-from retoma._clock import Clock
-from retoma._errors import RunNotFound, Unavailable
+from retoma._shared.clock import Clock
+from retoma._shared.errors import RunNotFound, Unavailable
 from retoma_server.core.run import Run, Wanted
 from retoma_server.engine.effects import Effects
 from retoma_server.engine.jobs import Job, Unstorable, fail

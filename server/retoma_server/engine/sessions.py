@@ -10,7 +10,7 @@ from retoma.v1.storage_pb2 import Suspicion
 from retoma.v1.worker_service_pb2 import Activation, Delivery, Question, Stop, Task
 from retoma_server.core.run import TURN
 from retoma_server.core.suspects import QUIET_SECONDS
-from retoma_server.engine.directory import KnownWorker
+from retoma_server.engine.membership import KnownWorker
 
 Mail = Activation | Task | Stop | Question
 

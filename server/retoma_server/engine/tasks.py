@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import structlog
 
-from retoma._errors import Unavailable
+from retoma._shared.errors import Unavailable
 
 log = structlog.get_logger("retoma.server")
 

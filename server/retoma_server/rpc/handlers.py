@@ -8,14 +8,14 @@ from typing import Any, NoReturn
 
 import grpc
 
-from retoma._failures import ERROR_TRAILER
-from retoma._methods import METHODS, NAMESPACE_HEADER, Method
-from retoma._yielding import after_the_work
+from retoma._payloads.failures import ERROR_TRAILER
+from retoma._shared.methods import METHODS, NAMESPACE_HEADER, Method
+from retoma._shared.yielding import after_the_work
 from retoma_server.api.authentication import WAITING_METHODS
 from retoma_server.api.caller import Caller
 from retoma_server.api.channels import Channel, as_refusal
+from retoma_server.api.router import Api
 from retoma_server.api.statuses import grpc_code
-from retoma_server.api.surface import Api
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

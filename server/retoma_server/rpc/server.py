@@ -4,8 +4,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from retoma._methods import METHODS
-from retoma_server.api.surface import Api
+from retoma._shared.methods import METHODS
+from retoma_server.api.router import Api
 from retoma_server.rpc.handlers import handlers
 
 _SERVICES = sorted({method.service for method in METHODS.values()})

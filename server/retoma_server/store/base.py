@@ -9,11 +9,11 @@ from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import Item, Message, RunState
 from retoma_server.core.run import Run, Wanted
 from retoma_server.store.events import EventStore
-from retoma_server.store.overview import OverviewStore
 from retoma_server.store.permits import PermitStore
-from retoma_server.store.questions import QuestionStore
+from retoma_server.store.query_relay import QuestionStore
 from retoma_server.store.retention import RetentionStore
 from retoma_server.store.schedules import ScheduleStore
+from retoma_server.store.stats import OverviewStore
 from retoma_server.store.streams import StreamStore
 from retoma_server.store.survey import SurveyStore
 from retoma_server.store.tokens import TokenStore

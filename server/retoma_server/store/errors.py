@@ -9,7 +9,7 @@ A store raises one of three errors:
 
 from enum import StrEnum
 
-from retoma._errors import RetomaError, Unavailable
+from retoma._shared.errors import RetomaError, Unavailable
 
 
 class Cause(StrEnum):

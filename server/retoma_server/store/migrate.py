@@ -6,7 +6,7 @@ from pathlib import Path
 
 import asyncpg
 
-from retoma._errors import RetomaError
+from retoma._shared.errors import RetomaError
 
 OLDEST_POSTGRES = 15
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
-from retoma_server.core.gates import Grants, Usage, Waiter
+from retoma_server.core.permits import Grants, Usage, Waiter
 
 # Takes the usage by key, the (key, run, claim) that the waiters hold already, and the time.
 Choose = Callable[[Mapping[str, Usage], set[tuple[str, bytes, int]], float], Grants]

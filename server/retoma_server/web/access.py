@@ -2,9 +2,9 @@
 
 from aiohttp import web
 
-from retoma._methods import NAMESPACE_HEADER
+from retoma._shared.methods import NAMESPACE_HEADER
 from retoma_server.api.caller import Caller
-from retoma_server.api.surface import Api
+from retoma_server.api.router import Api
 
 API = web.AppKey("api", Api)
 TOKEN_COOKIE = "retoma_token"

@@ -6,11 +6,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from retoma._errors import InvalidArgument, NotFound, RetomaError
+from retoma._shared.errors import InvalidArgument, NotFound, RetomaError
 from retoma_server.api.channels import as_refusal
+from retoma_server.api.router import Api
 from retoma_server.api.statuses import http_status
-from retoma_server.api.surface import Api
-from retoma_server.core.limits import MIB
+from retoma_server.core.quotas import MIB
 from retoma_server.web import guard
 from retoma_server.web.access import API
 from retoma_server.web.console.site import add_pages, refusal_page

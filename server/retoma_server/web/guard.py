@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from retoma._errors import InvalidArgument, PermissionDenied
+from retoma._shared.errors import InvalidArgument, PermissionDenied
 
 API_PREFIX = "/api/"
 

@@ -20,7 +20,7 @@ from retoma import (
     uuid4,
     workflow,
 )
-from retoma._context import running_instance
+from retoma._replay.context import running_instance
 
 CHANGES = (
     "reordered parameters",

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from retoma._errors import DeadlineExceeded, RetomaError, Unavailable
+from retoma._shared.errors import DeadlineExceeded, RetomaError, Unavailable
 from retoma.v1.run_service_pb2 import PublishRequest, StartResponse
 
 _CALL_TIMEOUT = 5.0

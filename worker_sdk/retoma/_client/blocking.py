@@ -9,10 +9,10 @@ import threading
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, ClassVar
 
-from retoma._budget import caller_gone
-from retoma._context import current_activity, running_instance
-from retoma._errors import RetomaError
-from retoma._transport import check_not_forked
+from retoma._client.transport import check_not_forked
+from retoma._replay.context import current_activity, running_instance
+from retoma._shared.errors import RetomaError
+from retoma._shared.time_left import caller_gone
 
 # How often a thread that waits in an activity or a handler looks whether that has been cancelled.
 _GLANCE = 0.01

@@ -6,7 +6,8 @@ from datetime import datetime
 from secrets import token_hex
 from typing import Any, Self, TypeVar, TypeVarTuple, overload
 
-from retoma._calling import request_id_for
+from retoma._authoring.signals import Signal, encode_signal
+from retoma._authoring.workflows import Workflow
 from retoma._client.connection import Connection
 from retoma._client.executing import execute
 from retoma._client.run import Run, result_of
@@ -18,15 +19,14 @@ from retoma._client.schedules import (
     schedule_request,
 )
 from retoma._client.starting import checked_labels, start_request
+from retoma._client.transport import DEFAULT_ADDRESS, GrpcTransport, Tls, Transport
 from retoma._client.views import Approval, RunStatus, RunSummary, approval_of, since_of, summary_of
-from retoma._durations import Duration, seconds
-from retoma._errors import InvalidArgument
-from retoma._names import check_name
-from retoma._payloads import encode_loose
-from retoma._signals import Signal, encode_signal
-from retoma._transport import DEFAULT_ADDRESS, GrpcTransport, Tls, Transport
-from retoma._wire import payload_of
-from retoma._workflows import Workflow
+from retoma._payloads.codec import encode_loose
+from retoma._payloads.wire import payload_of
+from retoma._shared.calls import request_id_for
+from retoma._shared.durations import Duration, seconds
+from retoma._shared.errors import InvalidArgument
+from retoma._shared.names import check_name
 from retoma.v1 import run_service_pb2 as service
 from retoma.v1.history_pb2 import Status
 

@@ -8,12 +8,12 @@ from collections.abc import AsyncGenerator, Callable
 from time import monotonic
 from typing import Any, cast
 
-from retoma._calling import GRPC_ROUNDING, OUTCOME_GRACE
-from retoma._errors import PayloadTooLarge, RetomaError, Unavailable
-from retoma._failures import refusal
-from retoma._methods import METHODS
-from retoma._payloads import MAX_PAYLOAD_BYTES
-from retoma._transport import Transport, check_not_forked
+from retoma._client.transport import Transport, check_not_forked
+from retoma._payloads.codec import MAX_PAYLOAD_BYTES
+from retoma._payloads.failures import refusal
+from retoma._shared.calls import GRPC_ROUNDING, OUTCOME_GRACE
+from retoma._shared.errors import PayloadTooLarge, RetomaError, Unavailable
+from retoma._shared.methods import METHODS
 from retoma.v1.run_service_pb2 import Calls, RunOutcome, StartRequest
 
 _MESSAGE_BYTES = 16 * 1024 * 1024

@@ -5,11 +5,11 @@ from math import inf
 from secrets import token_hex
 from time import monotonic
 
-from retoma._budget import time_left
-from retoma._calling import OUTCOME_GRACE, travel_time
 from retoma._client.connection import Connection
-from retoma._durations import describe
-from retoma._errors import DeadlineExceeded, RunNotFound
+from retoma._shared.calls import OUTCOME_GRACE, travel_time
+from retoma._shared.durations import describe
+from retoma._shared.errors import DeadlineExceeded, RunNotFound
+from retoma._shared.time_left import time_left
 from retoma.v1.history_pb2 import STATUS_TIMED_OUT
 from retoma.v1.run_service_pb2 import RunOutcome, RunRequest, StartRequest
 

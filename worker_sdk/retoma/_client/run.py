@@ -6,15 +6,15 @@ from datetime import datetime
 from secrets import token_hex
 from typing import Any, Generic, TypeVar, cast, overload
 
+from retoma._authoring.signals import Query, Signal, encode_signal
 from retoma._client.connection import Connection
 from retoma._client.streams import Chunk, chunk_of, pages_of
 from retoma._client.views import HistoryEvent, RunDescription, description_of, events_of, since_of
-from retoma._errors import InvalidArgument, RunFailed
-from retoma._failures import clip, exception_for, untyped
-from retoma._names import check_name
-from retoma._payloads import Codec, codec_for
-from retoma._signals import Query, Signal, encode_signal
-from retoma._wire import body_of, payload_of
+from retoma._payloads.codec import Codec, codec_for
+from retoma._payloads.failures import clip, exception_for, untyped
+from retoma._payloads.wire import body_of, payload_of
+from retoma._shared.errors import InvalidArgument, RunFailed
+from retoma._shared.names import check_name
 from retoma.v1 import run_service_pb2 as service
 from retoma.v1.history_pb2 import STATUS_COMPLETED
 

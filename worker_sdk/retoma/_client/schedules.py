@@ -8,10 +8,10 @@ from typing import Any, Generic, Literal, cast, get_args
 from retoma._client.connection import Connection
 from retoma._client.run import R, Run
 from retoma._client.views import _time
-from retoma._errors import InvalidArgument
-from retoma._failures import untyped
-from retoma._names import check_name
-from retoma._payloads import Codec
+from retoma._payloads.codec import Codec
+from retoma._payloads.failures import untyped
+from retoma._shared.errors import InvalidArgument
+from retoma._shared.names import check_name
 from retoma.v1 import run_service_pb2 as service
 
 Overlap = Literal["skip", "allow", "replace"]

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from secrets import token_hex
 from typing import Any
 
-from retoma import _tracing
-from retoma._context import running_instance
-from retoma._durations import Duration, seconds
-from retoma._errors import InvalidArgument, RetomaError
-from retoma._names import check_name
-from retoma._payloads import Codec, encode_loose
-from retoma._wire import write
-from retoma._workflows import Workflow
+from retoma._authoring.workflows import Workflow
+from retoma._client import tracing
+from retoma._payloads.codec import Codec, encode_loose
+from retoma._payloads.wire import write
+from retoma._replay.context import running_instance
+from retoma._shared.durations import Duration, seconds
+from retoma._shared.errors import InvalidArgument, RetomaError
+from retoma._shared.names import check_name
 from retoma.v1 import run_service_pb2 as service
 
 
@@ -46,7 +46,7 @@ def start_request(
         labels=checked_labels(labels),
         request_id=token_hex(12),
         origin=origin,
-        trace=_tracing.current_parent(),
+        trace=tracing.current_parent(),
     )
     for data in encoded:
         write(request.args.add(), data)

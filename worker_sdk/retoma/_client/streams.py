@@ -7,9 +7,9 @@ from itertools import count
 from typing import Any, Generic, TypeVar
 
 from retoma._client.connection import Backoff, Connection
-from retoma._errors import Unavailable
-from retoma._payloads import Codec
-from retoma._wire import body_of
+from retoma._payloads.codec import Codec
+from retoma._payloads.wire import body_of
+from retoma._shared.errors import Unavailable
 from retoma.v1 import history_pb2 as history
 from retoma.v1.run_service_pb2 import StreamPage, StreamRequest
 

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
-from retoma._errors import InvalidArgument, RemoteError, RetomaError, RunFailed
-from retoma._failures import exception_for, untyped
+from retoma._payloads.failures import exception_for, untyped
+from retoma._shared.errors import InvalidArgument, RemoteError, RetomaError, RunFailed
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import run_service_pb2 as service
 

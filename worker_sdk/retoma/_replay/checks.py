@@ -2,8 +2,8 @@
 
 from contextvars import Context
 
-from retoma._errors import QueryFailed
 from retoma._replay.instance import Instance
+from retoma._shared.errors import QueryFailed
 
 
 def answer(instance: Instance, name: str) -> bytes:

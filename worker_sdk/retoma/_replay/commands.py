@@ -4,14 +4,14 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from retoma._errors import LimitExceeded
-from retoma._failures import clip, failure_of
+from retoma._payloads.failures import clip, failure_of
+from retoma._payloads.signature import Call
 from retoma._replay.digests import Orders, digest_of, packed, preview_of
-from retoma._replay.loop_frames import calling_frames, format_user_frames
+from retoma._replay.loop.frames import calling_frames, format_user_frames
 from retoma._replay.scopes import current_scope, tightest_scope
 from retoma._replay.script import Issued, Mismatch, command_text
 from retoma._replay.swaps import Swaps
-from retoma._signature import Call
+from retoma._shared.errors import LimitExceeded
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Chunk, Event, Failure, Kind, Options
 

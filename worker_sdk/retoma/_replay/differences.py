@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from retoma._failures import clip
+from retoma._payloads.failures import clip
 
 _ABSENT = object()
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from hashlib import blake2b
 
-from retoma._signature import Call, name_of
-from retoma._wire import pack, write
+from retoma._payloads.signature import Call, name_of
+from retoma._payloads.wire import pack, write
 from retoma.v1.history_pb2 import Arguments, Event
 
 _PREVIEW_BYTES = 120

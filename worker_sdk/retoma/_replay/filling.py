@@ -11,11 +11,11 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from retoma._encoded import Encoded
-from retoma._errors import InvalidPayload
-from retoma._payloads import Codec
+from retoma._payloads.codec import Codec
+from retoma._payloads.encoded import Encoded
+from retoma._payloads.wire import body_of, payload_of
 from retoma._replay.differences import difference
-from retoma._wire import body_of, payload_of
+from retoma._shared.errors import InvalidPayload
 from retoma.v1.history_pb2 import Payload
 
 # The `encoding` of a payload that has only the missing parts. Any other has the whole value.

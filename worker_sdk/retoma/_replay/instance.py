@@ -11,15 +11,15 @@ from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from retoma._errors import InvalidPayload, QueryFailed
-from retoma._failures import failure_of
-from retoma._payloads import Codec
+from retoma._payloads.codec import Codec
+from retoma._payloads.failures import failure_of
+from retoma._payloads.wire import payload_of
 from retoma._replay.cancelling import cancel
 from retoma._replay.commands import LARGEST_TURN, Commands
 from retoma._replay.draws import Dice
 from retoma._replay.forking import Inheritance
-from retoma._replay.loop import WorkflowFault, WorkflowLoop
-from retoma._replay.loop_frames import calling_frames, format_user_frames
+from retoma._replay.loop.event_loop import WorkflowFault, WorkflowLoop
+from retoma._replay.loop.frames import calling_frames, format_user_frames
 from retoma._replay.mailbox import Mailbox
 from retoma._replay.reading import read_input
 from retoma._replay.reads import Reads
@@ -29,13 +29,13 @@ from retoma._replay.script import Mismatch, Script
 from retoma._replay.served import Served
 from retoma._replay.transcript import Transcript
 from retoma._replay.waits import Waits
-from retoma._wire import payload_of
+from retoma._shared.errors import InvalidPayload, QueryFailed
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Record, Start
 from retoma.v1.worker_service_pb2 import Turn
 
 if TYPE_CHECKING:
-    from retoma._workflows import Workflow
+    from retoma._authoring.workflows import Workflow
 
 # The newest rules that this SDK can replay by.
 SEMANTICS = 2

@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 
-from retoma._errors import InvalidPayload
-from retoma._matching import Matcher
-from retoma._replay.loop_frames import await_chain, format_user_frames
+from retoma._payloads.matching import Matcher
+from retoma._replay.loop.frames import await_chain, format_user_frames
 from retoma._replay.reading import read_message
 from retoma._replay.rejections import mismatch, rejection_of
 from retoma._replay.scopes import current_scope
+from retoma._shared.errors import InvalidPayload
 from retoma.v1.history_pb2 import KIND_CONTINUE, KIND_WARNING, Event, Failure, Kind, Rejection
 
 if TYPE_CHECKING:
+    from retoma._authoring.signals import Signal
     from retoma._replay.instance import Instance
-    from retoma._signals import Signal
 
 _log = structlog.get_logger("retoma.workflow")
 

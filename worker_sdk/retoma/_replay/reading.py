@@ -8,22 +8,22 @@ import re
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from retoma._encoded import Encoded, as_encoded
-from retoma._errors import InvalidPayload
-from retoma._failures import clip
-from retoma._payloads import Codec
-from retoma._protocol import STUB, ReadKey, read_key
+from retoma._payloads.codec import Codec
+from retoma._payloads.encoded import Encoded, as_encoded
+from retoma._payloads.failures import clip
+from retoma._payloads.signature import Parameter, name_of
+from retoma._payloads.wire import body_of, payload_of
 from retoma._replay.filling import Unrepeatable, agrees, complete, filled, may_fill
-from retoma._replay.loop import WorkflowFault
+from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.rejections import rejection_for
-from retoma._signature import Parameter, name_of
-from retoma._wire import body_of, payload_of
+from retoma._shared.errors import InvalidPayload
+from retoma._shared.protocol import STUB, ReadKey, read_key
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import KIND_SIGNAL, KIND_STARTED, Event, Failure, Rejection
 
 if TYPE_CHECKING:
+    from retoma._authoring.signals import Signal
     from retoma._replay.instance import Instance
-    from retoma._signals import Signal
 
 _REMEDY = "Deploy code that can read it, or bring the old code back. Nothing is lost."
 # Pydantic's own reasons, which unlike a validator's never quote the value.

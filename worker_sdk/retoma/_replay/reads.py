@@ -10,9 +10,9 @@ A *read* is an `Event` in `Record.reads`. It has the kind of the input that it i
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from retoma._protocol import ReadKey, read_key
+from retoma._payloads.wire import body_of, write
 from retoma._replay.filling import filled
-from retoma._wire import body_of, write
+from retoma._shared.protocol import ReadKey, read_key
 from retoma.v1.history_pb2 import Event
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import inspect
 from typing import TYPE_CHECKING, Any
 
-from retoma._errors import InvalidPayload
+from retoma._shared.errors import InvalidPayload
 
 if TYPE_CHECKING:
     from retoma._replay.instance import Instance

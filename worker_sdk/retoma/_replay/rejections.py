@@ -1,7 +1,7 @@
 """Describing an answer that the run's code would not take, for whoever gave it."""
 
-from retoma._errors import InvalidPayload
-from retoma._failures import clip
+from retoma._payloads.failures import clip
+from retoma._shared.errors import InvalidPayload
 from retoma.v1.history_pb2 import Event, Problem, Rejection
 
 _LARGEST_ANSWER = 32 * 1024

@@ -4,8 +4,8 @@ import asyncio
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from retoma._durations import describe
-from retoma._errors import DeadlineExceeded
+from retoma._shared.durations import describe
+from retoma._shared.errors import DeadlineExceeded
 
 if TYPE_CHECKING:
     from retoma._replay.instance import Instance

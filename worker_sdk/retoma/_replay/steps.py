@@ -3,11 +3,11 @@
 import asyncio
 from typing import TYPE_CHECKING, Any
 
-from retoma._errors import RemoteError
-from retoma._failures import exception_for
-from retoma._payloads import Codec
-from retoma._replay.loop_cancels import is_anyio_message
+from retoma._payloads.codec import Codec
+from retoma._payloads.failures import exception_for
+from retoma._replay.loop.cancels import is_anyio_message
 from retoma._replay.reading import read_result
+from retoma._shared.errors import RemoteError
 from retoma.v1.history_pb2 import Event
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from retoma._payloads.signature import name_of
 from retoma._replay.differences import as_document
-from retoma._signature import name_of
 from retoma.v1.history_pb2 import KIND_CANCEL, KIND_COMPLETE, Event, Kind, Record
 
 # Values are kept only to say where they differ. Past this many bytes, digests must do.

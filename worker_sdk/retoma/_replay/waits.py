@@ -6,8 +6,8 @@ from retoma.v1 import worker_service_pb2 as protocol
 from retoma.v1.history_pb2 import Rejection
 
 if TYPE_CHECKING:
+    from retoma._authoring.signals import Signal
     from retoma._replay.instance import Instance
-    from retoma._signals import Signal
 
 # The server stores a page as one row. A 0.1.0 server reads only the first.
 _PAGE_SIZE = 20

@@ -10,16 +10,16 @@ from time import monotonic
 
 import structlog
 
-from retoma import _tracing
-from retoma._budget import current_deadline
-from retoma._clock import Clock
-from retoma._context import ActivityInfo, current_activity
-from retoma._durations import describe
-from retoma._wire import write
+from retoma._client import tracing
+from retoma._payloads.wire import write
+from retoma._replay.context import ActivityInfo, current_activity
+from retoma._shared.clock import Clock
+from retoma._shared.durations import describe
+from retoma._shared.time_left import current_deadline
 from retoma._worker.calls import Calls
+from retoma._worker.chunks import Outlet
 from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.outcomes import is_fatal, outcome_of
-from retoma._worker.outlet import Outlet
 from retoma._worker.reporter import Reporter
 from retoma._worker.runs import TRYING_ALONE, Runs
 from retoma.v1.history_pb2 import KIND_RESULT, Event, Failure
@@ -192,8 +192,8 @@ class Attempts:
             while monotonic() > self._leased_until:
                 self._renewal.clear()
                 await self._renewal.wait()
-            if _tracing.enabled():
-                with _tracing.attempt_span(task):
+            if tracing.enabled():
+                with tracing.attempt_span(task):
                     result = await self._calls.run(task)
             else:
                 result = await self._calls.run(task)

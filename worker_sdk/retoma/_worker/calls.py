@@ -5,15 +5,15 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from retoma._activities import Activity, is_async
-from retoma._context import WORKFLOW_ONLY
-from retoma._errors import InvalidPayload
-from retoma._payloads import Codec
-from retoma._protocol import STUB
-from retoma._replay.loop import WorkflowFault
+from retoma._authoring.activities import Activity, is_async
+from retoma._payloads.codec import Codec
+from retoma._payloads.wire import body_of
+from retoma._replay.context import WORKFLOW_ONLY
+from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.reading import unreadable
 from retoma._replay.refusals import at_definition
-from retoma._wire import body_of
+from retoma._shared.errors import InvalidPayload
+from retoma._shared.protocol import STUB
 from retoma._worker.outcomes import Unfit
 from retoma._worker.registry import Registry
 from retoma._worker.runs import Runs

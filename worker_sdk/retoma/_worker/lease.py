@@ -8,9 +8,9 @@ from time import monotonic
 
 import structlog
 
-from retoma._clock import Clock
-from retoma._errors import RetomaError
-from retoma._transport import Transport
+from retoma._client.transport import Transport
+from retoma._shared.clock import Clock
+from retoma._shared.errors import RetomaError
 from retoma.v1.worker_service_pb2 import Delivery, Held, RenewRequest
 
 _log = structlog.get_logger("retoma.worker")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from retoma._errors import InvalidArgument
+from retoma._shared.errors import InvalidArgument
 
 _SECONDS = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 30, 120, 600)
 

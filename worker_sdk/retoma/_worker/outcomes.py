@@ -1,9 +1,9 @@
 """What the server is told of an attempt that raised."""
 
-from retoma._errors import FatalError, RetryableError
-from retoma._failures import failure_of
-from retoma._groups import members
-from retoma._replay.loop import WorkflowFault
+from retoma._payloads.failures import failure_of
+from retoma._replay.loop.event_loop import WorkflowFault
+from retoma._shared.errors import FatalError, RetryableError
+from retoma._shared.groups import members
 from retoma._worker.runs import fault_failure
 from retoma.v1.worker_service_pb2 import Outcome, Task
 

@@ -6,17 +6,17 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from retoma._clock import Clock
-from retoma._errors import HookClosed, InvalidPayload, QueryFailed, RetomaError, Unavailable
-from retoma._failures import clip
-from retoma._matching import Matcher
+from retoma._authoring.signals import Signal
+from retoma._payloads.failures import clip
+from retoma._payloads.matching import Matcher
+from retoma._payloads.wire import write
 from retoma._replay.checks import answer
 from retoma._replay.instance import Instance
-from retoma._replay.loop import WorkflowFault
+from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.mailbox import Receiver
 from retoma._replay.rejections import problems_of
-from retoma._signals import Signal
-from retoma._wire import write
+from retoma._shared.clock import Clock
+from retoma._shared.errors import HookClosed, InvalidPayload, QueryFailed, RetomaError, Unavailable
 from retoma._worker.registry import Registry
 from retoma._worker.replaying import Replayer
 from retoma._worker.runs import Runs

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from retoma._activities import Activity
-from retoma._errors import InvalidArgument
-from retoma._protocol import PROTOCOL
-from retoma._resources import Resource
-from retoma._signals import Signal
-from retoma._wire import schema_text
+from retoma._authoring.activities import Activity
+from retoma._authoring.resources import Resource
+from retoma._authoring.signals import Signal
+from retoma._authoring.workflows import Workflow
+from retoma._payloads.wire import schema_text
+from retoma._shared.errors import InvalidArgument
+from retoma._shared.protocol import PROTOCOL
 from retoma._worker.fingerprint import fingerprint
-from retoma._workflows import Workflow
 from retoma.v1.worker_service_pb2 import WorkerInfo
 
 _KINDS = (Workflow, Activity, Resource, Signal)

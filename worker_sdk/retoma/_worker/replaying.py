@@ -9,13 +9,13 @@ from time import monotonic
 from typing import Any
 
 from retoma._client.connection import Connection
-from retoma._errors import RunNotFound
 from retoma._replay.instance import SEMANTICS, Instance
-from retoma._replay.loop import WorkflowFault
+from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.reads import Reread
 from retoma._replay.transcript import Transcript
+from retoma._shared.errors import RunNotFound
+from retoma._shared.yielding import after_the_work
 from retoma._worker.registry import Registry
-from retoma._yielding import after_the_work
 from retoma.v1.history_pb2 import Record, Start
 from retoma.v1.worker_service_pb2 import Activation, ReplayRequest
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from time import monotonic
 
 from retoma._client.connection import Backoff
-from retoma._errors import InvalidArgument, PermissionDenied, RetomaError, Unauthenticated
-from retoma._transport import Duplex, Transport
-from retoma._yielding import after_the_work
+from retoma._client.transport import Duplex, Transport
+from retoma._shared.errors import InvalidArgument, PermissionDenied, RetomaError, Unauthenticated
+from retoma._shared.yielding import after_the_work
 from retoma.v1.worker_service_pb2 import Delivery, Report, Reports
 
 _MESSAGE_BYTES = 16 * 1024 * 1024

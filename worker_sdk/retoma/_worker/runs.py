@@ -10,13 +10,13 @@ from typing import Any
 
 import structlog
 
-from retoma import _tracing
-from retoma._clock import Clock
-from retoma._errors import RetomaError, RunNotFound
-from retoma._failures import clip, failure_of
+from retoma._client import tracing
+from retoma._payloads.failures import clip, failure_of
 from retoma._replay.checks import check_repeatable
 from retoma._replay.instance import Instance
-from retoma._replay.loop import WorkflowFault
+from retoma._replay.loop.event_loop import WorkflowFault
+from retoma._shared.clock import Clock
+from retoma._shared.errors import RetomaError, RunNotFound
 from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.replaying import Replayer
 from retoma._worker.reporter import Done, Reporter
@@ -57,7 +57,7 @@ class _Slot:
         self.answering = False
         # Inline steps that are running on this instance's closures.
         self.users = 0
-        self.span: _tracing.RunSpan | None = None
+        self.span: tracing.RunSpan | None = None
 
 
 class Runs:
@@ -220,8 +220,8 @@ class Runs:
         if not instance.turns:
             if instance.workflow._pinned:
                 turn.build = self._build
-            if _tracing.enabled():
-                slot.span = _tracing.RunSpan(instance.start)
+            if tracing.enabled():
+                slot.span = tracing.RunSpan(instance.start)
                 turn.trace = slot.span.parent
         count = len(slot.results) if len(slot.results) < 2 else _fitting(slot.results)
         riding = slot.results[:count]

@@ -5,14 +5,14 @@ from contextvars import Context
 from types import CodeType
 from typing import Any
 
-from retoma._errors import InvalidPayload, QueryFailed
-from retoma._matching import Matcher
+from retoma._authoring.signals import Signal
+from retoma._authoring.workflows import Workflow
+from retoma._payloads.matching import Matcher
+from retoma._payloads.wire import body_of
 from retoma._replay.instance import Instance
-from retoma._replay.loop import WorkflowFault
+from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.rejections import mismatch
-from retoma._signals import Signal
-from retoma._wire import body_of
-from retoma._workflows import Workflow
+from retoma._shared.errors import InvalidPayload, QueryFailed
 from retoma.v1.history_pb2 import Payload
 
 

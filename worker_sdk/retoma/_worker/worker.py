@@ -10,16 +10,16 @@ from typing import Any, Self
 
 import structlog
 
+from retoma._authoring.resources import Resource, open_resources
 from retoma._client.client import Client
 from retoma._client.connection import Backoff
-from retoma._clock import Clock
-from retoma._durations import Duration, seconds
-from retoma._errors import DeadlineExceeded, InvalidArgument, Unavailable
-from retoma._names import check_name
-from retoma._resources import Resource, open_resources
+from retoma._shared.clock import Clock
+from retoma._shared.durations import Duration, seconds
+from retoma._shared.errors import DeadlineExceeded, InvalidArgument, Unavailable
+from retoma._shared.names import check_name
 from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.registry import Registry
-from retoma._worker.shift import Shift, Terms
+from retoma._worker.session import Shift, Terms
 
 _log = structlog.get_logger("retoma.worker")
 

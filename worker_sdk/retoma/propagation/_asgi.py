@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from retoma._budget import caller_gone, current_deadline, limited_to, time_left
-from retoma._durations import MAX_SECONDS, Duration, seconds
-from retoma._errors import DeadlineExceeded
+from retoma._shared.durations import MAX_SECONDS, Duration, seconds
+from retoma._shared.errors import DeadlineExceeded
+from retoma._shared.time_left import caller_gone, current_deadline, limited_to, time_left
 from retoma.propagation._wire import BUDGET_KEY, SMALLEST_BUDGET
 
 Message = MutableMapping[str, Any]

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import grpc
 from grpc import aio
 
-from retoma import _errors
-from retoma._budget import time_left
+from retoma._shared import errors
+from retoma._shared.time_left import time_left
 from retoma.propagation._wire import BUDGET_KEY, SMALLEST_BUDGET, in_milliseconds
 
 
-class DeadlineExceeded(_errors.DeadlineExceeded, aio.AioRpcError):
+class DeadlineExceeded(errors.DeadlineExceeded, aio.AioRpcError):
     """Also a gRPC error: grpc.aio's calls log any other kind as a crash in their callbacks."""
 
     def __init__(self, message: str) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Generator
 from typing import Any
 
-from retoma._budget import time_left
-from retoma._errors import DeadlineExceeded
+from retoma._shared.errors import DeadlineExceeded
+from retoma._shared.time_left import time_left
 from retoma.propagation._wire import BUDGET_KEY, SMALLEST_BUDGET, in_milliseconds
 
 _PHASES = ("connect", "read", "write", "pool")

@@ -13,8 +13,8 @@ from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolDenied
 from pydantic_ai.durable_exec import ExternalEventError, ExternalEventWaiter
 
 from retoma import Signal, run_info, step, uuid4
-from retoma._failures import clip
-from retoma._signals import LONGEST_PROMPT
+from retoma._authoring.signals import LONGEST_PROMPT
+from retoma._payloads.failures import clip
 
 _NEVER_CUT = 200
 

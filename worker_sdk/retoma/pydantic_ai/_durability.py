@@ -27,12 +27,12 @@ from pydantic_ai.models import Model, ModelResolutionContext, infer_model
 from pydantic_ai.tools import AgentDepsT
 
 from retoma import FatalError, emit, now, run_info, uuid4
-from retoma._activities import AttemptSettings, _with
-from retoma._context import require_instance
-from retoma._durations import Duration
-from retoma._names import check_name
-from retoma._replay.loop import IN_PLACE, WorkflowFault
-from retoma._signals import optional_seconds
+from retoma._authoring.activities import AttemptSettings, _with
+from retoma._authoring.signals import optional_seconds
+from retoma._replay.context import require_instance
+from retoma._replay.loop.event_loop import IN_PLACE, WorkflowFault
+from retoma._shared.durations import Duration
+from retoma._shared.names import check_name
 from retoma.pydantic_ai._asking import HookWaiter, ask_for_approvals
 from retoma.pydantic_ai._providers import (
     FALLBACK_PREFIX,

@@ -6,10 +6,10 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from retoma._errors import RetomaError
-from retoma._methods import METHODS
+from retoma._shared.errors import RetomaError
+from retoma._shared.methods import METHODS
 from retoma_server.api.caller import Caller
-from retoma_server.api.surface import Api
+from retoma_server.api.router import Api
 from retoma_server.engine.engine import Engine
 
 _WAITS = frozenset({"Execute", "Result"})

@@ -8,9 +8,9 @@ from math import inf
 from typing import Any, Self
 
 from retoma._client.client import Client
-from retoma._durations import Duration, seconds
-from retoma._errors import RetomaError
-from retoma._names import check_name
+from retoma._shared.durations import Duration, seconds
+from retoma._shared.errors import RetomaError
+from retoma._shared.names import check_name
 from retoma._worker.worker import Worker
 from retoma.testing import _fakes
 from retoma.testing._calls import WatchedApi

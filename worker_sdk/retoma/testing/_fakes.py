@@ -4,11 +4,11 @@ import copy
 import inspect
 from typing import Any
 
-from retoma._activities import Activity, is_async
-from retoma._errors import InvalidArgument
-from retoma._resources import Resource, resource
+from retoma._authoring.activities import Activity, is_async
+from retoma._authoring.resources import Resource, resource
+from retoma._authoring.workflows import Workflow
+from retoma._shared.errors import InvalidArgument
 from retoma._worker.registry import Registry
-from retoma._workflows import Workflow
 
 
 def check_replaceable(real: object) -> object:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from math import inf
 from time import monotonic
 
-from retoma._errors import RetomaError
+from retoma._shared.errors import RetomaError
 from retoma.testing._calls import WatchedApi
 from retoma.v1.history_pb2 import STATUS_BLOCKED
 from retoma.v1.run_service_pb2 import RunRequest

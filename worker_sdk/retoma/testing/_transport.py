@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from retoma._errors import DeadlineExceeded, RetomaError, Unavailable
-from retoma._transport import Duplex
+from retoma._client.transport import Duplex
+from retoma._shared.errors import DeadlineExceeded, RetomaError, Unavailable
 from retoma_server.api.caller import Caller
 from retoma_server.api.channels import Channel, as_refusal
-from retoma_server.api.surface import Api
+from retoma_server.api.router import Api
 
 
 class LocalTransport:

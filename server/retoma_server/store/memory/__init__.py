@@ -10,13 +10,13 @@ from collections.abc import Callable
 from retoma_server.store.memory.clock import SkippableClock
 from retoma_server.store.memory.events import MemoryEvents
 from retoma_server.store.memory.members import MemoryMembers
-from retoma_server.store.memory.overview import MemoryOverview
 from retoma_server.store.memory.permits import MemoryPermits
-from retoma_server.store.memory.questions import MemoryQuestions
+from retoma_server.store.memory.query_relay import MemoryQuestions
 from retoma_server.store.memory.refusals import check_arguments
 from retoma_server.store.memory.retention import MemoryRetention
 from retoma_server.store.memory.runs import MemoryRuns
 from retoma_server.store.memory.schedules import MemorySchedules
+from retoma_server.store.memory.stats import MemoryOverview
 from retoma_server.store.memory.streams import MemoryStreams
 from retoma_server.store.memory.survey import MemorySurvey
 from retoma_server.store.memory.tokens import MemoryTokens

@@ -2,7 +2,7 @@
 
 from time import monotonic, time
 
-from retoma._clock import Clock
+from retoma._shared.clock import Clock
 
 
 class SkippableClock(Clock):

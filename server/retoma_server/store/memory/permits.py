@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from retoma.v1.storage_pb2 import Item
-from retoma_server.core.gates import Grants, Permit, Usage, Waiter
 from retoma_server.core.lanes import GATE
+from retoma_server.core.permits import Grants, Permit, Usage, Waiter
 from retoma_server.store.memory.clock import SkippableClock
 from retoma_server.store.memory.tables import Tables
 from retoma_server.store.permits import Choose

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.postgres.events import PostgresEvents
 from retoma_server.store.postgres.members import PostgresMembers
-from retoma_server.store.postgres.overview import PostgresOverview
 from retoma_server.store.postgres.permits import PostgresPermits
-from retoma_server.store.postgres.questions import PostgresQuestions
+from retoma_server.store.postgres.query_relay import PostgresQuestions
 from retoma_server.store.postgres.retention import PostgresRetention
 from retoma_server.store.postgres.runs import PostgresRuns
 from retoma_server.store.postgres.schedules import PostgresSchedules
+from retoma_server.store.postgres.stats import PostgresOverview
 from retoma_server.store.postgres.streams import PostgresStreams
 from retoma_server.store.postgres.survey import PostgresSurvey
 from retoma_server.store.postgres.tokens import PostgresTokens

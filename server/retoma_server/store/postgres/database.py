@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import asyncpg
 
-from retoma._errors import InvalidArgument, Unavailable
+from retoma._shared.errors import InvalidArgument, Unavailable
 from retoma_server.store.errors import Aborted, Cause, Rejected, cause_of
 from retoma_server.store.migrate import migrate as apply_migrations
 from retoma_server.store.migrate import schema_version

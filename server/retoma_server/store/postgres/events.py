@@ -8,8 +8,8 @@ import asyncpg
 from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import LookBack
 from retoma_server.core.events import Published
-from retoma_server.keys import first_key_at
 from retoma_server.store.events import Kept, NewEvent, Waiting
+from retoma_server.store.keys import first_key_at
 from retoma_server.store.postgres.database import Database
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from retoma.v1.storage_pb2 import Item
-from retoma_server.core.gates import Grants, Usage, Waiter
+from retoma_server.core.permits import Grants, Usage, Waiter
 from retoma_server.store.permits import Choose
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.postgres.statements import STATEMENTS

@@ -10,7 +10,6 @@ from retoma.v1.history_pb2 import Status
 from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.core.run import PAGE_BYTES, PAGE_SIZE, SMALL_INPUT, Run, Wanted
-from retoma_server.keys import first_key_at
 from retoma_server.store.base import (
     FEW_ITEMS,
     HISTORY_PAGE_BYTES,
@@ -22,6 +21,7 @@ from retoma_server.store.base import (
     Loaded,
     Queued,
 )
+from retoma_server.store.keys import first_key_at
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.rows import rows_of
 

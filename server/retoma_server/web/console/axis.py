@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
-from retoma._durations import describe
+from retoma._shared.durations import describe
 
 _MOST_BREAKS = 3
 _SHORTEST_BREAK = 30.0

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from retoma.v1.run_service_pb2 import PendingStep, RunDescription
-from retoma_server.timeline import OPEN, Row
+from retoma_server.views.timeline import OPEN, Row
 from retoma_server.web.console.axis import Axis
 
 _ATTEMPTED = ("activity", "inline")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from retoma._errors import DeadlineExceeded, InvalidPayload, RetomaError, Unavailable
+from retoma._shared.errors import DeadlineExceeded, InvalidPayload, RetomaError, Unavailable
 from retoma.v1.history_pb2 import Event, Payload, Rejection
 from retoma_server.api.checks import Checks
 from retoma_server.web.console.forms import Form

@@ -3,10 +3,10 @@
 import asyncio
 from dataclasses import dataclass, field, replace
 
-from retoma._errors import Unavailable
+from retoma._shared.errors import Unavailable
 from retoma.v1.history_pb2 import Failure, Payload
 from retoma.v1.run_service_pb2 import HistoryRequest, RunDescription
-from retoma_server.timeline import Row, Timeline
+from retoma_server.views.timeline import Row, Timeline
 from retoma_server.web.console.visit import Visit
 
 # A longer history is shown in parts, which bounds the time and memory that one takes.

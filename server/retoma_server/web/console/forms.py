@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, Literal
 
-from retoma._errors import InvalidArgument, InvalidPayload
-from retoma_server.web import jsontext
+from retoma._shared.errors import InvalidArgument, InvalidPayload
+from retoma_server.views import json_text
 
 _DEEPEST = 3
 _MOST_FIELDS = 60
@@ -68,7 +68,7 @@ class Control:
     def fill(self, text: str) -> dict[str, str]:
         """Return what the controls must hold to stand for this valid JSON text."""
         if self.kind == "group":
-            parts = jsontext.parts(text) if text.startswith("{") else []
+            parts = json_text.parts(text) if text.startswith("{") else []
             values = dict(zip(map(json.loads, parts[::2]), parts[1::2], strict=True))
             filled = (it.fill(values[it.key]) for it in self.members if it.key in values)
             return {name: value for each in filled for name, value in each.items()}
@@ -98,7 +98,7 @@ class Control:
             return _dumps(text)
         if self.kind in ("integer", "number"):
             return self._number(text)
-        return jsontext.check(text, self.label)
+        return json_text.check(text, self.label)
 
     def _number(self, text: str) -> str:
         found = _NUMBER.fullmatch(text) if len(text) < 1000 else None
@@ -165,7 +165,7 @@ class Form:
     def fill(self, text: str) -> dict[str, str]:
         """Return what each control must hold to show this JSON, as far as the controls can."""
         try:
-            return self.root.fill(jsontext.check(text.strip(), "the answer"))
+            return self.root.fill(json_text.check(text.strip(), "the answer"))
         except InvalidArgument:
             return {}
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from retoma._errors import HookClosed, InvalidPayload, RunClosed, RunNotFound, Unavailable
+from retoma._shared.errors import HookClosed, InvalidPayload, RunClosed, RunNotFound, Unavailable
 from retoma.v1.history_pb2 import Event, Payload
 from retoma.v1.run_service_pb2 import (
     Approval,

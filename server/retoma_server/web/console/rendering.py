@@ -5,9 +5,9 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from retoma._client.views import status_of
-from retoma._durations import describe
+from retoma._shared.durations import describe
 from retoma.v1.history_pb2 import Payload
-from retoma_server.web import jsontext
+from retoma_server.views import json_text
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -50,7 +50,7 @@ def shown(payload: Payload, longest: int) -> Shown:
     if payload.HasField("data"):
         return Shown(f"Opaque bytes{payload.encoding and f' of {payload.encoding}'} ", True)
     text = payload.json or "null"
-    return Shown(jsontext.indented(text[:longest]), len(text) > longest)
+    return Shown(json_text.indented(text[:longest]), len(text) > longest)
 
 
 def sentence(message: str) -> str:

@@ -4,7 +4,7 @@ import re
 
 from aiohttp import web
 
-from retoma._errors import InvalidArgument, RunNotFound
+from retoma._shared.errors import InvalidArgument, RunNotFound
 from retoma.v1.history_pb2 import REASON_CANCELLED, REASON_DEADLINE, STATUS_TERMINATED
 from retoma.v1.run_service_pb2 import (
     ApprovalsRequest,
@@ -14,7 +14,7 @@ from retoma.v1.run_service_pb2 import (
     RunRequest,
     RunSummary,
 )
-from retoma_server.timeline import OPEN, Row
+from retoma_server.views.timeline import OPEN, Row
 from retoma_server.web.access import path_values
 from retoma_server.web.console import folding
 from retoma_server.web.console.chart import Chart

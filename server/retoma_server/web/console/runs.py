@@ -4,8 +4,8 @@ from aiohttp import web
 
 from retoma._client.client import status_number
 from retoma._client.views import RunStatus
-from retoma._durations import seconds
-from retoma._errors import InvalidArgument, NotFound
+from retoma._shared.durations import seconds
+from retoma._shared.errors import InvalidArgument, NotFound
 from retoma.v1.run_service_pb2 import ListRequest, RunPage
 from retoma_server.api.statuses import http_status
 from retoma_server.engine.catalog import WORKFLOW

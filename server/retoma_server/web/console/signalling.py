@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from retoma._errors import InvalidArgument
+from retoma._shared.errors import InvalidArgument
 from retoma.v1.history_pb2 import Payload
 from retoma.v1.run_service_pb2 import SignalRequest
 from retoma_server.api.channels import as_refusal

@@ -4,7 +4,7 @@ import re
 
 from aiohttp import web
 
-from retoma._errors import Unauthenticated
+from retoma._shared.errors import Unauthenticated
 from retoma_server.web.access import TOKEN_COOKIE
 from retoma_server.web.console.visit import Page, Visit
 

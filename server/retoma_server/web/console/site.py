@@ -5,7 +5,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from retoma._errors import NotFound, RetomaError, Unauthenticated
+from retoma._shared.errors import NotFound, RetomaError, Unauthenticated
 from retoma_server.api.channels import as_refusal
 from retoma_server.api.statuses import http_status
 from retoma_server.web.access import identify

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from aiohttp import web
 
-from retoma._errors import InvalidArgument
+from retoma._shared.errors import InvalidArgument
 from retoma_server.api import roles
 from retoma_server.api.caller import Caller
 from retoma_server.web.access import API

@@ -6,11 +6,11 @@ from contextlib import aclosing, suppress
 
 from aiohttp import web
 
-from retoma._errors import Unavailable
+from retoma._shared.errors import Unavailable
 from retoma.v1.run_service_pb2 import StreamPage
 from retoma_server.api.caller import Caller
 from retoma_server.api.channels import as_refusal
-from retoma_server.web.rest.writing import error_json, to_json
+from retoma_server.views.json_output import error_json, to_json
 
 # Proxies cut a response that is silent for long.
 _KEEP_ALIVE = 15.0

@@ -9,18 +9,18 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from retoma._calling import OUTCOME_GRACE
-from retoma._durations import describe
-from retoma._errors import DeadlineExceeded, RetomaError
-from retoma._methods import METHODS
+from retoma._shared.calls import OUTCOME_GRACE
+from retoma._shared.durations import describe
+from retoma._shared.errors import DeadlineExceeded, RetomaError
+from retoma._shared.methods import METHODS
 from retoma.v1.run_service_pb2 import StartResponse
 from retoma_server.api.authentication import WAITING_METHODS
+from retoma_server.views.json_output import error_json, to_json
 from retoma_server.web.access import API, identify
 from retoma_server.web.rest import openapi
 from retoma_server.web.rest.events import serve_events
 from retoma_server.web.rest.reading import read_budget, read_request
 from retoma_server.web.rest.routes import PREFIX, ROUTES, Route
-from retoma_server.web.rest.writing import error_json, to_json
 
 
 def add_routes(router: web.UrlDispatcher) -> None:

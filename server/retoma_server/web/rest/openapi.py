@@ -3,9 +3,16 @@
 from importlib.metadata import version
 from typing import Any
 
-from retoma._methods import METHODS
+from retoma._shared.methods import METHODS
 from retoma.v1.history_pb2 import Problem
-from retoma_server.web.rest.fields import enum_names, is_list, is_map, is_shown, is_sparse, sort_of
+from retoma_server.views.json_fields import (
+    enum_names,
+    is_list,
+    is_map,
+    is_shown,
+    is_sparse,
+    sort_of,
+)
 from retoma_server.web.rest.reading import BUDGET_HEADER, KEY_HEADER
 from retoma_server.web.rest.routes import PREFIX, ROUTES, Route
 

@@ -8,15 +8,15 @@ from typing import Any
 
 from aiohttp import web
 
-from retoma._calling import request_id_for
-from retoma._durations import seconds
-from retoma._errors import InvalidArgument, PayloadTooLarge
-from retoma._methods import METHODS
+from retoma._shared.calls import request_id_for
+from retoma._shared.durations import seconds
+from retoma._shared.errors import InvalidArgument, PayloadTooLarge
+from retoma._shared.methods import METHODS
 from retoma.v1.history_pb2 import Payload
 from retoma_server.api.checks import suggestion
-from retoma_server.web import jsontext
+from retoma_server.views import json_text
+from retoma_server.views.json_fields import enum_names, is_list, is_map, sort_of
 from retoma_server.web.access import path_values, printable
-from retoma_server.web.rest.fields import enum_names, is_list, is_map, sort_of
 from retoma_server.web.rest.routes import Route
 
 BUDGET_HEADER = "Retoma-Budget-Ms"
@@ -28,7 +28,7 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 async def read_request(route: Route, request: web.Request) -> Any:
     named = path_values(request)
     values: dict[str, Any] = {**named, **_from_query(route, request)}
-    if route.body and (text := jsontext.decode(await read_body(request))):
+    if route.body and (text := json_text.decode(await read_body(request))):
         if route.body == "payload":
             values["payload"] = Payload(json=text)
         else:
@@ -111,10 +111,10 @@ def _from_query(route: Route, request: web.Request) -> dict[str, Any]:
 
 
 def _from_body(route: Route, text: str) -> dict[str, Any]:
-    if not jsontext.check(text, "the body").startswith("{"):
+    if not json_text.check(text, "the body").startswith("{"):
         raise InvalidArgument("the body must be a JSON object")
     values: dict[str, Any] = {}
-    known, parts = route.in_body, jsontext.parts(text)
+    known, parts = route.in_body, json_text.parts(text)
     for name, raw in zip(map(json.loads, parts[::2]), parts[1::2], strict=True):
         field = _known(name, known, "field")
         if sort_of(field) != "payload":
@@ -123,7 +123,7 @@ def _from_body(route: Route, text: str) -> dict[str, Any]:
         elif not is_list(field):
             values[name] = Payload(json=raw)
         elif raw.startswith("["):
-            values[name] = [Payload(json=each) for each in jsontext.parts(raw)]
+            values[name] = [Payload(json=each) for each in json_text.parts(raw)]
         elif raw != "null":
             raise InvalidArgument(f"{name} must be a list with a value for each parameter")
     return values
@@ -140,7 +140,7 @@ def _known(name: str, known: dict[str, Any], what: str) -> Any:
 def _typed(field: Any, raw: str) -> Any:
     name, sort = field.name, sort_of(field)
     if is_map(field):
-        if raw.startswith("{") and all(it.startswith('"') for it in jsontext.parts(raw)):
+        if raw.startswith("{") and all(it.startswith('"') for it in json_text.parts(raw)):
             return json.loads(raw)
         raise InvalidArgument(f"{name} must be an object whose values are strings")
     if raw.startswith('"'):

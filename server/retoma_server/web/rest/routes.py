@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from retoma._methods import METHODS
+from retoma._shared.methods import METHODS
 
 PREFIX = "/api/v1"
 

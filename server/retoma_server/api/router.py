@@ -1,0 +1,94 @@
+"""All methods by name. gRPC, HTTP and in-process callers come through here alike."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from retoma._shared.errors import PermissionDenied
+from retoma._shared.methods import METHODS
+from retoma._shared.names import check_namespace
+from retoma_server.api.answering import Answering
+from retoma_server.api.approvals import Approvals
+from retoma_server.api.authentication import Authenticator
+from retoma_server.api.builds import Builds
+from retoma_server.api.caller import DEFAULT_NAMESPACE, Caller
+from retoma_server.api.channels import CallChannel, Channel
+from retoma_server.api.checks import Checks
+from retoma_server.api.deleting import Deleting
+from retoma_server.api.publishing import Publishing
+from retoma_server.api.queries import Queries
+from retoma_server.api.queues import Queues
+from retoma_server.api.reading import Reading
+from retoma_server.api.reports import ReportChannel
+from retoma_server.api.roles import authorise
+from retoma_server.api.run_control import Steering
+from retoma_server.api.scheduling import Scheduling
+from retoma_server.api.starting import Starting
+from retoma_server.api.streaming import Streaming
+from retoma_server.api.validating import Validating
+from retoma_server.api.workers import Workers
+from retoma_server.engine.engine import Engine
+
+
+@lru_cache(maxsize=256)
+def _anonymous(namespace: str) -> Caller:
+    return Caller(namespace=check_namespace(namespace or DEFAULT_NAMESPACE))
+
+
+class Api:
+    def __init__(self, engine: Engine, *, authenticates: bool = False) -> None:
+        self.engine = engine
+        # Whether callers need a token. If not, each is an admin of the namespace that it names.
+        self.authenticates = authenticates
+        self._authenticator = Authenticator(engine)
+        checks = self.checks = Checks(engine.limits)
+        self._queries = Queries(engine, checks)
+        self.validating = Validating(engine, checks, self._queries)
+        engine.courier.check_signal = self.validating.signal_from_run
+        self.answering = Answering(engine, checks, self.validating)
+        parts = (
+            Starting(engine, checks, self.validating),
+            Steering(engine, checks),
+            self.answering,
+            Publishing(engine, checks, self.validating),
+            Scheduling(engine, checks),
+            Reading(engine, checks),
+            Deleting(engine, checks),
+            Approvals(engine, checks),
+            Queues(engine),
+            Builds(engine),
+            Streaming(engine, checks),
+            Workers(engine, checks),
+            self._queries,
+        )
+        # The handler of `ListRuns` would be the method `list_runs` of one of the parts.
+        self._handlers: dict[str, Callable[[Caller, Any], Any]] = {
+            method.name: getattr(part, method.snake_name)
+            for method in METHODS.values()
+            for part in parts
+            if hasattr(part, method.snake_name)
+        }
+
+    async def identify(self, token: str, namespace: str) -> Caller:
+        """Who presents this token. Either argument may be empty."""
+        if not self.authenticates:
+            return _anonymous(namespace)
+        caller = await self._authenticator.caller_of(token)
+        if namespace and namespace != caller.namespace:
+            raise PermissionDenied(
+                f"token {caller.name!r} belongs to namespace {caller.namespace!r}, not "
+                f"{namespace!r:.80}: use a token of that namespace, or name none"
+            )
+        return caller
+
+    def call(self, method: str, caller: Caller, request: Any) -> Any:
+        """An awaitable for a unary method, and an async iterator for one that streams back."""
+        authorise(caller, method)
+        return self._handlers[method](caller, request)
+
+    def open(self, method: str, caller: Caller) -> Channel[Any]:
+        """The server's end of a method that streams both ways."""
+        authorise(caller, method)
+        if method == "Report":
+            return ReportChannel(self.engine, self._queries.answered)
+        return CallChannel(self.engine, self.call)

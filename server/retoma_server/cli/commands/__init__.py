@@ -1,0 +1,1 @@
+"""The commands, which `cli.app` lists and imports on demand."""

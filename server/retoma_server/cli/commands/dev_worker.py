@@ -1,0 +1,89 @@
+"""The worker of `retoma dev`, as a program. It is given a socket to its parent, and a plan.
+
+It imports the app and says so, is told the server's address, and joins and says so. It ends when
+the socket closes, which also happens if the parent is killed.
+"""
+
+import asyncio
+import json
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from retoma._client.client import Client
+from retoma._shared.errors import RetomaError
+from retoma._worker.worker import Worker
+from retoma_server.cli.apps import load_apps
+from retoma_server.cli.commands.work import keep_working
+from retoma_server.cli.lifetime import exit_after, run, until_signalled
+from retoma_server.cli.output.logs import Logs
+
+GRACE = 2
+
+
+class _Parent:
+    """Listens on a thread, since the app's code may block the event loop."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self.address = ""
+        self.has_answered = threading.Event()
+        self.on_gone: Any = lambda: os._exit(0)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def tell(self, **message: object) -> None:
+        with suppress(OSError):
+            self._socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def _listen(self) -> None:
+        with suppress(OSError):
+            for line in self._socket.makefile():
+                self.address = line.strip()
+                self.has_answered.set()
+        exit_after(GRACE + 4)
+        with suppress(RuntimeError):  # the loop has closed already
+            self.on_gone()
+
+
+def _work(parent: _Parent, plan: dict[str, Any]) -> None:
+    Logs(**plan["logs"]).configure()
+    modules = load_apps(plan["apps"])
+
+    def worker_at(address: str) -> tuple[Client, Worker]:
+        client = Client(address, token="", tls=False)
+        return client, Worker(client, *modules, grace=GRACE, **plan["work"])
+
+    _, trial = worker_at("127.0.0.1:1")  # never connected: making it checks the definitions
+    workflows = {
+        workflow.name: [parameter.name for parameter in workflow.parameters if parameter.required]
+        for workflow in trial._info.workflows
+    }
+    parent.tell(loaded=True)
+    parent.has_answered.wait()
+    os.environ["RETOMA_ADDRESS"] = parent.address  # for the clients that activities make
+
+    async def serve() -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task is not None
+        parent.on_gone = lambda: loop.call_soon_threadsafe(
+            lambda: task.cancelling() or task.cancel()
+        )
+        client, worker = worker_at(parent.address)
+        await keep_working(client, worker, lambda: parent.tell(workflows=workflows))
+
+    run(until_signalled(serve()))
+
+
+if __name__ == "__main__":
+    parent = _Parent(int(sys.argv[1]))
+    try:
+        _work(parent, json.loads(sys.argv[2]))
+    except RetomaError as error:
+        parent.tell(error=str(error))
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,162 @@
+"""`retoma runs` and `retoma approvals`."""
+
+import time
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from retoma._client.client import status_number
+from retoma._client.views import status_of
+from retoma._shared.durations import describe, seconds
+from retoma._shared.errors import InvalidArgument
+from retoma.v1.run_service_pb2 import Approval, ApprovalsRequest, ListRequest, RunSummary
+from retoma_server.cli.connecting import LOCAL, Connect
+from retoma_server.cli.options import Json, labels_of
+from retoma_server.cli.output import documents
+from retoma_server.cli.output.screen import Cell, Screen, clock, state
+from retoma_server.cli.output.terminal import note, shorten
+from retoma_server.cli.payloads import print_json
+from retoma_server.views.timeline import payload_text
+
+Limit = Annotated[int, Parameter(help="The most to list; 0 for all.")]
+
+_LARGEST_PAGE = 1000
+
+
+async def runs(
+    *,
+    status: list[str] | None = None,
+    workflow: str = "",
+    label: list[str] | None = None,
+    parent: str = "",
+    since: str = "",
+    until: str = "",
+    limit: Limit = 50,
+    json: Json = False,
+    connect: Connect = LOCAL,
+) -> None:
+    """List runs, newest first.
+
+    Parameters
+    ----------
+    status
+        Any of running, blocked, completed, failed, cancelled, timed_out and terminated.
+    workflow
+        Only this workflow's runs.
+    label
+        NAME=VALUE. If repeated, a run must have all.
+    parent
+        Only this run's children.
+    since
+        Started after this: a duration ago, such as 2h, or a time, such as 2030-01-31T09:00.
+    until
+        Started before this.
+    """
+    words = [word.strip() for group in status or () for word in group.split(",")]
+    request = ListRequest(
+        statuses=[
+            status_number(word.lower().replace("-", "_").replace(" ", "_")) for word in words
+        ],
+        workflow=workflow,
+        labels=labels_of(label),
+        parent_id=parent,
+        created_after=_moment(since, "--since"),
+        created_before=_moment(until, "--until"),
+    )
+    found, _ = await _pages(connect, "List", request, "runs", limit)
+    if json:
+        print_json(map(documents.of_summary, found))
+    elif found:
+        _table(
+            ("ID", "WORKFLOW", "STATUS", "STARTED", "TOOK", "LABELS"), list(map(_run_row, found))
+        )
+    else:
+        note("No runs.")
+
+
+async def approvals(
+    *, run: str = "", limit: Limit = 50, json: Json = False, connect: Connect = LOCAL
+) -> None:
+    """List the hooks and signal waits that you may answer, oldest first.
+
+    Parameters
+    ----------
+    run
+        Only this run's.
+    """
+    request = ApprovalsRequest(run_id=run)
+    found, page = await _pages(connect, "Approvals", request, "approvals", limit)
+    if json:
+        print_json(map(documents.of_approval, found))
+    elif found:
+        rows = [row for approval in found for row in _approval_rows(approval, page.now)]
+        _table(("RUN", "SIGNAL", "HOOK", "LEFT", "PROMPT"), rows)
+        note("Answer with `retoma resume HOOK JSON`, or else `retoma signal RUN SIGNAL JSON`.")
+    else:
+        note("Nothing waits for an answer.")
+
+
+async def _pages(
+    connect: Connect, method: str, request: Any, field: str, limit: int
+) -> tuple[list[Any], Any]:
+    """The items, and the last page."""
+    if limit < 0:
+        raise InvalidArgument(f"--limit is {limit}: give a number, or 0 for all")
+    found: list[Any] = []
+    async with connect.client() as client:
+        while True:
+            request.page_size = min(limit - len(found), _LARGEST_PAGE) if limit else _LARGEST_PAGE
+            page = await client._connection.call(method, request)
+            found += getattr(page, field)
+            request.page_token = page.next_page_token
+            if not page.next_page_token:
+                return found, page
+            if limit and len(found) >= limit:
+                note(f"These are the first {len(found):,}: --limit 0 lists all.")
+                return found, page
+
+
+def _table(headings: Sequence[str], rows: list[Sequence[Cell]]) -> None:
+    Screen().columns([[(heading, "bold") for heading in headings], *rows])
+
+
+def _run_row(run: RunSummary) -> Sequence[Cell]:
+    return (
+        run.id,
+        run.workflow,
+        state(status_of(run.status)),
+        clock(run.created_at),
+        describe(max(0.0, run.closed_at - run.created_at)) if run.closed_at else "-",
+        shorten(",".join(f"{name}={value}" for name, value in sorted(run.labels.items())), 80),
+    )
+
+
+def _approval_rows(approval: Approval, now: float) -> Iterator[Sequence[Cell]]:
+    """The question, and below it the last answer if a validator refused that."""
+    left = describe(max(0.0, approval.until - now)) if approval.until else "-"
+    prompt = shorten(approval.prompt, 200)
+    yield approval.run_id, approval.signal, approval.token or "-", left, prompt
+    if approval.HasField("rejection"):
+        rejection = approval.rejection
+        answer = shorten(payload_text(rejection.answer), 200) or "(too large to show)"
+        by = rejection.actor and f" by {rejection.actor}"
+        told = f"  The answer {answer}{by} was rejected: {shorten(rejection.reason, 400)}"
+        yield [(told, "yellow")]
+
+
+def _moment(text: str, flag: str) -> float:
+    if not text:
+        return 0.0
+    try:
+        moment = datetime.fromisoformat(text).timestamp()
+    except (ValueError, OverflowError):
+        try:
+            moment = time.time() - seconds(text.removesuffix(" ago"))
+        except InvalidArgument:
+            raise InvalidArgument(
+                f"{flag} is {text!r}: give a duration, such as 2h, or a time, such as "
+                "2030-01-31T09:00"
+            ) from None
+    return max(moment, 1.0)  # zero would mean no filter

@@ -1,0 +1,164 @@
+"""The commands that talk to runs: signal, resume, publish, query, cancel and terminate."""
+
+from secrets import token_hex
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from retoma._client.client import answer_id
+from retoma._client.views import status_of
+from retoma._shared.errors import AlreadySent
+from retoma.v1 import run_service_pb2 as service
+from retoma.v1.history_pb2 import STATUS_COMPLETED, STATUS_FAILED, STATUS_TIMED_OUT
+from retoma_server.cli.connecting import LOCAL, Connect
+from retoma_server.cli.environment import source_of
+from retoma_server.cli.options import Json, Value
+from retoma_server.cli.output.terminal import note, say
+from retoma_server.cli.payloads import print_json, read_payload
+
+RunId = Annotated[str, Parameter(help="The run's id.")]
+Key = Annotated[str, Parameter(help="A repeat with the same key is dropped.", show_default=False)]
+Reason = Annotated[str, Parameter(help="Recorded, and shown with the run.", show_default=False)]
+
+# Neither a cancel nor a termination ends a run in these ways.
+_OWN_ENDINGS = (STATUS_COMPLETED, STATUS_FAILED, STATUS_TIMED_OUT)
+
+
+async def signal(
+    id: RunId, name: str, payload: Value = "true", /, *, key: Key = "", connect: Connect = LOCAL
+) -> None:
+    """Send a signal to a run. It is kept until the run reads it.
+
+    Parameters
+    ----------
+    name
+        The signal's name.
+    """
+    request = service.SignalRequest(
+        id=id,
+        name=name,
+        payload=read_payload(payload, "the payload"),
+        key=key,
+        request_id=token_hex(12),
+        refuse_repeat=bool(key),
+    )
+    try:
+        await connect.call("Signal", request)
+    except AlreadySent:
+        say(f"Dropped signal {name!r}: run {id!r} has had a signal with {_used(key)}")
+    else:
+        say(f"Sent signal {name!r} to run {id!r}.")
+
+
+async def resume(
+    hook: str,
+    payload: Value = "true",
+    /,
+    *,
+    on_behalf_of: str | None = None,
+    key: str | None = None,
+    json: Json = False,
+    connect: Connect = LOCAL,
+) -> None:
+    """Answer a hook. The first valid answer wins.
+
+    Parameters
+    ----------
+    hook
+        The hook's token, as `retoma approvals` lists it.
+    on_behalf_of
+        The person for whom you answer. It is recorded, and grants nothing.
+    key
+        A repeat with the same key gets the first reply. RETOMA_KEY does not set it.
+    """
+    request = service.ResumeRequest(
+        token=hook,
+        payload=read_payload(payload, "the answer"),
+        on_behalf_of=on_behalf_of or "",
+        request_id=answer_id(hook, key or None),
+    )
+    run_id = (await connect.call("Resume", request)).run_id
+    if json:
+        print_json({"run_id": run_id})
+    else:
+        say(f"Answered hook {hook!r} of run {run_id!r}.")
+
+
+async def publish(
+    name: str,
+    payload: Value = "true",
+    /,
+    *,
+    key: Key = "",
+    json: Json = False,
+    connect: Connect = LOCAL,
+) -> None:
+    """Publish an event, which wakes every run that waits for one like it.
+
+    Parameters
+    ----------
+    name
+        The event's name.
+    """
+    request = service.PublishRequest(
+        name=name, payload=read_payload(payload, "the payload"), key=key, request_id=token_hex(12)
+    )
+    request.refuse_repeat = bool(key)
+    dropped = ""
+    try:
+        woken = (await connect.call("Publish", request)).woken
+    except AlreadySent:
+        dropped = f"Dropped event {name!r}: one was published with {_used(key)}"
+        request.refuse_repeat = False
+        woken = (await connect.call("Publish", request)).woken  # the first call's reply
+    if json:
+        print_json({"woken": woken})
+        if dropped:
+            note(dropped)
+    else:
+        say(dropped or f"Published {name!r}, which ended {woken:,} wait{'s' * (woken != 1)}.")
+
+
+def _used(key: str) -> str:
+    """The end of the sentence that says why a call was dropped."""
+    source = source_of("--key")
+    remedy = "give another" if source == "--key" else f"unset {source} or give another --key"
+    return f"the key {key!r} already. It came from {source}: to send a new one, {remedy}."
+
+
+async def query(id: RunId, name: str, /, *, json: Json = False, connect: Connect = LOCAL) -> None:
+    """Read a run's state through one of its query handlers. The answer is always JSON.
+
+    Parameters
+    ----------
+    name
+        The query's name.
+    """
+    print_json((await connect.call("Query", service.QueryRequest(id=id, name=name))).result)
+
+
+async def cancel(id: RunId, /, *, reason: Reason = "", connect: Connect = LOCAL) -> None:
+    """Stop a run and all below it, and let its code clean up."""
+    if (ended := await _stop(connect, "Cancel", id, reason)) is not None:
+        say(f"Run {id!r} has already ended ({ended}).")
+    else:
+        say(f"Cancelled run {id!r}. Its code may clean up first.")
+
+
+async def terminate(id: RunId, /, *, reason: Reason = "", connect: Connect = LOCAL) -> None:
+    """End a run and all below it at once, and cut any cleanup that is under way."""
+    if (ended := await _stop(connect, "Terminate", id, reason)) is not None:
+        say(f"Run {id!r} has already ended ({ended}). Any cleanup below it was cut.")
+    else:
+        say(f"Terminated run {id!r}.")
+
+
+async def _stop(connect: Connect, method: str, id: str, reason: str) -> str | None:
+    """Make the call. Returns the run's status if it had ended before the call could stop it."""
+    async with connect.client() as client:
+        call, request = client._connection.call, service.RunRequest(id=id)
+        before = (await call("Describe", request)).run.status
+        await call(method, service.CancelRequest(id=id, reason=reason, request_id=token_hex(12)))
+        after = (await call("Describe", request)).run.status
+    too_late = before >= STATUS_COMPLETED or after in _OWN_ENDINGS
+    return status_of(after) if too_late else None

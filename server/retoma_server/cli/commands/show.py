@@ -1,0 +1,116 @@
+"""`retoma show`."""
+
+import asyncio
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from retoma._client.connection import Connection
+from retoma._shared.errors import RunNotFound
+from retoma.v1.history_pb2 import STATUS_BLOCKED, STATUS_COMPLETED
+from retoma.v1.run_service_pb2 import HistoryRequest, RunDescription, RunRequest
+from retoma_server.cli.connecting import LOCAL, Connect
+from retoma_server.cli.options import Json
+from retoma_server.cli.output import documents
+from retoma_server.cli.output.report import Report
+from retoma_server.cli.output.terminal import note, one_line, say
+from retoma_server.cli.output.tree import read_tree
+from retoma_server.cli.payloads import print_json
+from retoma_server.views.timeline import Row, Timeline
+
+_FOLLOW_PAUSE = 0.25
+# Rows that come later cannot widen the columns of those already drawn.
+_FOLLOW_WIDTHS = (8, 4, 28, 9, 6)
+
+
+async def show(
+    id: str,
+    /,
+    *,
+    follow: Annotated[bool, Parameter(alias="-f", negative=())] = False,
+    all: Annotated[bool, Parameter(negative=())] = False,
+    json: Json = False,
+    connect: Connect = LOCAL,
+) -> None:
+    """Say what a run is doing, and draw its timeline and its tree of children.
+
+    Parameters
+    ----------
+    id
+        The run's id.
+    follow
+        Print what happens until the run ends. With --json, one timeline row a line.
+    all
+        Leave out no rows and no children.
+    """
+    async with connect.client() as client:
+        connection = client._connection
+        described = await connection.call("Describe", RunRequest(id=id))
+        history = _History(connection, described)
+        await history.read()
+        rows = history.timeline.rows
+        report = Report(described, whole=all)
+        if follow:
+            report.described = described = await _follow(history, report, json)
+            if json:
+                return
+        tree = await read_tree(connection, described.run, described.now, whole=all)
+    if json:
+        print_json(documents.of_run(described, rows, tree))
+    elif follow:
+        report.ending(rows, tree)
+        say(f"\n{one_line(described.explanation)}")
+    else:
+        report.draw(rows, tree)
+
+
+class _History:
+    def __init__(self, connection: Connection, described: RunDescription) -> None:
+        self.timeline = Timeline()
+        self.connection = connection
+        self.id = described.run.id
+        self._execution = described.execution
+        self._request = HistoryRequest(id=self.id, start=described.first_record)
+
+    async def read(self, *, forever: bool = False) -> list[Row]:
+        """The rows that have changed since the last call."""
+        changed: list[Row] = []
+        while True:
+            page = await self.connection.call("History", self._request, forever=forever)
+            if page.execution != self._execution:
+                raise RunNotFound(f"run {self.id!r} was deleted, and another now has its id")
+            changed += self.timeline.add(page.records)
+            self._request.start = page.next
+            if not page.more:
+                return list(dict.fromkeys(reversed(changed)))[::-1]
+
+
+async def _follow(history: _History, report: Report, json: bool) -> RunDescription:
+    described, told = report.described, report.described.explanation
+    if json:
+        _print_rows(history.timeline.rows)
+    else:
+        report.header()
+        report.timeline(history.timeline.rows, _FOLLOW_WIDTHS)
+    while described.run.status < STATUS_COMPLETED:
+        await asyncio.sleep(_FOLLOW_PAUSE)
+        request = RunRequest(id=history.id)
+        described = await history.connection.call("Describe", request, forever=True)
+        changed = await history.read(forever=True)
+        if json:
+            _print_rows(changed)
+        else:
+            report.changes(changed, _FOLLOW_WIDTHS)
+        if is_stuck(described) and described.explanation != told:
+            note(one_line(told := described.explanation))
+    return described
+
+
+def is_stuck(described: RunDescription) -> bool:
+    """Whether the run will get nowhere until somebody starts or fixes a worker."""
+    return described.run.status == STATUS_BLOCKED or "Nobody is polling" in described.explanation
+
+
+def _print_rows(rows: list[Row]) -> None:
+    for row in rows:
+        print_json(documents.of_row(row))

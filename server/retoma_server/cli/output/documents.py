@@ -1,0 +1,152 @@
+"""What `--json` prints. Times are RFC 3339 in UTC, and payloads are plain JSON values."""
+
+import json
+from typing import Any
+
+from retoma._client.views import kind_of, status_of
+from retoma.v1 import run_service_pb2 as service
+from retoma.v1.history_pb2 import Failure, Rejection
+from retoma_server.cli.output.tree import Node
+from retoma_server.cli.payloads import timestamp
+from retoma_server.views.timeline import Row
+
+Document = dict[str, Any]
+
+
+def of_summary(run: service.RunSummary) -> Document:
+    return {
+        "id": run.id,
+        "workflow": run.workflow,
+        "queue": run.queue,
+        "status": status_of(run.status).value,
+        "created_at": timestamp(run.created_at),
+        "closed_at": timestamp(run.closed_at),
+        "deadline": timestamp(run.deadline),
+        "labels": dict(sorted(run.labels.items())),
+        "parent_id": run.parent_id or None,
+        "build": run.build or None,
+        "reason": of_failure(run.reason),
+    }
+
+
+def of_run(described: service.RunDescription, rows: list[Row], tree: Node) -> Document:
+    return of_summary(described.run) | {
+        "explanation": described.explanation,
+        "args": described.args,
+        "result": described.result,
+        "failure": of_failure(described.failure),
+        "generation": described.generation,
+        "pending": map(_of_pending, described.pending),
+        "waits": [
+            {"signal": wait.signal, "prompt": wait.prompt, "until": timestamp(wait.until)}
+            for wait in described.waits
+        ],
+        "timeline": map(of_row, rows),
+        **_of_children(tree),
+    }
+
+
+def of_row(row: Row) -> Document:
+    document = {
+        "kind": row.kind,
+        "step": row.step,
+        "name": row.name,
+        "state": row.state,
+        "began": timestamp(row.began),
+        "ended": timestamp(row.ended),
+        "preview": row.preview,
+        "payload": row.payload,
+        "failure": of_failure(row.failure),
+        "attempt": row.attempt,
+        "failed_attempts": [
+            {
+                "attempt": attempt.number,
+                "began": timestamp(attempt.began),
+                "ended": timestamp(attempt.ended),
+                "failure": of_failure(attempt.failure),
+                "pause": attempt.pause,
+            }
+            for attempt in row.failed_attempts
+        ],
+        "token": row.token,
+        "prompt": row.prompt,
+        "run_id": row.run_id,
+        "actor": row.actor,
+        "on_behalf_of": row.on_behalf_of,
+        "inherited": row.inherited,
+    }
+    timing = {} if row.seconds is None else {"seconds": row.seconds}
+    return {name: value for name, value in document.items() if value} | timing
+
+
+def of_failure(failure: Failure | None) -> Document | None:
+    if failure is None or not (failure.type or failure.message):
+        return None
+    return {
+        "type": failure.type,
+        "message": failure.message,
+        "details": failure.details,
+        "traceback": failure.traceback,
+        "cause": of_failure(failure.cause),
+        "origin": failure.origin or None,
+        "actor": failure.actor or None,
+    }
+
+
+def of_approval(approval: service.Approval) -> Document:
+    return {
+        "run_id": approval.run_id,
+        "workflow": approval.workflow,
+        "token": approval.token or None,
+        "signal": approval.signal,
+        "prompt": approval.prompt,
+        "since": timestamp(approval.since),
+        "until": timestamp(approval.until),
+        "schema": _schema(approval.schema),
+        "allow": approval.allow,
+        "labels": dict(sorted(approval.labels.items())),
+        "rejection": _of_rejection(approval.rejection) if approval.HasField("rejection") else None,
+    }
+
+
+def _of_rejection(rejection: Rejection) -> Document:
+    return {
+        "answer": rejection.answer,
+        "reason": rejection.reason,
+        "problems": [{"path": it.path, "reason": it.reason} for it in rejection.problems],
+        "actor": rejection.actor or None,
+    }
+
+
+def _schema(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None
+
+
+def _of_pending(step: service.PendingStep) -> Document:
+    return {
+        "step": step.step,
+        "kind": kind_of(step.kind),
+        "name": step.name,
+        "state": step.state,
+        "attempt": step.attempt,
+        "since": timestamp(step.since),
+        "due": timestamp(step.due),
+        "deadline": timestamp(step.deadline),
+        "worker": step.worker or None,
+        "last_failure": of_failure(step.last_failure),
+        "progress": step.progress,
+        "run_id": step.run_id or None,
+        "token": step.options.token or None,
+    }
+
+
+def _of_children(node: Node) -> Document:
+    return {
+        "budget": node.budget,
+        "used": node.used,
+        "children": [of_summary(child.run) | _of_children(child) for child in node.children],
+        "more_children": node.more,
+    }

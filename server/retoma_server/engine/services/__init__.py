@@ -1,0 +1,1 @@
+"""The background work of a server. Each module has one `Service`."""

@@ -1,0 +1,182 @@
+"""Delivering outbox messages: in order from one run to another, and at least once."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+
+from retoma._shared.errors import (
+    InvalidArgument,
+    LimitExceeded,
+    RetomaError,
+    RunClosed,
+    RunExists,
+    RunNotFound,
+    Unavailable,
+)
+from retoma.v1.storage_pb2 import Message
+from retoma_server.core import children, signals, steps
+from retoma_server.core.blocking import Stall
+from retoma_server.core.cancel import Cancel
+from retoma_server.core.decision import Command
+from retoma_server.core.starting import Create
+from retoma_server.engine.committer import Committer
+from retoma_server.engine.jobs import UNSTORABLE_PAUSE, Job
+from retoma_server.engine.services.events import Events
+from retoma_server.engine.tasks import RETRY_PAUSE, Tasks, log
+from retoma_server.store.base import Found, RunStore
+
+# A message this old has been left by its server, or will soon be.
+_ABANDONED_AFTER = 2.0
+_DELETE_PAUSE = 0.05
+# The answers that settle a message. After any other error it is tried again.
+_REFUSALS = (RunNotFound, RunClosed, RunExists, LimitExceeded, InvalidArgument)
+_SUBJECTS = {
+    "start": "The start of a child",
+    "outcome": "A child's outcome",
+    "signal": "A signal to another run",
+    "cancel": "A cancel for another run",
+    "look_back": "An event",
+}
+
+
+class Courier:
+    def __init__(self, store: RunStore, committer: Committer, tasks: Tasks, events: Events) -> None:
+        self._store = store
+        self._committer = committer
+        self._tasks = tasks
+        self._events = events
+        self._routes: dict[tuple[bytes, str], deque[tuple[int, Message]]] = {}
+        self._known: set[tuple[bytes, int]] = set()
+        self._delivered: list[tuple[bytes, int]] = []
+        # Messages that may have been tried before. One whose sender was told no stays refused.
+        self._doubtful: set[tuple[bytes, int]] = set()
+        # Checks a signal from one run to another as a caller's would be, given the namespace.
+        self.check_signal: Callable[[str, Found, signals.Send], Awaitable[None]] | None = None
+
+    def start(self) -> None:
+        self._delete_soon = self._tasks.when(self._delete, chore=True)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._routes)
+
+    def carry(
+        self, sender: bytes, messages: Iterable[tuple[int, Message]], *, fresh: bool = False
+    ) -> None:
+        """Deliver a run's messages. `fresh` ones have just been committed by this server."""
+        for number, message in messages:
+            if (sender, number) in self._known:
+                continue
+            self._known.add((sender, number))
+            if not fresh:
+                self._doubtful.add((sender, number))
+            route = sender, message.target_id
+            if route not in self._routes:
+                self._routes[route] = deque()
+                self._tasks.spawn(self._serve(route))
+            self._routes[route].append((number, message))
+
+    async def recover(self, now: float) -> None:
+        for sender, number, body in await self._store.undelivered(now - _ABANDONED_AFTER):
+            self.carry(sender, [(number, Message.FromString(body))])
+
+    async def _serve(self, route: tuple[bytes, str]) -> None:
+        sender, queue = route[0], self._routes[route]
+        try:
+            while queue:
+                number, message = queue[0]
+                await self._keep_trying(sender, number, message)
+                queue.popleft()
+                self._doubtful.discard((sender, number))
+                self._delivered.append((sender, number))
+                self._delete_soon()
+        finally:
+            del self._routes[route]
+            self._known.difference_update((sender, number) for number, _ in queue)
+
+    async def _keep_trying(self, sender: bytes, number: int, message: Message) -> None:
+        # The run that cannot go on without this message.
+        waiting = message.target if message.HasField("outcome") else sender
+        stalled = False
+        while True:
+            try:
+                await self._deliver(sender, number, message)
+                break
+            except Unavailable:
+                await asyncio.sleep(RETRY_PAUSE)
+            except Exception as error:
+                log.exception("a message could not be delivered", to=message.target_id)
+                reason = error if isinstance(error, RetomaError) else type(error).__name__
+                what = _SUBJECTS.get(
+                    message.WhichOneof("body") or "", "A message of a newer server"
+                )
+                stalled = True
+                self._committer.submit(Job(waiting, Stall(f"{what} cannot be delivered: {reason}")))
+                await asyncio.sleep(UNSTORABLE_PAUSE)
+        if stalled:
+            self._committer.submit(Job(waiting, Stall()))
+
+    async def _deliver(self, sender: bytes, number: int, message: Message) -> None:
+        if message.HasField("look_back"):
+            with suppress(RunNotFound):
+                await self._events.look_back(sender, message)
+            return
+        if message.step and (sender, number) in self._doubtful:
+            with suppress(RunNotFound):
+                if await self._committer.apply(Job(sender, children.WasRefused(number))):
+                    return
+        self._doubtful.add((sender, number))
+        refusal = None
+        try:
+            await self._apply(sender, number, message)
+        except _REFUSALS as error:
+            refusal = steps.refusal(error)
+        if message.step and (refusal or message.acknowledge or not message.HasField("start")):
+            receipt = children.Delivered(message.step, message.claim, refusal, number)
+            try:
+                await self._committer.apply(Job(sender, receipt))
+            except RunNotFound:
+                return
+
+    async def _apply(self, sender: bytes, number: int, message: Message) -> None:
+        command: Command[object]
+        match message.WhichOneof("body"):
+            case "start":
+                await self._start(message)
+                return
+            case "outcome":
+                command = children.ChildEnded(sender, message.outcome, message.at)
+            case "cancel":
+                command = Cancel(message.cancel, message.at)
+            case "signal":
+                signal, receipt = message.signal, f"m:{sender.hex()}:{number}"
+                command = signals.Send(signal.name, signal.payload, receipt, signal.actor)
+            case _:
+                raise RetomaError("this server does not know its kind, and must be upgraded")
+        target = message.target
+        if not target:
+            if (found := await self._store.find(message.namespace, message.target_id)) is None:
+                raise RunNotFound(f"no run has the id {message.target_id!r}")
+            target = found.key
+            if isinstance(command, signals.Send) and self.check_signal is not None:
+                await self.check_signal(message.namespace, found, command)
+        await self._committer.apply(Job(target, command, size=message.ByteSize()))
+
+    async def _start(self, message: Message) -> None:
+        create = Create(message.start.start, inherited=message.start.state)
+        if await self._committer.apply(Job(message.target, create, size=message.ByteSize())):
+            return
+        found = await self._store.find(message.namespace, message.target_id)
+        if found is not None and found.key != message.target:
+            raise RunExists(
+                f"another run has the id {message.target_id!r}: give the child an id of its own, "
+                "or none"
+            )
+
+    async def _delete(self) -> None:
+        await asyncio.sleep(_DELETE_PAUSE)
+        if delivered := self._delivered[:]:
+            await self._store.delivered(delivered)
+            del self._delivered[: len(delivered)]
+            self._known.difference_update(delivered)

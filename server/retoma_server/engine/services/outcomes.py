@@ -1,0 +1,102 @@
+"""Callers who wait for runs to end."""
+
+import asyncio
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from retoma._shared.errors import RunNotFound, Unavailable
+from retoma.v1.history_pb2 import STATUS_COMPLETED, STATUS_TIMED_OUT, Record
+from retoma.v1.run_service_pb2 import RunOutcome
+from retoma.v1.storage_pb2 import RunState
+from retoma_server.core.run import Changes, Run
+from retoma_server.engine.tasks import Tasks
+from retoma_server.store.base import RunStore
+
+Waiter = asyncio.Future[RunOutcome]
+
+
+def outcome_of(state: RunState, last: Record | None) -> RunOutcome:
+    """Of a settled run. `last` is the last record of one that has ended."""
+    if last is None:
+        return RunOutcome(id=state.id, status=STATUS_TIMED_OUT, failure=state.cancel)
+    closed = last.events[-1]
+    if state.status == STATUS_COMPLETED:
+        return RunOutcome(id=state.id, status=state.status, result=closed.payload)
+    return RunOutcome(id=state.id, status=state.status, failure=closed.failure)
+
+
+class Outcomes:
+    def __init__(self, store: RunStore) -> None:
+        self._store = store
+        self._waiters: dict[bytes, list[Waiter]] = {}
+        self._unchecked: set[bytes] = set()
+
+    def start(self, tasks: Tasks) -> None:
+        self._check_soon = tasks.when(self._check)
+
+    def __len__(self) -> int:
+        return len(self._waiters)
+
+    @contextmanager
+    def watch(self, key: bytes) -> Iterator[Waiter]:
+        """Hears of this server's commits from now on. `check` finds what happened before."""
+        waiter: Waiter = asyncio.get_running_loop().create_future()
+        waiters = self._waiters.setdefault(key, [])
+        waiters.append(waiter)
+        try:
+            yield waiter
+        finally:
+            waiters.remove(waiter)
+            if not waiters:
+                del self._waiters[key]
+
+    def settled(self, run: Run, changes: Changes) -> None:
+        if run.key in self._waiters:
+            self._tell(run.key, outcome_of(run.state, changes.records[-1] if run.closed else None))
+
+    def fail_all(self, reason: str) -> None:
+        """Send every waiting caller to another server."""
+        for waiters in self._waiters.values():
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_exception(Unavailable(reason))
+
+    def check(self, keys: Collection[bytes] | None = None) -> None:
+        """Ask the database about these runs, or about all that are waited for."""
+        self._unchecked |= self._waiters.keys() if keys is None else self._waiters.keys() & keys
+        if self._unchecked:
+            self._check_soon()
+
+    async def read(self, key: bytes, state: RunState) -> RunOutcome:
+        if state.status < STATUS_COMPLETED:
+            return outcome_of(state, None)
+        if not (last := await self._store.history(key, state.records - 1, state.records)):
+            raise RunNotFound(f"run {state.id!r} has been deleted")
+        return outcome_of(state, Record.FromString(last[0]))
+
+    async def _check(self) -> None:
+        keys, self._unchecked = self._unchecked, set()
+        try:
+            settled = keys - await self._store.unsettled(keys) if keys else ()
+            await asyncio.gather(*(self._fetch(key) for key in settled))
+        except BaseException:
+            self._unchecked |= keys
+            raise
+
+    async def _fetch(self, key: bytes) -> None:
+        if key not in self._waiters:
+            return
+        try:
+            if (listed := await self._store.get(key)) is None:
+                raise RunNotFound("the run has been deleted")
+            if Run(key, listed.state).settled:
+                self._tell(key, await self.read(key, listed.state))
+        except RunNotFound as error:
+            for waiter in self._waiters.get(key, ()):
+                if not waiter.done():
+                    waiter.set_exception(error)
+
+    def _tell(self, key: bytes, outcome: RunOutcome) -> None:
+        for waiter in self._waiters.get(key, ()):
+            if not waiter.done():
+                waiter.set_result(outcome)

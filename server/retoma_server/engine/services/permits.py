@@ -1,0 +1,118 @@
+"""Letting attempts through their limits, as permits and workers have room."""
+
+import asyncio
+from functools import partial
+from math import inf
+
+from retoma._shared.clock import Clock
+from retoma.v1.storage_pb2 import Hints
+from retoma_server.core import lanes, permits
+from retoma_server.core.placement import Admit
+from retoma_server.core.run import Changes, Run
+from retoma_server.engine.committer import Committer
+from retoma_server.engine.dispatch import Dispatcher
+from retoma_server.engine.hints import HintSender
+from retoma_server.engine.jobs import Job
+from retoma_server.engine.tasks import Tasks
+from retoma_server.store.permits import PermitStore
+
+_GATES = 200
+_EACH = 25
+# Gates are read in the order of their names, but may share a limit or workers. So this many
+# waiters are gathered before the oldest are served.
+_COMPARED = 50_000
+# How soon to look again when the permits may be there but the workers are full.
+_CROWDED_PAUSE = 0.05
+_SWEEP_EVERY = 60
+_MOST_WATCHED = 100_000
+
+
+class Gatekeeper:
+    def __init__(
+        self,
+        store: PermitStore,
+        clock: Clock,
+        committer: Committer,
+        dispatcher: Dispatcher,
+        hints: HintSender,
+    ) -> None:
+        self._store = store
+        self._clock = clock
+        self._committer = committer
+        self._dispatcher = dispatcher
+        self._hints = hints
+        # The steps admitted here, by run. A change to one may have freed a slot.
+        self._admitted: dict[bytes, set[int]] = {}
+        self._alarm: asyncio.TimerHandle | None = None
+        self._pulses = 0
+        # When a rate that holds somebody up next has room.
+        self._next_due = inf
+
+    def start(self, tasks: Tasks) -> None:
+        self.look_soon = tasks.when(self._look)
+
+    def changed(self, run: Run, changes: Changes) -> None:
+        """Slots freed through another server are found at the next pulse instead."""
+        if not self._admitted or (steps := self._admitted.get(run.key)) is None:
+            return
+        ended = {step for step in steps if not (item := run.items.get(step)) or not item.worker}
+        if ended & (changes.dropped | changes.items.keys()):
+            steps -= ended
+            if not steps:
+                del self._admitted[run.key]
+            self.look_soon()
+            self._hints.send(Hints(lanes=[lanes.GATE]))
+
+    async def pulse(self) -> None:
+        self._pulses += 1
+        if self._dispatcher.sessions:
+            self.look_soon()
+        if not self._pulses % _SWEEP_EVERY:
+            await self._store.sweep()
+            if len(self._admitted) > _MOST_WATCHED:
+                self._admitted.clear()
+
+    async def next_due(self) -> float:
+        return self._next_due
+
+    async def catch_up(self) -> None:
+        self.look_soon()
+
+    async def _look(self) -> None:
+        after, due = "", inf
+        waiters: list[permits.Waiter] = []
+        while page := await self._store.waiting(after, _GATES, _EACH):
+            if len(waiters) >= _COMPARED:
+                due, waiters = min(due, await self._admit(waiters)), []
+            waiters += page
+            names = {waiter.item.gate for waiter in page}
+            if len(names) < _GATES:
+                break
+            after = max(names)
+        if waiters:
+            due = min(due, await self._admit(waiters))
+        self._next_due = due
+        if self._alarm is not None:
+            self._alarm.cancel()
+        if due < inf:
+            delay = max(0.001, due - self._clock.now())
+            self._alarm = asyncio.get_running_loop().call_later(delay, self.look_soon)
+
+    async def _admit(self, waiters: list[permits.Waiter]) -> float:
+        # No permit is taken while no worker can start the attempt, or a rate would be saved up.
+        homes = {waiter.item.home for waiter in waiters}
+        room = {home: self._dispatcher.room_in(home) for home in homes}
+        crowded = any(not room[home] and self._dispatcher.serving(home) for home in homes)
+        due = self._clock.now() + _CROWDED_PAUSE if crowded else inf
+        if not (waiters := [waiter for waiter in waiters if room[waiter.item.home]]):
+            return due
+        keys = {key for waiter in waiters for key in permits.keys_of(waiter.item)}
+        choose = partial(permits.choose, waiters, room)
+        grants = await self._store.grant(keys, waiters, choose)
+        jobs = [Job(run, Admit(item.step, item.claim)) for run, item in grants.admitted]
+        for run, item in grants.admitted:
+            self._admitted.setdefault(run, set()).add(item.step)
+        results = await asyncio.gather(*map(self._committer.apply, jobs), return_exceptions=True)
+        if any(result is True for result in results):
+            self.look_soon()
+        return min(due, grants.next_due)

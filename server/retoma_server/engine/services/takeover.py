@@ -1,0 +1,73 @@
+"""Handing on the work of workers and servers whose lease has ended."""
+
+import asyncio
+
+from retoma._shared.clock import Clock
+from retoma.v1.worker_service_pb2 import WorkerInfo
+from retoma_server.core.leases import TakeBack
+from retoma_server.core.suspects import QUIET_SECONDS, Death
+from retoma_server.engine.committer import Committer
+from retoma_server.engine.dispatch import Dispatcher
+from retoma_server.engine.jobs import Job
+from retoma_server.engine.membership import Directory, version_of
+from retoma_server.engine.metrics import Metrics
+from retoma_server.engine.tasks import log
+from retoma_server.store.base import Holding, Member, Store
+
+# An ended member is swept for this many leases: a server that has not heard may still give it work.
+_SWEPT_LEASES = 5
+
+
+class Takeover:
+    """Takes back what ended members hold, and names the work that is found to kill workers."""
+
+    def __init__(
+        self,
+        store: Store,
+        clock: Clock,
+        lease: float,
+        directory: Directory,
+        dispatcher: Dispatcher,
+        committer: Committer,
+        metrics: Metrics,
+    ) -> None:
+        self._store = store
+        self._clock = clock
+        self._lease = lease
+        self._directory = directory
+        self._dispatcher = dispatcher
+        self._committer = committer
+        self._metrics = metrics
+
+    async def sweep(self) -> None:
+        swept = [member for member in self._directory.ended if await self.take_back(member)]
+        long_ago = self._clock.now() - _SWEPT_LEASES * self._lease
+        if old := [member.id for member in swept if member.expires_at < long_ago]:
+            await self._store.members.forget(old)
+
+    async def take_back(self, member: Member) -> bool:
+        """Hand on an ended member's work. Returns True if it had none left."""
+        self._dispatcher.close(member.id)
+        if not (held := await self._store.runs.held_by(member.id)):
+            return True
+        death = None if member.graceful else await self._death_of(member, held)
+        self._metrics.leases_lost.inc(0 if member.graceful else len(held))
+        jobs = [Job(row.run, TakeBack(member.id, row.step, member.graceful, death)) for row in held]
+        # What fails here is still held, and is found by the next sweep.
+        results = await asyncio.gather(*map(self._committer.apply, jobs), return_exceptions=True)
+        for verdict in results:
+            if isinstance(verdict, str):
+                self._metrics.culprits.inc()
+                log.error("found what kills workers", worker=member.id, culprit=verdict)
+        return False
+
+    async def _death_of(self, member: Member, held: list[Holding]) -> Death:
+        info = (await self._store.members.infos([member.id])).get(member.id, b"")
+        latest = max(row.since for row in held)
+        return Death(
+            # It would have renewed its lease by then.
+            at=member.expires_at - self._lease * 5 / 6,
+            held=len(held),
+            recent=sum(row.since > latest - QUIET_SECONDS for row in held),
+            code=version_of(WorkerInfo.FromString(info)),
+        )

@@ -1,0 +1,40 @@
+"""Reading across runs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+from retoma.v1.storage_pb2 import Item
+from retoma_server.store.base import Listed
+from retoma_server.store.memory.runs import MemoryRuns
+from retoma_server.store.stats import Backlog, Place
+
+
+class MemoryOverview:
+    def __init__(self, runs: MemoryRuns) -> None:
+        self._runs = runs
+
+    async def in_lane(
+        self, lane: str, start: Place, run: bytes | None, limit: int
+    ) -> list[tuple[Listed, Item]]:
+        found = sorted(
+            (place, item.body)
+            for key, step, item in self._runs.items()
+            if item.lane == lane
+            and run in (None, key)
+            and (place := Place(item.since, key, step)) >= start
+        )
+        return [(self._runs.listed(at.run), Item.FromString(body)) for at, body in found[:limit]]
+
+    async def backlogs(self, prefix: str, most_lanes: int, most_items: int) -> list[Backlog]:
+        waiting: dict[str, list[float]] = defaultdict(list)
+        for _, _, item in self._runs.items():
+            if item.lane and item.lane.startswith(prefix):
+                waiting[item.lane].append(item.since)
+        return [
+            Backlog(lane, min(len(times), most_items), min(times))
+            for lane, times in sorted(waiting.items())[:most_lanes]
+        ]
+
+    async def holdings(self, members: Collection[str], most_items: int) -> dict[str, int]:
+        held = Counter(item.worker for _, _, item in self._runs.items())
+        return {member: min(held[member], most_items) for member in members}

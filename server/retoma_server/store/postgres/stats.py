@@ -1,0 +1,30 @@
+"""Reading across runs."""
+
+from collections.abc import Collection
+
+from retoma.v1.storage_pb2 import Item
+from retoma_server.store.base import Listed
+from retoma_server.store.postgres.database import Database
+from retoma_server.store.postgres.runs import listed
+from retoma_server.store.stats import Backlog, Place
+
+
+class PostgresOverview:
+    def __init__(self, database: Database) -> None:
+        self._fetch = database.fetch
+
+    async def in_lane(
+        self, lane: str, start: Place, run: bytes | None, limit: int
+    ) -> list[tuple[Listed, Item]]:
+        if run is None:
+            rows = await self._fetch("in_lane", lane, *start, limit)
+        else:
+            rows = await self._fetch("in_lane_of_run", lane, *start, limit, run)
+        return [(listed(row), Item.FromString(row[3])) for row in rows]
+
+    async def backlogs(self, prefix: str, most_lanes: int, most_items: int) -> list[Backlog]:
+        rows = await self._fetch("backlogs", prefix, most_lanes, most_items)
+        return [Backlog(*row) for row in rows]
+
+    async def holdings(self, members: Collection[str], most_items: int) -> dict[str, int]:
+        return {row[0]: row[1] for row in await self._fetch("holdings", list(members), most_items)}

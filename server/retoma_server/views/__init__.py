@@ -1,0 +1,1 @@
+"""Histories and messages as people and JSON clients see them."""

@@ -1,0 +1,80 @@
+"""Responses as JSON text, with each payload embedded as it was stored."""
+
+import json
+from base64 import b64encode
+from datetime import UTC, datetime
+from typing import Any
+
+from retoma._shared.errors import InvalidPayload
+from retoma.v1.history_pb2 import Payload
+from retoma_server.views.json_fields import (
+    enum_names,
+    is_list,
+    is_map,
+    is_shown,
+    is_sparse,
+    sort_of,
+)
+from retoma_server.views.json_text import embeddable
+
+
+def to_json(message: Any) -> str:
+    if is_sparse(message.DESCRIPTOR):
+        present = message.ListFields()
+    else:
+        present = [
+            (field, getattr(message, field.name))
+            for field in message.DESCRIPTOR.fields
+            if not field.has_presence or message.HasField(field.name)
+        ]
+    shown = (f'"{field.name}":{_field(field, it)}' for field, it in present if is_shown(field))
+    return "{" + ",".join(shown) + "}"
+
+
+def _field(field: Any, value: Any) -> str:
+    if is_map(field):
+        return json.dumps(dict(sorted(value.items())), ensure_ascii=False)
+    if is_list(field):
+        return "[" + ",".join(_value(field, each) for each in value) + "]"
+    return _value(field, value)
+
+
+def _value(field: Any, value: Any) -> str:
+    match sort_of(field):
+        case "payload":
+            return _payload(value)
+        case "schema":
+            return embeddable(value or "{}")
+        case "message":
+            return to_json(value)
+        case "enum":
+            value = enum_names(field).get(value, "unspecified")
+        case "time":
+            value = _timestamp(value)
+        case "bytes":
+            value = b64encode(value).decode()
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        return "null"
+
+
+def _payload(payload: Payload) -> str:
+    if payload.HasField("data"):
+        opaque = {"encoding": payload.encoding, "base64": b64encode(payload.data).decode()}
+        return json.dumps({"$opaque": opaque})
+    return embeddable(payload.json or "null")
+
+
+def _timestamp(seconds: float) -> str | None:
+    try:
+        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%S.%f}Z" if seconds else None
+    except (ValueError, OverflowError):
+        return None
+
+
+def error_json(error: Exception) -> str:
+    refusal: dict[str, Any] = {"type": type(error).__name__, "message": str(error)}
+    if isinstance(error, InvalidPayload) and error._problems:
+        refusal["problems"] = [{"path": path, "reason": why} for path, why in error._problems]
+    return json.dumps({"error": refusal})

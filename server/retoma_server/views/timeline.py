@@ -1,0 +1,244 @@
+"""A history folded into rows: one for each step, with its attempts and its end, and one for each
+signal or note. The command line and the console draw these.
+
+Every text here may be a user's, and is not escaped.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from retoma._client.views import kind_of, status_of
+from retoma._shared.durations import describe
+from retoma.v1 import history_pb2 as history
+from retoma.v1.history_pb2 import Event, Failure, Payload, Record
+
+OPEN = "open"
+
+_LONGEST_VALUE = 2000
+_NOTES = (
+    history.KIND_SIGNAL,
+    history.KIND_PATCH,
+    history.KIND_REJECTED,
+    history.KIND_WARNING,
+    history.KIND_BLOCKED,
+    history.KIND_STOPPING,
+    history.KIND_UNREAD,
+    history.KIND_CLEANUP_CUT,
+)
+_TITLES = {
+    "created": "started",
+    "inline": "step",
+    "wait_event": "event",
+    "send_signal": "sent signal",
+    "send_cancel": "sent cancel",
+    "unread": "unread signal",
+    "rejected": "rejected payload of",
+    "warning": "warning about",
+    "cleanup_cut": "cleanup",
+}
+_STOPPED_AS = {history.REASON_DEADLINE: "timed_out", history.REASON_CANCELLED: "cancelled"}
+
+
+@dataclass(frozen=True, slots=True)
+class FailedAttempt:
+    """One that was followed by a pause and another. Of very many, only some are recorded."""
+
+    number: int
+    began: float
+    ended: float
+    failure: Failure
+    pause: float
+
+
+@dataclass(slots=True, eq=False)
+class Row:
+    # A `Kind` of history.proto in lower case: a command, "signal" or a note.
+    kind: str
+    # A timer's is "timeout" for a wait's, "deadline" for a scope's, and else empty.
+    name: str
+    began: float
+    # Zero while it is open.
+    ended: float = 0.0
+    # Zero if it is not a step.
+    step: int = 0
+    # A step's: open, completed, failed, timed_out, fired, expired, cancelled or detached.
+    # The run's status in the row "closed". Empty in any other.
+    state: str = ""
+    # The start of the arguments, as JSON text.
+    preview: str = ""
+    # A result, an answer or a signal's payload.
+    payload: Payload | None = None
+    failure: Failure | None = None
+    # The number of the attempt that ended the step, and when that began.
+    attempt: int = 0
+    attempt_began: float = 0.0
+    failed_attempts: list[FailedAttempt] = field(default_factory=list)
+    # A timer's delay, or the time after which a hook or a wait expires.
+    seconds: float | None = None
+    # A hook's.
+    token: str = ""
+    prompt: str = ""
+    # The child, the run that was signalled, or the source of a fork.
+    run_id: str = ""
+    # Who started, signalled, answered or cancelled.
+    actor: str = ""
+    on_behalf_of: str = ""
+    # Taken over from the source of a fork, and not run again.
+    inherited: bool = False
+    # A child that outlives this run.
+    detached: bool = False
+
+    @property
+    def title(self) -> str:
+        """Such as "activity charge", "timeout 2d" or "hook refund:A-1042"."""
+        if self.kind == "closed":
+            return self.state.replace("_", " ")
+        if self.kind == "timer":
+            return f"{self.subject} {describe(self.seconds or 0)}"
+        return self.subject
+
+    @property
+    def subject(self) -> str:
+        """The title, without a timer's delay."""
+        if self.kind == "timer":
+            return self.name or "timer"
+        return f"{_TITLES.get(self.kind, self.kind)} {self.token or self.name}".rstrip()
+
+    @property
+    def outcome(self) -> str:
+        """The result as JSON text, or the failure's headline; empty if there is neither."""
+        if self.failure is not None:
+            return headline(self.failure)
+        return "" if self.payload is None else payload_text(self.payload)
+
+
+class Timeline:
+    """Give it a history's records in order, at once or a page at a time."""
+
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self.rows: list[Row] = []
+        self._steps: dict[int, Row] = {}
+        self._changed: dict[Row, None] = {}
+        self.add(records)
+
+    def add(self, records: Iterable[Record]) -> list[Row]:
+        """Returns the rows that these records began or changed, the latest change last."""
+        for record in records:
+            for event in record.events:
+                self._fold(event, record.at if event.inherited else event.at or record.at)
+        changed, self._changed = list(self._changed), {}
+        return changed
+
+    def _fold(self, event: Event, at: float) -> None:
+        kind = event.kind
+        if kind == history.KIND_CREATED:
+            self._create(event.start, at)
+        elif history.KIND_ACTIVITY <= kind < history.KIND_COMPLETE:
+            self._begin(event, at)
+        elif kind in _NOTES:
+            if kind == history.KIND_STOPPING:
+                self._cancel_steps(at, timers=False)
+            self._note(event, at)
+        elif kind == history.KIND_CLOSED:
+            self._cancel_steps(at)
+            self._note(event, at).state = status_of(event.status).value
+        elif (row := self._steps.get(event.step)) is not None:
+            self._advance(row, event, at)
+
+    def _create(self, start: history.Start, at: float) -> None:
+        self._cancel_steps(at)
+        self._steps = {}
+        preview = ", ".join(map(payload_text, start.args))[:_LONGEST_VALUE]
+        row = Row("created", start.workflow, at, at, preview=preview, actor=start.actor)
+        row.run_id = start.fork.source_id
+        self._append(row)
+
+    def _begin(self, event: Event, at: float) -> None:
+        row = self._steps[event.step] = Row(
+            kind_of(event.kind),
+            event.name,
+            at,
+            step=event.step,
+            state=OPEN,
+            preview=event.preview,
+            seconds=event.seconds if event.HasField("seconds") else None,
+            token=event.options.token,
+            prompt=event.options.prompt,
+            run_id=event.run_id,
+            inherited=event.inherited,
+            detached=event.options.detached,
+        )
+        self._append(row)
+        if event.HasField("failure"):
+            row.failure = event.failure
+            self._end(row, "failed", at)
+
+    def _note(self, event: Event, at: float) -> Row:
+        row = Row(kind_of(event.kind), event.name, at, at, inherited=event.inherited)
+        _take_outcome(row, event)
+        self._append(row)
+        return row
+
+    def _advance(self, row: Row, event: Event, at: float) -> None:
+        match event.kind:
+            case history.KIND_ATTEMPT_FAILED:
+                row.failed_attempts.append(
+                    FailedAttempt(event.attempt, event.started_at, at, event.failure, event.seconds)
+                )
+                self._touch(row)
+            case history.KIND_CHILD_STARTED:
+                row.run_id = event.run_id
+            case history.KIND_TIMER_FIRED:
+                self._end(row, "fired", at)
+            case history.KIND_WITHDRAW if row.state == OPEN:
+                self._end(row, "detached" if row.detached else "cancelled", at)
+            case history.KIND_RESULT:
+                # Also after a cancel, since an attempt that may not be interrupted finishes.
+                _take_outcome(row, event)
+                row.attempt, row.attempt_began = event.attempt, event.started_at
+                row.run_id = event.run_id or row.run_id
+                self._end(row, _state_after_result(row), at)
+
+    def _cancel_steps(self, at: float, *, timers: bool = True) -> None:
+        for row in self._steps.values():
+            if row.state == OPEN and (timers or row.kind != "timer"):
+                self._end(row, "detached" if row.detached else "cancelled", at)
+
+    def _end(self, row: Row, state: str, at: float) -> None:
+        row.state, row.ended = state, max(at, row.began)
+        self._touch(row)
+
+    def _append(self, row: Row) -> None:
+        self.rows.append(row)
+        self._touch(row)
+
+    def _touch(self, row: Row) -> None:
+        self._changed.pop(row, None)
+        self._changed[row] = None
+
+
+def headline(failure: Failure) -> str:
+    """The server's own failures are sentences; those of users' code begin with their class."""
+    if not failure.type or (failure.reason and failure.message):
+        return failure.message
+    return f"{failure.type}: {failure.message}" if failure.message else failure.type
+
+
+def payload_text(payload: Payload) -> str:
+    """The start of a payload, for display."""
+    if payload.HasField("data"):
+        return f"({len(payload.data):,} bytes{payload.encoding and f' of {payload.encoding}'})"
+    text = payload.json
+    return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "…"
+
+
+def _take_outcome(row: Row, event: Event) -> None:
+    row.payload = event.payload if event.HasField("payload") else None
+    row.failure = event.failure if event.HasField("failure") else None
+    row.actor, row.on_behalf_of = event.actor or event.failure.actor, event.on_behalf_of
+
+
+def _state_after_result(row: Row) -> str:
+    if row.failure is not None:
+        return _STOPPED_AS.get(row.failure.reason, "failed")
+    return "expired" if row.payload is None and row.kind in ("hook", "wait_event") else "completed"

@@ -1,0 +1,1 @@
+"""Tests of what users can do, through the SDK, on a real server and Postgres."""

@@ -1,0 +1,34 @@
+"""The example agent, in a worker process that is killed."""
+
+import asyncio
+
+from tests.features.agents.provider import calls, says
+from tests.features.streams.reading import RESET, read, values
+from tests.support.waiting import until
+
+
+async def test_a_killed_worker_repeats_no_finished_model_call(processes, provider):
+    provider.replies = [
+        calls(("charges_for", {"order_id": "A-1"}), ("charges_for", {"order_id": "A-2"})),
+        calls(("refund", {"order_id": "A-1", "cents": 4200})),
+        says("I have ref", asyncio.Event()),
+        says("I have refunded", " you."),
+    ]
+    await processes.server("--lease", "3")
+    worker = await processes.worker("examples/pydantic_ai_agent.py", env=provider.env)
+    client = processes.client()
+    run = await client.start("support", "I was charged twice")
+    [approval] = await until(lambda: read(client.approvals()))
+    assert 'refund({"order_id": "A-1", "cents": 4200})' in approval.prompt
+    await client.resume(approval.token, {"approved": True})
+    stream = run.stream()
+    assert (await anext(stream)).value == "I have ref"
+
+    await worker.restart()
+
+    assert values(await read(stream)) == [RESET, "I have refunded", " you."]
+    assert await run.result() == "I have refunded you."
+    # Only the request that the kill cut short was made again, from the same conversation.
+    assert len(provider.requests) == 4 and provider.requests[3] == provider.requests[2]
+    assert provider.tool_results()[2].startswith("Refunded 4200 cents")
+    assert "blocked" not in [event.kind for event in await run.history()]

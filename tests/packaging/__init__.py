@@ -1,0 +1,1 @@
+"""Tests of installing and deploying Retoma, and of what earlier releases promised."""

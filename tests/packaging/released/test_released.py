@@ -1,0 +1,67 @@
+"""Workers, clients and servers of 0.1.0 work with those of this version."""
+
+import sys
+
+import pytest
+
+from tests.packaging.released import app
+from tests.support.processes import run_cli
+from tests.support.waiting import until, until_described, until_explained, until_status
+
+APP = app.__name__
+
+
+@pytest.mark.parametrize("released", ["worker", "client", "worker and client", "server"])
+async def test_a_released_part_works_with_the_new_ones(processes, old, released):
+    def version(part):
+        return old if part in released else {}
+
+    await processes.server(env=version("server"))
+    await processes.worker(APP, env=version("worker"))
+    words = ("-m", APP, processes.address, "a")
+    said = (await run_cli(*words, program=[sys.executable], env=version("client"))).json
+    assert said["from"].startswith(old["PYTHONPATH"].split(":")[0]) == ("client" in released)
+    _, paid, parcel, shouted = said["result"]
+    assert paid.startswith("shop pays buyer 12.50 EUR under ")
+    assert (parcel, shouted) == ("parcel", "A")
+    assert said["paid"].startswith("shop pays buyer 1 EUR under ")
+
+
+async def test_an_open_run_and_its_fork_keep_their_keys_through_an_upgrade(processes, old):
+    server = await processes.server(env=old)
+    worker = await processes.worker(APP, env=old | {"BANK_IS_DOWN": "1"})
+    client = processes.client()
+    run = await app.begin(client, "a")
+
+    async def children():
+        return [it.id async for it in client.runs(parent="a")]
+
+    child = client.run((await until(children))[0])
+    failing = await until_described(child, lambda it: it.pending and it.pending[0].last_error)
+    key = failing.pending[0].last_error.message
+
+    await worker.terminate()
+    await server.terminate()
+    server.env = {}
+    await server.start()
+    await processes.worker(APP)
+    result = await app.finish(client, "a")
+    assert result[1] == f"shop pays buyer 12.50 EUR under {key}"
+
+    await run.fork(step=2, id="b")
+    assert await app.finish(client, "b") == result
+
+
+async def test_a_released_worker_blocks_on_newer_replay_rules(processes, old):
+    await processes.server()
+    new = await processes.worker(APP)
+    client = processes.client()
+    run = await app.begin(client, "a")
+    await until_explained(run, "signal 'go'")
+    await new.terminate()
+
+    await processes.worker(APP, env=old)
+    await run.signal(app.go, key="once")
+    assert "Upgrade the worker" in (await until_status(run, "blocked")).explanation
+    await new.start()
+    assert (await app.finish(client, "a"))[2:] == ["parcel", "A"]

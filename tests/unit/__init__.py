@@ -1,0 +1,1 @@
+"""Tests of one module, with no server or database."""

@@ -1,0 +1,1 @@
+"""What users write their workflows and activities with, a module for each thing."""

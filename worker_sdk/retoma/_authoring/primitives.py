@@ -1,0 +1,202 @@
+"""What workflow code uses in place of clocks, dice, sleeps and loggers."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from random import Random
+from types import TracebackType
+from typing import Any, NoReturn
+from uuid import UUID
+
+import structlog
+
+from retoma._authoring.signals import LONGEST_PROMPT, optional_seconds
+from retoma._payloads.failures import clip
+from retoma._replay.context import (
+    current_activity,
+    in_this_context,
+    require_instance,
+    running_instance,
+)
+from retoma._replay.scopes import Scope, tightest_scope
+from retoma._replay.steps import wait_for
+from retoma._shared.durations import Duration, describe, seconds
+from retoma._shared.errors import DeadlineExceeded, InvalidArgument
+from retoma._shared.names import check_name
+from retoma._shared.time_left import limited_to, time_left
+from retoma.v1.history_pb2 import KIND_CONTINUE
+
+
+async def sleep(duration: Duration) -> None:
+    """Wait durably. The run needs no worker meanwhile."""
+    await asyncio.sleep(seconds(duration, "sleep's duration"))
+
+
+async def condition(
+    predicate: Callable[[], object], timeout: Duration | None = None, *, prompt: str = ""
+) -> bool:
+    """Wait until `predicate()` holds. False on timeout. `prompt` is shown to approvers."""
+    instance = require_instance("condition()")
+    limit = optional_seconds(timeout, "timeout")
+    if not callable(predicate):
+        raise InvalidArgument("condition() needs a function: write `condition(lambda: ...)`")
+    if predicate():
+        return True
+    if instance.semantics >= 2:
+        predicate = in_this_context(predicate)
+    future = instance.loop.create_future()
+    until = 0.0 if limit is None else instance.turn_at + limit
+    entry = predicate, future, clip(prompt, LONGEST_PROMPT), until
+    instance.conditions.append(entry)
+    instance.mailbox.begin_condition(future)
+    try:
+        return bool(await wait_for(instance, future, limit))
+    finally:
+        instance.conditions.remove(entry)
+        instance.mailbox.end_condition(future)
+
+
+def now() -> datetime:
+    """The time of the current turn, in UTC. It is the same on replay, and never decreases."""
+    return datetime.fromtimestamp(require_instance("now()").now, UTC)
+
+
+def random() -> Random:
+    """The run's own seeded generator. Not for secrets."""
+    return require_instance("random()").random()
+
+
+def uuid4() -> UUID:
+    return UUID(int=require_instance("uuid4()").random().getrandbits(128), version=4)
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    id: str
+    workflow: str
+    queue: str
+    namespace: str
+    started_at: datetime
+    parent_id: str | None
+    # How many times the run has continued as new, and how many steps it has issued since.
+    generation: int
+    steps: int
+
+    @property
+    def run_id(self) -> str:
+        return self.id
+
+
+def run_info() -> RunInfo:
+    instance = require_instance("run_info()")
+    start = instance.start
+    return RunInfo(
+        id=start.id,
+        workflow=start.workflow,
+        queue=start.queue,
+        namespace=start.namespace,
+        started_at=datetime.fromtimestamp(start.at, UTC),
+        parent_id=start.parent_id or None,
+        generation=start.generation,
+        steps=instance.steps,
+    )
+
+
+def patched(name: str) -> bool:
+    """True for a run that reaches this call now, and False for one that passed it before."""
+    return require_instance("patched()").patched(check_name(name, "the patch's name"))
+
+
+def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
+    """Begin a fresh history under the same id, with these arguments. Unread signals carry over."""
+    instance = require_instance("continue_as_new()")
+    instance.check_may_act()
+    instance.commands.end(KIND_CONTINUE, instance.workflow._signature.encode_args(args, kwargs))
+    raise asyncio.CancelledError("the run continues as new")
+
+
+def remaining() -> float | None:
+    """The seconds left of the tightest deadline around this code, or None if there is none."""
+    if (instance := running_instance()) is None:
+        return time_left()
+    scope = tightest_scope()
+    ends = [end for end in (instance.deadline, scope and scope.until) if end]
+    return max(0.0, min(ends) - instance.turn_at) if ends else None
+
+
+class deadline:
+    """`async with deadline(5):` gives the block at most that long, and less if less is left.
+
+    When the time is up, all that the block began is cancelled and it raises `DeadlineExceeded`.
+    It works in workflows, in activities and in plain async code.
+    """
+
+    def __init__(self, duration: Duration) -> None:
+        self._seconds = seconds(duration, "deadline")
+        self._scope: Scope | None = None
+
+    async def __aenter__(self) -> None:
+        if (instance := running_instance()) is not None:
+            self._scope = Scope(instance, self._seconds)
+            return
+        self._stack = AsyncExitStack()
+        self._stack.enter_context(limited_to(self._seconds))
+        self._timeout = await self._stack.enter_async_context(asyncio.timeout(self._seconds))
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._scope is not None:
+            self._scope.leave(error)
+            return
+        try:
+            await self._stack.__aexit__(kind, error, traceback)
+        except TimeoutError:
+            if not self._timeout.expired():
+                raise
+            message = f"the {describe(self._seconds)} deadline() scope ran out"
+            raise DeadlineExceeded(message) from None
+
+
+class Log:
+    """A structlog logger that names the run, and is silent while history is replayed."""
+
+    def __init__(self, **context: Any) -> None:
+        self._context = context
+
+    def bind(self, **context: Any) -> "Log":
+        return Log(**self._context | context)
+
+    def debug(self, event: str, *args: Any, **fields: Any) -> None:
+        self._write("debug", event, args, fields)
+
+    def info(self, event: str, *args: Any, **fields: Any) -> None:
+        self._write("info", event, args, fields)
+
+    def warning(self, event: str, *args: Any, **fields: Any) -> None:
+        self._write("warning", event, args, fields)
+
+    def error(self, event: str, *args: Any, **fields: Any) -> None:
+        self._write("error", event, args, fields)
+
+    def exception(self, event: str, *args: Any, **fields: Any) -> None:
+        self._write("exception", event, args, fields)
+
+    def _write(self, level: str, event: str, args: tuple[Any, ...], fields: dict[str, Any]) -> None:
+        where: dict[str, Any] = {}
+        if (instance := running_instance()) is not None:
+            if instance.replaying:
+                return
+            where = {"run": instance.start.id, "workflow": instance.start.workflow}
+        elif (info := current_activity.get()) is not None:
+            where = {"run": info.run_id, "activity": info.name, "attempt": info.attempt}
+        logger = structlog.get_logger("retoma.app")
+        getattr(logger, level)(event, *args, **where | self._context | fields)
+
+
+log = Log()

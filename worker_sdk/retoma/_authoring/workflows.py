@@ -1,0 +1,226 @@
+"""`@workflow`, and the handles by which one run acts on another."""
+
+import asyncio
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Generator, Iterable
+from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
+
+from retoma._authoring.signals import Signal, encode_signal
+from retoma._payloads.codec import codec_for
+from retoma._payloads.failures import clip
+from retoma._payloads.signature import Signature
+from retoma._replay.context import require_instance, running_instance
+from retoma._replay.instance import Instance
+from retoma._replay.origins import Origin
+from retoma._replay.refusals import at_call
+from retoma._replay.steps import run_step, value_of
+from retoma._shared.durations import Duration, seconds
+from retoma._shared.errors import ChildError, InvalidArgument, InvalidPayload, RetomaError
+from retoma._shared.names import check_name
+from retoma.v1 import history_pb2 as history
+from retoma.v1.history_pb2 import Event, Options
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+class Workflow(Generic[P, R]):
+    """An async function whose every step is recorded. Called from a workflow, it is a child."""
+
+    def __init__(
+        self,
+        fn: Callable[P, Coroutine[Any, Any, R]],
+        name: str | None,
+        queue: str,
+        signals: Iterable[Signal[Any]],
+        cleanup: Duration,
+        pinned: bool,
+    ) -> None:
+        if not inspect.iscoroutinefunction(fn):
+            raise InvalidArgument("@workflow needs an `async def`, and takes settings by keyword")
+        functools.update_wrapper(self, fn)
+        self.fn = fn
+        self.name = check_name(name or fn.__name__, "the workflow's name")
+        self.queue = check_name(queue, "the queue")
+        self._has_queue = queue != "default"
+        self._origin = Origin(fn, self.name, bool(name))
+        self._signals = {signal.name: signal for signal in _only_signals(signals)}
+        self._cleanup = seconds(cleanup, "cleanup")
+        self._pinned = pinned
+        self._signature = Signature(fn, self.name)
+        self._result = f"the result of {self.name}"
+        self._id: str | None = None
+        self._deadline: float | None = None
+        self._detached = False
+
+    def __repr__(self) -> str:
+        return f"<workflow {self.name}>"
+
+    def options(
+        self,
+        *,
+        id: str | None = None,
+        queue: str | None = None,
+        deadline: Duration | None = None,
+        detached: bool | None = None,
+    ) -> "Workflow[P, R]":
+        """The same workflow, started with these settings."""
+        other = copy.copy(self)
+        if id is not None:
+            other._id = check_name(id, "the run's id")
+        if queue is not None:
+            other.queue, other._has_queue = check_name(queue, "the queue"), True
+        if deadline is not None:
+            other._deadline = seconds(deadline, "deadline")
+        if detached is not None:
+            other._detached = detached
+        return other
+
+    async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        instance, step = self._issue(args, kwargs, acknowledge=self._detached)
+        result = self._signature.result
+        return cast(R, await run_step(instance, step, result, self._result, ChildError))
+
+    async def start(self, *args: P.args, **kwargs: P.kwargs) -> "Child[R]":
+        """Start a child, and return as soon as it exists."""
+        instance, step = self._issue(args, kwargs, acknowledge=True)
+        ended = instance.expect(step)
+        started = instance.starting[step] = instance.loop.create_future()
+        try:
+            event = await started
+        except asyncio.CancelledError:
+            instance.withdraw(step)
+            raise
+        finally:
+            del instance.starting[step]
+        if not event.run_id:
+            value_of(instance, event, codec_for(), self._result, ChildError)
+        return Child(event.run_id, self, ended)
+
+    def _issue(self, args: Any, kwargs: Any, *, acknowledge: bool) -> tuple[Instance, int]:
+        if (instance := running_instance()) is None:
+            raise RetomaError(
+                f"workflow {self.name} can be called only from another workflow: elsewhere, use "
+                f"`client.start({self.name}, ...)` or `client.execute({self.name}, ...)`"
+            )
+        try:
+            arguments = self._signature.encode_args(args, kwargs)
+        except InvalidPayload as error:
+            raise at_call(error, instance) from None
+        self._origin.stamp(arguments, instance.workflow._origin)
+        queue, served = self.queue, instance.served
+        if served and served.queue and not self._has_queue and self.name in served.workflows:
+            queue = served.queue
+        options = Options(
+            queue=queue,
+            deadline=self._deadline,
+            detached=self._detached,
+            acknowledge=acknowledge,
+        )
+        step = instance.commands.issue(
+            history.KIND_CHILD, self.name, arguments, options, run_id=self._id
+        )
+        return instance, step
+
+
+class OtherRun:
+    """Any run, as a workflow sees it."""
+
+    def __init__(self, id: str) -> None:
+        self.id = id
+
+    @overload
+    async def signal(self, signal: Signal[bool], /) -> None: ...
+    @overload
+    async def signal(self, signal: Signal[T], payload: T, /) -> None: ...
+    @overload
+    async def signal(self, signal: str, payload: Any = True, /) -> None: ...
+    async def signal(self, signal: Signal[Any] | str, payload: Any = True, /) -> None:
+        """Returns once the signal is stored. Raises `RunNotFound` or `RunClosed`."""
+        try:
+            name, data = encode_signal(signal, payload)
+        except InvalidPayload as error:
+            raise at_call(error, require_instance("a run's handle")) from None
+        await self._send(history.KIND_SEND_SIGNAL, name, [data])
+
+    async def cancel(self, reason: str = "") -> None:
+        await self._send(history.KIND_SEND_CANCEL, "", None, preview=clip(reason, 2000))
+
+    async def _send(
+        self, kind: "history.Kind.ValueType", name: str, data: list[bytes] | None, **fields: Any
+    ) -> None:
+        instance = require_instance("a run's handle")
+        step = instance.commands.issue(kind, name, data, run_id=self.id, **fields)
+        await run_step(instance, step, None, "", ChildError)
+
+
+class Child(OtherRun, Generic[R]):
+    """A child that has started. Awaiting it is the same as awaiting `result()`."""
+
+    def __init__(self, id: str, workflow: Workflow[..., R], ended: "asyncio.Future[Event]") -> None:
+        super().__init__(id)
+        self._workflow = workflow
+        self._ended = ended
+
+    async def result(self) -> R:
+        """Giving up this wait leaves the child running; `cancel()` stops it."""
+        instance, workflow = require_instance("a run's handle"), self._workflow
+        event = await asyncio.shield(self._ended)
+        codec = workflow._signature.result
+        return cast(R, value_of(instance, event, codec, workflow._result, ChildError))
+
+    def __await__(self) -> Generator[Any, None, R]:
+        return self.result().__await__()
+
+
+def other_run(id: str) -> OtherRun:
+    """A handle with which a workflow signals or cancels the run with this id."""
+    return OtherRun(check_name(id, "the run's id"))
+
+
+class _Decorator:
+    def __init__(self, *settings: Any) -> None:
+        self._settings = settings
+
+    def __call__(self, fn: Callable[P, Coroutine[Any, Any, R]]) -> Workflow[P, R]:
+        return Workflow(fn, *self._settings)
+
+
+@overload
+def workflow(fn: Callable[P, Coroutine[Any, Any, R]], /) -> Workflow[P, R]: ...
+@overload
+def workflow(
+    *,
+    name: str | None = None,
+    queue: str = "default",
+    signals: Iterable[Signal[Any]] = (),
+    cleanup: Duration = 60,
+    pinned: bool = False,
+) -> _Decorator: ...
+def workflow(
+    fn: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    queue: str = "default",
+    signals: Iterable[Signal[Any]] = (),
+    cleanup: Duration = 60,
+    pinned: bool = False,
+) -> Any:
+    """Mark an async function as a workflow.
+
+    The server refuses any signal that `signals` does not list, unless it lists none. `cleanup` is
+    the time that `finally` gets after a cancel. A `pinned` run stays on the build that began it.
+    """
+    decorator = _Decorator(name, queue, signals, cleanup, pinned)
+    return decorator if fn is None else decorator(fn)
+
+
+def _only_signals(signals: Iterable[Any]) -> list[Signal[Any]]:
+    listed = [signals] if isinstance(signals, Signal | str) else list(signals)
+    if not all(isinstance(signal, Signal) for signal in listed):
+        raise InvalidArgument("signals must list Signal objects, as in signals=[approve]")
+    return listed  # type: ignore[return-value]

@@ -1,0 +1,1 @@
+"""Values as they travel and are stored: typed JSON that comes back as it was sent."""

@@ -1,0 +1,53 @@
+"""Between encoded values and the protocol's messages."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from retoma._payloads.codec import Codec, codec_for
+from retoma._payloads.encoded import Encoded
+from retoma.v1.history_pb2 import Arguments, Payload
+
+
+def write(payload: Payload, data: bytes) -> None:
+    """Fill in a payload from an encoded value."""
+    payload.json = data  # type: ignore[assignment]
+    if type(data) is Encoded:
+        payload.traits, payload.name, payload.checked = data.traits, data.name, data.checked
+
+
+def payload_of(data: bytes) -> Payload:
+    write(payload := Payload(), data)
+    return payload
+
+
+def body_of(payload: Payload) -> bytes:
+    """Return a payload's JSON text. Opaque bytes read as a parameter of type `bytes` does."""
+    if not (text := payload.json) and payload.HasField("data"):
+        data = codec_for(bytes).encode(payload.data, "an opaque payload")
+    else:
+        data = text.encode()
+    if not (payload.name or payload.traits or payload.checked):
+        return data
+    encoded = Encoded(data)
+    encoded.traits, encoded.name, encoded.checked = payload.traits, payload.name, payload.checked
+    return encoded
+
+
+def pack(arguments: Iterable[bytes], origin: str = "") -> bytes:
+    packed = Arguments()
+    packed.origin = origin
+    for data in arguments:
+        write(packed.values.add(), data)
+    return packed.SerializeToString()
+
+
+def unpack(packed: bytes) -> tuple[list[bytes], str]:
+    """Return the arguments, and the origin of the function that they are meant for."""
+    arguments = Arguments.FromString(packed)
+    return [body_of(payload) for payload in arguments.values[:]], arguments.origin
+
+
+def schema_text(schema: Codec | dict[str, Any]) -> str:
+    found = schema.schema() if isinstance(schema, Codec) else schema
+    return json.dumps(found, separators=(",", ":")) if found else ""

@@ -1,0 +1,156 @@
+"""Every error that Retoma raises."""
+
+from typing import Any
+
+from retoma._shared.durations import Duration, seconds
+
+
+class RetomaError(Exception):
+    """The base of every Retoma error."""
+
+
+class FatalError(RetomaError):
+    """Raise from an activity to fail it without further attempts."""
+
+    def __init__(self, message: str, *, details: Any = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.details = details
+
+
+class RetryableError(RetomaError):
+    """Raise from an activity to say when the next attempt should start."""
+
+    # For a subclass whose `__init__` does not call this one.
+    retry_after: float | None = None
+
+    def __init__(
+        self, message: str, *, retry_after: Duration | None = None, details: Any = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.details = details
+        self.retry_after = None if retry_after is None else seconds(retry_after, "retry_after")
+
+
+class RemoteError(RetomaError):
+    """An exception that was raised in another process, described and not rebuilt."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        type: str = "",
+        details: Any = None,
+        cause: "RemoteError | None" = None,
+        traceback: str = "",
+        exceptions: "tuple[RemoteError, ...]" = (),
+    ) -> None:
+        super().__init__(message)
+        self.type = type
+        self.message = message
+        self.details = details
+        self.cause = cause
+        self.traceback = traceback
+        # If an exception group was raised: what it held, with nested groups flattened.
+        self.exceptions = exceptions
+        self.__cause__ = cause
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.type else self.message
+
+
+class ActivityError(RemoteError):
+    """An activity failed for good: fatally, or with its attempts used up."""
+
+
+class ChildError(RemoteError):
+    """A child workflow failed."""
+
+
+class RunFailed(RemoteError):
+    """An exception escaped the workflow's code."""
+
+
+class DeadlineExceeded(RetomaError, TimeoutError):
+    """A time budget ran out. `cause` is the last error seen before it did, if any."""
+
+    def __init__(self, message: str, *, cause: RemoteError | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.__cause__ = cause
+
+
+class RunCancelled(RetomaError):
+    """The run was cancelled or terminated."""
+
+
+class RunExists(RetomaError):
+    """The id belongs to a run of another workflow or another input."""
+
+
+class NotFound(RetomaError):
+    """Nothing has that name."""
+
+
+class RunNotFound(NotFound):
+    """No run has that id."""
+
+
+class ScheduleNotFound(NotFound):
+    """No schedule has that id."""
+
+
+class RunClosed(RetomaError):
+    """The run has ended and takes nothing more."""
+
+
+class HookTaken(RetomaError):
+    """Another open hook owns the token."""
+
+
+class HookClosed(RetomaError):
+    """The hook was answered, has expired or never existed."""
+
+
+class AlreadySent(RetomaError):
+    """An earlier call used the key, so this one had no effect."""
+
+
+class InvalidArgument(RetomaError, ValueError):
+    """A request or a setting makes no sense as given."""
+
+
+class InvalidPayload(InvalidArgument):
+    """A value does not fit its declared type, or would not survive being stored."""
+
+    # Where it does not fit, if that is known: each part's path, and the reason.
+    _problems: tuple[tuple[tuple[str, ...], str], ...] = ()
+
+
+class PayloadTooLarge(InvalidPayload):
+    """A value is past a size limit."""
+
+
+class LimitExceeded(RetomaError):
+    """A run has reached a limit on its history, its pending work or its depth."""
+
+
+class QueryFailed(RetomaError):
+    """A query had no handler, or its handler raised."""
+
+
+class Unauthenticated(RetomaError):
+    """The token is missing, unknown or revoked."""
+
+
+class PermissionDenied(RetomaError):
+    """The caller's role or namespace does not allow the call."""
+
+
+class Unavailable(RetomaError):
+    """The server, or its database, cannot be reached."""
+
+
+class Overloaded(Unavailable):
+    """The server has more work waiting than it admits. Nothing was stored."""

@@ -1,0 +1,17 @@
+"""Sizes as people type them."""
+
+import math
+import re
+
+from retoma._shared.errors import InvalidArgument
+
+_SIZE = re.compile(r"([0-9][0-9_]*(?:\.[0-9]+)?)\s*(?:([KMG])(I?)B?|B)?")
+
+
+def byte_count(text: str, what: str) -> int:
+    text = text.strip()
+    if len(text) > 24 or not (size := _SIZE.fullmatch(text.upper())):
+        raise InvalidArgument(f"{what} is {text!r:.40}: give bytes, or a size like 4MiB")
+    power = " KMG".index(size[2] or " ")
+    unit: int = (1024 if size[3] else 1000) ** power
+    return math.floor(float(size[1].replace("_", "")) * unit)

@@ -1,0 +1,185 @@
+"""A worker's life under one lease. When that ends, all of this is dropped and a new one begins."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import structlog
+
+from retoma._client.connection import Backoff, Connection
+from retoma._shared.clock import Clock
+from retoma._shared.errors import RetomaError
+from retoma._shared.yielding import after_the_work
+from retoma._worker.attempts import Attempts
+from retoma._worker.calls import Calls
+from retoma._worker.lease import LeaseKeeper
+from retoma._worker.metrics import WorkerMetrics
+from retoma._worker.questions import Questions
+from retoma._worker.registry import Registry
+from retoma._worker.replaying import Replayer
+from retoma._worker.reporter import Reporter, may_pass
+from retoma._worker.runs import Runs
+from retoma.v1.worker_service_pb2 import (
+    Delivery,
+    Held,
+    LeaveRequest,
+    PollRequest,
+    Question,
+    WorkerInfo,
+)
+
+_log = structlog.get_logger("retoma.worker")
+
+_POLL_TIMEOUT = 25.0
+# What reports and the goodbye get, once the grace for activities is over.
+_LAST_WORDS = 3.0
+
+
+@dataclass(frozen=True)
+class Terms:
+    registry: Registry
+    cache_size: int
+    verify: bool
+    # Holds the worker's resources.
+    context: Context
+    clock: Clock
+    metrics: WorkerMetrics | None
+
+
+class Shift:
+    def __init__(
+        self, connection: Connection, info: WorkerInfo, lease: float, terms: Terms
+    ) -> None:
+        self.id = info.id
+        # Resolves when the lease has ended, and fails if the worker cannot go on.
+        self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._transport = transport = connection.transport
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._clock = clock = terms.clock
+        self._replayer = Replayer(connection, terms.registry, terms.verify)
+        self.reporter = reporter = Reporter(transport, info.id, self._deliver)
+        self._keeper = LeaseKeeper(transport, info.id, lease, self._held, self._renewed, clock)
+        self.runs = Runs(
+            self._replayer,
+            reporter,
+            clock,
+            self._spawn,
+            terms.cache_size,
+            info.build,
+            terms.metrics,
+        )
+        self._questions = Questions(terms.registry, self.runs, self._replayer, clock)
+        self.attempts = Attempts(
+            Calls(terms.registry, self.runs),
+            self.runs,
+            reporter,
+            clock,
+            info.concurrency,
+            terms.context,
+            self._keeper.renew_soon,
+            terms.metrics,
+        )
+        if terms.metrics is not None:
+            terms.metrics.watch(lambda: self.attempts.running, lambda: len(self.runs))
+        self._lease = lease
+        self.attempts.leased(monotonic() + lease)
+        self._keeper.start()
+        self._spawn(self._poll())
+        self._spawn(reporter.run())
+
+    @property
+    def idle(self) -> bool:
+        """No code runs, and the server has answered for all that did."""
+        return self.runs.idle and self.reporter.idle and not self.attempts.runners
+
+    async def drain(self, grace: float) -> None:
+        """Take no more work, finish what fits in `grace`, hand back the rest and say goodbye."""
+        attempts = self.attempts
+        attempts.hand_back(running=False)
+        self._spawn(self._poll())  # replaces the parked poll, and tells the server
+        await self._until(lambda: not attempts.running, grace)
+        attempts.hand_back(running=True)
+        # The goodbye says that every started attempt is reported. Otherwise the lease must run out.
+        if await self._until(
+            lambda: self.reporter.idle and not self.runs.holds_results, _LAST_WORDS
+        ):
+            with suppress(RetomaError):
+                await self._transport.call("Leave", LeaveRequest(worker=self.id), _LAST_WORDS)
+
+    async def close(self) -> None:
+        self.over.cancel()
+        self._keeper.stop()
+        self.attempts.close()
+        self.runs.close()
+        for task in self._tasks:
+            task.cancel()
+        if tasks := self._tasks | self.attempts.runners:
+            await asyncio.wait(tasks, timeout=1)
+
+    async def _until(self, done: Callable[[], bool], limit: float) -> bool:
+        end = monotonic() + limit
+        while not done() and monotonic() < end and not self.over.done():
+            await asyncio.wait([self.over], timeout=0.005)
+        return done()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+
+    def _finished(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not self.over.done():
+            self.over.set_exception(error)
+
+    async def _poll(self) -> None:
+        backoff: Backoff | None = None
+        request = PollRequest(worker=self.id, draining=self.attempts.draining)
+        while not self.over.done() and request.draining == self.attempts.draining:
+            asked_at = monotonic()
+            try:
+                delivery = await self._transport.call("Poll", request, _POLL_TIMEOUT)
+            except RetomaError as error:
+                if not may_pass(error):
+                    raise
+                if backoff is None:
+                    _log.warning("lost the server, and keeps trying", reason=str(error))
+                backoff = backoff or Backoff()
+                await backoff.wait()
+            else:
+                backoff = None
+                self._deliver(delivery, asked_at)
+                await after_the_work(len(delivery.activations) + len(delivery.tasks))
+
+    def _held(self) -> list[Held]:
+        return self.attempts.held() + [Held(run=key) for key in self.runs.answering()]
+
+    def _renewed(self, delivery: Delivery, asked_at: float) -> None:
+        if not delivery.expired:
+            self.attempts.leased(asked_at + self._lease)
+        self._deliver(delivery, asked_at)
+
+    def _deliver(self, delivery: Delivery, asked_at: float) -> None:
+        if self.over.done():
+            return
+        if delivery.expired:
+            self.over.set_result(None)
+            return
+        self._clock.observe(delivery.now, asked_at)
+        # Slices, because protobuf ends a walk over its own list by raising an exception.
+        for stop in delivery.stops[:]:
+            self.attempts.stop(stop)
+        for task in delivery.tasks[:]:
+            self.attempts.accept(task)
+        for activation in delivery.activations[:]:
+            self.runs.activate(activation)
+        for question in delivery.questions[:]:
+            self._spawn(self._answer(question))
+
+    async def _answer(self, question: Question) -> None:
+        if (report := await self._questions.report_for(question)) is not None:
+            self.reporter.send(report)
