@@ -15,7 +15,7 @@ from retoma_server.api import tokens
 from retoma_server.api.router import Api
 from retoma_server.engine.config import Config
 from retoma_server.engine.engine import Engine
-from retoma_server.engine.services import retention
+from retoma_server.engine.services.retention import Retention
 from retoma_server.rpc.server import RpcServer
 from retoma_server.store.postgres import PostgresStore
 from retoma_server.store.postgres.database import Database
@@ -107,19 +107,19 @@ class Server:
         await database.open()
 
         engine = self.engine = Engine(PostgresStore(database), settings.engine)
+        engine.add(Retention(engine, settings.retention))
         database.on_error = engine.database_errors.record
         api = self.api = Api(engine, authenticates=settings.auth)
         await tokens.bootstrap(engine.store.tokens, first_tokens)
         stack.push_async_callback(engine.stop)
         await engine.start()
-        retention.enforce(engine, settings.retention)
 
         rpc = self._rpc = RpcServer(api)
         self.port = await rpc.start(_join(settings.host, settings.port), tls.rpc if tls else None)
         stack.push_async_callback(rpc.stop, _DRAIN)
         engine.tasks.every(
-            settings.engine.pulse,
-            lambda: rpc.set_serving(engine.directory.healthy and not engine.stopping),
+            settings.engine.heartbeat,
+            lambda: rpc.set_serving(not api.problem),
         )
 
         app = application(api, (settings.host, settings.allowed_hosts or ""))

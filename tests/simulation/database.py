@@ -146,10 +146,10 @@ class Link:
 # writes, and hundreds of scans.
 _BOOSTS = {
     **dict.fromkeys(("schedules.delete", "retention.delete", "permits.grant"), 8),
-    **dict.fromkeys(("questions.post", "questions.answer", "questions.forget"), 8),
-    **dict.fromkeys(("events.add", "events.spread", "schedules.put"), 4),
+    **dict.fromkeys(("query_relay.post", "query_relay.answer", "query_relay.forget"), 8),
+    **dict.fromkeys(("events.add", "events.fan_out", "schedules.put"), 4),
     **dict.fromkeys(("members.join", "members.leave"), 3),
-    **dict.fromkeys(("members.pulse", "runs.due", "runs.queued", "runs.undelivered"), 0.1),
+    **dict.fromkeys(("members.heartbeat", "runs.due", "runs.queued", "runs.undelivered"), 0.1),
 }
 
 

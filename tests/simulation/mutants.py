@@ -133,7 +133,7 @@ def doubtful_commit_refused():
 
     def mutant(failed, error):
         for job in failed:
-            is_answer = isinstance(job.command, hooks.Answer)
+            is_answer = isinstance(job.operation, hooks.Answer)
             jobs.fail([job], HookClosed("the answer was not stored") if is_answer else error)
 
     return patch.object(committer, "fail", mutant)

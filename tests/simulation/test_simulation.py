@@ -34,13 +34,13 @@ WRITES = (
     "members.leave",
     "members.define",
     "events.add",
-    "events.spread",
+    "events.fan_out",
     "schedules.put",
     "schedules.delete",
     "permits.grant",
-    "questions.post",
-    "questions.answer",
-    "questions.forget",
+    "query_relay.post",
+    "query_relay.answer",
+    "query_relay.forget",
     "retention.delete",
 )
 # By bug: the story that meets it soonest, if any, and what the oracle must say.

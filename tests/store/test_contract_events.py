@@ -63,11 +63,11 @@ async def test_waits_are_listed_by_shape_and_paged_by_lane(store):
 
 async def test_an_event_is_kept_until_it_is_spread_and_old(store):
     done, left = await publish(store), await publish(store, key="k")
-    await store.events.spread(done.id)
-    assert await store.events.unspread(done.at - 60) == []
-    assert await store.events.unspread(left.at + 60) == [("default", left)]
+    await store.events.fan_out(done.id)
+    assert await store.events.not_fanned_out(done.at - 60) == []
+    assert await store.events.not_fanned_out(left.at + 60) == [("default", left)]
     assert await store.events.forget(done.at - 60, 9) == 0
     assert await store.events.forget(left.at + 60, 9) == 1
-    await store.events.spread(left.id)
+    await store.events.fan_out(left.id)
     assert await store.events.forget(left.at + 60, 9) == 1
     assert await publish(store, key="k")

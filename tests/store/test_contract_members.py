@@ -4,7 +4,7 @@ from tests.support.waiting import until
 
 
 async def members_of(store, *, reap=False):
-    _, _, members = await store.members.pulse("server", 600, reap=reap)
+    _, _, members = await store.members.heartbeat("server", 600, reap=reap)
     return {member.id: member for member in members}
 
 
@@ -45,7 +45,7 @@ async def test_expired_leases_end_only_when_reaped_and_only_the_ended_are_forgot
 
 async def test_a_server_is_told_that_it_was_taken_for_dead(store):
     async def revived():
-        return (await store.members.pulse("other", -1, reap=True))[1]
+        return (await store.members.heartbeat("other", -1, reap=True))[1]
 
     assert [await revived(), await revived()] == [True, False]
     other = (await members_of(store, reap=True))["other"]

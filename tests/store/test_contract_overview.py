@@ -20,7 +20,7 @@ async def test_a_lane_is_read_in_one_order_from_any_place(store):
     first, second = await two_runs(store)
 
     async def read(start, run=None, limit=10):
-        rows = await store.overview.in_lane("x1", start, run, limit)
+        rows = await store.stats.in_lane("x1", start, run, limit)
         for found, _ in rows:
             assert found.labels == ({"k": "v"} if found.state.id == "a" else {})
         return [Place(item.since, found.key, item.step) for found, item in rows]
@@ -34,7 +34,7 @@ async def test_a_lane_is_read_in_one_order_from_any_place(store):
 
 async def test_backlogs_and_holdings_are_counted_up_to_a_bound(store):
     await two_runs(store)
-    overview = store.overview
+    overview = store.stats
     assert await overview.backlogs("x", 9, 4) == [Backlog("x1", 4, 5.0), Backlog("x2", 2, 7.0)]
     assert await overview.backlogs("x", 1, 99) == [Backlog("x1", 6, 5.0)]
     assert await overview.backlogs("a", 9, 9) == await overview.backlogs("z", 9, 9) == []

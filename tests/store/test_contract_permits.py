@@ -4,12 +4,13 @@ import asyncio
 
 from retoma.v1.storage_pb2 import Item
 from retoma_server.core import lanes
+from retoma_server.core.lanes import LaneKind
 from retoma_server.core.permits import Grants, Permit, Usage, Waiter
 from tests.support.rows import commit, new_run
 
 
 def gate(name):
-    return lanes.SEPARATOR.join((lanes.GATE, name))
+    return lanes.SEPARATOR.join((LaneKind.PERMIT, name))
 
 
 async def test_each_gate_gives_its_oldest_waiters(store):

@@ -1,5 +1,5 @@
 async def test_a_question_is_taken_once_for_each_posting(store):
-    questions = store.questions
+    questions = store.query_relay
     await questions.post("one", "lane", b"?")
     assert await questions.take(["other"]) == []
     assert await questions.take(["lane", "other"]) == [("lane", b"?")]
@@ -9,7 +9,7 @@ async def test_a_question_is_taken_once_for_each_posting(store):
 
 
 async def test_an_answer_waits_for_its_asker(store):
-    questions = store.questions
+    questions = store.query_relay
     for name in ("one", "two", "three"):
         await questions.post(name, "lane", name.encode())
     for name in ("one", "three", "unknown"):

@@ -35,7 +35,7 @@ async def test_other_calls_with_unstorable_text_are_refused(store):
         lambda: store.runs.search("default", ListRequest(workflow="a\0"), None, LAST_KEY, 1),
         lambda: store.members.define("default", {("workflow", "a\0"): b""}),
         lambda: store.schedules.get("default", "a\0"),
-        lambda: store.questions.post("a\0", "lane", b""),
+        lambda: store.query_relay.post("a\0", "lane", b""),
     ]
     for call in calls:
         with pytest.raises(Rejected):

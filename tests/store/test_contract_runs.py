@@ -44,10 +44,10 @@ async def test_a_commit_is_read_back_and_shares_nothing_with_its_run(store):
     stored = run.state.SerializeToString()
     run.state.workflow = run.items[1].name = run.inbox[1].name = "changed afterwards"
 
-    loaded = await load(store, run, receipts={"a", "unseen"})
+    loaded = await load(store, run, dedupe_keys={"a", "unseen"})
     assert (loaded.version, loaded.header) == (run.version, stored)
     assert Item.FromString(loaded.items[1]).name == Event.FromString(loaded.inbox[1]).name == "a"
-    assert (loaded.inputs, loaded.receipts) == ({1: b"a"}, {"a"})
+    assert (loaded.inputs, loaded.dedupe_keys) == ({1: b"a"}, {"a"})
     assert loaded.messages() == [(1, Message(target_id="a"))]
     assert await store.runs.find("default", "r") == (run.key, "w")
     assert await store.runs.get(run.key) == (run.key, RunState.FromString(stored), {"team": "é"})
@@ -71,20 +71,20 @@ async def test_a_stale_run_writes_nothing_and_the_rest_of_its_batch_goes_ahead(s
     stale, reader = await copy_of(store, run), await copy_of(store, run)
     run.change()
     await commit(store, run)
-    before = await load(store, run, receipts={"second"})
+    before = await load(store, run, dedupe_keys={"second"})
 
     fill(stale, "second")
     stale.drop(1)
     stale.dequeue()
     assert (await commit(store, stale, bystander)).lost == {run.key}
-    assert await load(store, run, receipts={"second"}) == before
+    assert await load(store, run, dedupe_keys={"second"}) == before
     assert len(await store.runs.history(run.key, 0, 10)) == 1
     assert await store.runs.hook("default", "second") is None
     assert await load(store, bystander) is not None
 
     assert (await commit(store, reader)).lost == {run.key}
     assert (await commit(store, run)).lost == set()
-    assert await load(store, run, receipts={"second"}) == before
+    assert await load(store, run, dedupe_keys={"second"}) == before
 
 
 async def test_an_id_is_taken_once_in_each_namespace(store):

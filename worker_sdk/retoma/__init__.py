@@ -1,8 +1,10 @@
 """Retoma: durable execution for AI agents. Write a plain async function; it survives any crash."""
 
 from retoma._authoring.activities import Activity, activity, step
+from retoma._authoring.attempts import activity_info, heartbeat
 from retoma._authoring.emit import emit, emit_sync
 from retoma._authoring.events import wait_for_event
+from retoma._authoring.hooks import Hook
 from retoma._authoring.limits import Concurrency, Rate
 from retoma._authoring.primitives import (
     condition,
@@ -17,17 +19,18 @@ from retoma._authoring.primitives import (
     sleep,
     uuid4,
 )
+from retoma._authoring.queries import Query
 from retoma._authoring.resources import resource
 from retoma._authoring.retry import Retry
-from retoma._authoring.signals import Hook, Query, Signal
+from retoma._authoring.signals import Signal
 from retoma._authoring.workflows import Child, Workflow, other_run, workflow
 from retoma._client.client import Client
 from retoma._client.run import Run
 from retoma._client.schedules import Schedule, ScheduleDescription
 from retoma._client.streams import Chunk
 from retoma._client.sync import SyncClient, SyncRun, SyncSchedule
-from retoma._client.views import Approval, RunDescription, RunStatus, RunSummary
-from retoma._replay.context import activity_info, heartbeat
+from retoma._client.views import Approval, RunDescription, RunSummary
+from retoma._shared.enums import RunStatus
 from retoma._shared.errors import (
     ActivityError,
     ChildError,
@@ -42,7 +45,6 @@ from retoma._shared.errors import (
     PermissionDenied,
     QueryFailed,
     RetomaError,
-    RetryableError,
     RunCancelled,
     RunClosed,
     RunExists,
@@ -52,6 +54,7 @@ from retoma._shared.errors import (
     Unauthenticated,
     Unavailable,
 )
+from retoma._shared.retryable import RetryableError
 from retoma._worker.worker import Worker
 
 __all__ = [

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from secrets import token_hex
 
+from retoma._payloads import wire
 from retoma._shared.errors import HookClosed, RunClosed, RunNotFound
 from retoma.v1.history_pb2 import Empty, Event, Payload
 from retoma.v1.run_service_pb2 import ResumeRequest, ResumeResponse, SignalRequest
@@ -157,4 +158,4 @@ class Answering:
 
 
 def _payload_of(request: SignalRequest | ResumeRequest) -> Payload:
-    return request.payload if request.HasField("payload") else Payload(json="true")
+    return request.payload if request.HasField("payload") else wire.of_text("true")

@@ -15,7 +15,8 @@ from retoma_server.core import lanes, waits
 from retoma_server.core.run import Wanted
 from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.engine import Engine
-from retoma_server.store.base import Listed, Loaded
+from retoma_server.store.base import Loaded
+from retoma_server.store.listing import Listed
 from retoma_server.store.stats import Place
 
 # A place in the lane, and which of that item's waits comes next.
@@ -44,7 +45,7 @@ class Approvals:
         page, room = ApprovalPage(now=engine.clock.now()), _PAGE_BYTES
         lane, read = lanes.asking(caller.namespace), max(size + 1, _SMALLEST_READ)
         for _ in range(_MOST_READS):
-            rows = await engine.store.overview.in_lane(lane, start, only, read)
+            rows = await engine.store.stats.in_lane(lane, start, only, read)
             behind = await self._with_unread_inputs(rows)
             unread = {
                 key: waits.Answered(map(Event.FromString, loaded.inbox.values()))

@@ -22,7 +22,7 @@ class Authenticator:
         self._store = engine.store.tokens
         self._tasks = engine.tasks
         # A revocation takes this long to reach a server.
-        self._trusted_for = min(1.0, engine.config.pulse)
+        self._trusted_for = min(1.0, engine.config.heartbeat)
         self._known: dict[bytes, tuple[Caller, float]] = {}
         # For each token, the calls that are open under it, each with its refusal once it has one.
         self._open: dict[bytes, dict[asyncio.Timeout, str]] = {}

@@ -15,11 +15,11 @@ class Builds:
     async def builds(self, caller: Caller, request: Empty) -> BuildList:
         builds = {
             name: Build(name=name, open_runs=open_runs, oldest_run=oldest)
-            for name, open_runs, oldest in await self._engine.store.survey.pinned(caller.namespace)
+            for name, open_runs, oldest in await self._engine.store.stats.pinned(caller.namespace)
         }
         workers = Counter(
             worker.info.build
-            for worker in self._engine.directory.workers.values()
+            for worker in self._engine.membership.workers.values()
             if worker.namespace == caller.namespace and worker.info.build
         )
         for name, count in workers.items():

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from pydantic_core import from_json
 
+from retoma._payloads import wire
 from retoma._shared.errors import InvalidArgument, InvalidPayload
 from retoma._shared.names import check_name
 from retoma._shared.protocol import STUB
@@ -52,7 +53,7 @@ class Checks:
 
     def body(self, payload: Payload, what: str) -> bytes:
         """Return a payload's bytes, unless it is over the size limit."""
-        body = payload.data if payload.HasField("data") else payload.json.encode()
+        body = wire.raw_body(payload)
         size = len(body)
         if payload.traits:
             size += len(payload.traits.encode())
@@ -62,7 +63,7 @@ class Checks:
 
     def parse(self, payload: Payload, what: str) -> Any:
         body = self.body(payload, what)
-        if payload.HasField("data"):
+        if wire.is_opaque(payload):
             self.optional_name(payload.encoding, f"the encoding of {what}")
             return OPAQUE
         try:
@@ -95,7 +96,7 @@ class Checks:
             is_rest = known.variadic and parameter.name == known.parameters[-1].name
             payload.name = "" if is_rest else parameter.name
             if payload.checked != CHECK_TYPE:
-                described = parameter.schema and not payload.HasField("data")
+                described = parameter.schema and not wire.is_opaque(payload)
                 payload.checked = CHECK_SCHEMA if described else CHECK_NOTHING
 
     def signal_name(self, name: str, known: Definition | None) -> None:

@@ -1,7 +1,8 @@
 """Delete: one ended run, on request."""
 
 from retoma._shared.errors import InvalidArgument, Unavailable
-from retoma.v1.history_pb2 import STATUS_COMPLETED, Empty
+from retoma._shared.protocol import is_closed
+from retoma.v1.history_pb2 import Empty
 from retoma.v1.run_service_pb2 import DeleteRequest
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
@@ -31,7 +32,7 @@ class Deleting:
             log.info("run deleted", namespace=caller.namespace, run=run_id, by=caller.name)
             await finish_deletions(engine)
         elif (listed := await engine.store.runs.get(found.key)) is not None:
-            if listed.state.status < STATUS_COMPLETED:
+            if not is_closed(listed.state.status):
                 raise InvalidArgument(
                     f"run {run_id!r} has not ended: cancel or terminate it, then delete it"
                 )

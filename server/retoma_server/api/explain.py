@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from retoma._shared.durations import describe
+from retoma._shared.protocol import is_closed
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import storage_pb2 as stored
 from retoma_server.api.checks import suggestion
 from retoma_server.core import lanes
+from retoma_server.core.lanes import Lane, LaneKind
 from retoma_server.core.run import TURN
 from retoma_server.engine.catalog import ACTIVITY, WORKFLOW
 from retoma_server.engine.engine import Engine
@@ -18,7 +20,7 @@ def explain(
     engine: Engine, state: stored.RunState, items: Sequence[stored.Item], failure: history.Failure
 ) -> str:
     now = engine.clock.now()
-    if state.status >= history.STATUS_COMPLETED:
+    if is_closed(state.status):
         took = describe(max(0.0, state.closed_at - state.created_at))
         if state.status == history.STATUS_COMPLETED:
             return f"Completed after {took}."
@@ -28,13 +30,8 @@ def explain(
     if state.status == history.STATUS_BLOCKED:
         return f"Blocked: {state.blocked.message}"
     stopping = f"Stopping, because {state.cancel.message}. " if state.cancel_stage else ""
-    for item in items:
-        if (
-            (item.step == TURN or item.home)
-            and item.lane
-            and (why := unserved(engine, item.home or lanes.home_of(item.lane)))
-        ):
-            return stopping + why
+    if why := first_unserved(engine, items):
+        return stopping + why
     asked = [item for item in items if item.kind == stored.ITEM_KIND_WAITS]
     timeouts = {wait.until for item in asked for wait in item.waits}
     phrases = [
@@ -52,12 +49,24 @@ def explain(
     return f"{stopping}Waiting for {listed}."
 
 
+def first_unserved(engine: Engine, items: Sequence[stored.Item]) -> str:
+    """Explain the first of the items that no live worker serves, if there is one."""
+    for item in items:
+        if (
+            (item.step == TURN or item.home)
+            and item.lane
+            and (why := unserved(engine, item.home or lanes.home_of(item.lane)))
+        ):
+            return why
+    return ""
+
+
 def _phrases(item: stored.Item, now: float) -> list[str]:
     def left(until: float) -> str:
         return f" ({describe(max(0.0, until - now))} left)" if until else ""
 
     match item.kind:
-        case _ if item.lane.startswith(lanes.SUSPECT):
+        case _ if lanes.kind_of(item.lane) is LaneKind.SUSPECT:
             what = item.name or "its code"
             return [f"a worker to try {what} apart from other work, as workers have died with it"]
         case stored.ITEM_KIND_TURN:
@@ -91,14 +100,11 @@ def _phrases(item: stored.Item, now: float) -> list[str]:
 
 def unserved(engine: Engine, lane: str) -> str:
     """Says so if no live worker serves a lane, with the likeliest remedy."""
-    workers = engine.directory.workers.values()
-    parts = lane.split(lanes.SEPARATOR)
-    if parts[0] not in (lanes.TURN, lanes.INLINE, lanes.ACTIVITY) or any(
-        lane in worker.lanes for worker in workers
-    ):
+    workers = engine.membership.workers.values()
+    if lanes.kind_of(lane) not in lanes.WORK or any(lane in worker.lanes for worker in workers):
         return ""
-    code, namespace, queue, name, build = parts
-    kind = ACTIVITY if code == lanes.ACTIVITY else WORKFLOW
+    code, namespace, queue, name, build = Lane.parse(lane)
+    kind = ACTIVITY if code == LaneKind.ACTIVITY else WORKFLOW
     sentence = f"Nobody is polling for {kind} {name!r} on queue {queue!r}"
     if build:
         return f"{sentence} with build {build!r}, to which the run is pinned."

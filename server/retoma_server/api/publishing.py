@@ -1,7 +1,8 @@
 """Publish."""
 
+from retoma._payloads import wire
 from retoma._shared.errors import AlreadySent, InvalidPayload, Unavailable
-from retoma.v1.history_pb2 import Event, Payload
+from retoma.v1.history_pb2 import Event
 from retoma.v1.run_service_pb2 import PublishRequest, PublishResponse
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
@@ -25,7 +26,7 @@ class Publishing:
         given_key = checks.optional_name(request.key, "the event's key")
         request_id = checks.optional_name(request.request_id, "the request id")
         key = f"k:{given_key}" if given_key else f"r:{request_id}" if request_id else None
-        payload = request.payload if request.HasField("payload") else Payload(json="true")
+        payload = request.payload if request.HasField("payload") else wire.of_text("true")
         try:
             document = await self._validating.event(namespace, name, payload)
         except InvalidPayload:
@@ -37,7 +38,7 @@ class Publishing:
         terms = events.terms_of(namespace, name, events.fields_of(document))
         new = NewEvent(engine.new_key(), namespace, name, key, terms, event.SerializeToString())
         if (at := await engine.store.events.add(new)) is not None:
-            return await self._spread(namespace, request, events.Published(new.id, at, event))
+            return await self._fan_out(namespace, request, events.Published(new.id, at, event))
         if (reply := await self._first_reply(caller, request, key)) is None:
             raise Unavailable(f"an earlier event {name!r} with this key was expiring: try again")
         return reply
@@ -58,14 +59,14 @@ class Publishing:
             )
         if kept.spread:
             return PublishResponse(woken=woken_by(first))
-        return await self._spread(caller.namespace, request, kept.published)
+        return await self._fan_out(caller.namespace, request, kept.published)
 
-    async def _spread(
+    async def _fan_out(
         self, namespace: str, request: PublishRequest, published: events.Published
     ) -> PublishResponse:
         # The event is stored, and any server finishes what is cut short. Only a caller with a key
         # can compare this reply with a later one, and so has to wait for a count that is kept.
-        count = await self._engine.events.spread(namespace, published)
+        count = await self._engine.events.fan_out(namespace, published)
         if request.key and not count.is_stored:
             raise Unavailable(
                 f"event {request.name!r} is stored, but the database was lost before the reply "

@@ -3,16 +3,18 @@
 from collections import Counter
 
 from retoma.v1.history_pb2 import Empty
-from retoma.v1.run_service_pb2 import Lane, LiveWorker, QueueReport
+from retoma.v1.run_service_pb2 import Lane as LaneReport
+from retoma.v1.run_service_pb2 import LiveWorker, QueueReport
 from retoma_server.api.caller import Caller
 from retoma_server.api.explain import unserved
 from retoma_server.core import lanes
+from retoma_server.core.lanes import Lane, LaneKind
 from retoma_server.engine.engine import Engine
 from retoma_server.store.stats import Backlog
 
 MOST_COUNTED = 10_000
 _MOST_LANES = 200
-_KINDS = {lanes.TURN: "workflow", lanes.INLINE: "step", lanes.ACTIVITY: "activity"}
+_KINDS = {LaneKind.TURN: "workflow", LaneKind.INLINE: "step", LaneKind.ACTIVITY: "activity"}
 
 
 class Queues:
@@ -20,10 +22,10 @@ class Queues:
         self._engine = engine
 
     async def queues(self, caller: Caller, request: Empty) -> QueueReport:
-        engine, store = self._engine, self._engine.store.overview
+        engine, store = self._engine, self._engine.store.stats
         workers = {
             name: worker
-            for name, worker in sorted(engine.directory.workers.items())
+            for name, worker in sorted(engine.membership.workers.items())
             if worker.namespace == caller.namespace
         }
         pollers = Counter(lane for worker in workers.values() for lane in worker.lanes)
@@ -31,10 +33,10 @@ class Queues:
         found = {
             lane: Backlog(lane, 0, 0.0)
             for lane in pollers
-            if lane.endswith(lanes.SEPARATOR) and not lane.startswith(lanes.INLINE)
+            if not Lane.parse(lane).build and lanes.kind_of(lane) is not LaneKind.INLINE
         }
         for kind in _KINDS:
-            prefix = lanes.SEPARATOR.join((kind, caller.namespace, ""))
+            prefix = lanes.prefix(kind, caller.namespace)
             for backlog in await store.backlogs(prefix, _MOST_LANES, MOST_COUNTED):
                 found[backlog.lane] = backlog
         for home, waiting, oldest in await self._at_limits(caller.namespace):
@@ -45,9 +47,9 @@ class Queues:
 
         report = QueueReport(now=engine.clock.now())
         for lane, waiting, oldest in found.values():
-            kind, _, queue, name, build, *_ = lane.split(lanes.SEPARATOR)
+            kind, _, queue, name, build = Lane.parse(lane)
             report.lanes.append(
-                Lane(
+                LaneReport(
                     queue=queue,
                     kind=_KINDS[kind],
                     name=name,
@@ -77,11 +79,10 @@ class Queues:
         return report
 
     async def _at_limits(self, namespace: str) -> list[Backlog]:
-        """What waits at each gate, under the lane that it joins once it is let through."""
-        store, found = self._engine.store.overview, []
-        for kind in (lanes.ACTIVITY, lanes.INLINE):
-            prefix = lanes.SEPARATOR.join((lanes.GATE, kind, namespace, ""))
-            for gate, waiting, oldest in await store.backlogs(prefix, _MOST_LANES, MOST_COUNTED):
-                home = lanes.SEPARATOR.join(gate.split(lanes.SEPARATOR)[1:-1])
-                found.append(Backlog(home, waiting, oldest))
+        """List what waits for permits, under the lane that it joins once it has them."""
+        store, found = self._engine.store.stats, []
+        for kind in (LaneKind.ACTIVITY, LaneKind.INLINE):
+            prefix = lanes.prefix(LaneKind.PERMIT, kind, namespace)
+            for lane, waiting, oldest in await store.backlogs(prefix, _MOST_LANES, MOST_COUNTED):
+                found.append(Backlog(lanes.home_of(lane), waiting, oldest))
         return found

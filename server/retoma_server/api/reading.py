@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from retoma._shared.errors import InvalidArgument, RunNotFound
+from retoma._shared.protocol import is_closed
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import Record
@@ -18,12 +19,13 @@ from retoma.v1.run_service_pb2 import (
 )
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
-from retoma_server.api.explain import explain
+from retoma_server.api.explain import explain, first_unserved
 from retoma_server.api.outstanding import add_outstanding
 from retoma_server.core.reading import Inspect
 from retoma_server.engine.engine import Engine
-from retoma_server.store.base import FEW_ITEMS, Listed
+from retoma_server.store.base import FEW_ITEMS
 from retoma_server.store.keys import LAST_KEY
+from retoma_server.store.listing import Listed
 
 _LARGEST_PAGE = 1000
 _COMMAND_OF = {
@@ -60,13 +62,14 @@ class Reading:
         )
         for body in await self._runs.history(key, state.first_record, state.first_record + 1):
             description.args.extend(Record.FromString(body).events[0].start.args)
-        if state.status >= history.STATUS_COMPLETED:
+        if is_closed(state.status):
             outcome = await engine.outcomes.read(key, state)
             if outcome.HasField("failure"):
                 description.failure.CopyFrom(outcome.failure)
             else:
                 description.result.CopyFrom(outcome.result)
         description.explanation = explain(engine, state, items, description.failure)
+        description.unserved = bool(first_unserved(engine, items))
         return description
 
     async def history(self, caller: Caller, request: HistoryRequest) -> HistoryPage:

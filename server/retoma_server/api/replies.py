@@ -15,8 +15,9 @@ from typing import Any, Protocol, TypeVar
 
 from google.protobuf.message import Message
 
+from retoma._payloads import wire
 from retoma._shared.errors import AlreadySent
-from retoma.v1.history_pb2 import Event, Payload
+from retoma.v1.history_pb2 import Event
 from retoma.v1.run_service_pb2 import CancelRequest, DeleteRequest, ScheduleId, ScheduleRequest
 from retoma_server.api.caller import Caller
 from retoma_server.engine.engine import Engine
@@ -82,20 +83,20 @@ class _Call:
                 "this idempotency key was used before with other values, so this call was "
                 "dropped: give it a key of its own"
             )
-        return kept.published.event.payload.data
+        return wire.bytes_of(kept.published.event.payload)
 
     async def keep(self, reply: bytes) -> bytes:
         """Store the reply, and return it, or that of a simultaneous repeat which got in first."""
         store, id = self._engine.store.events, self._engine.new_key()
-        event = Event(name=_NAME, request_id=self._content, payload=Payload(data=reply))
+        event = Event(name=_NAME, request_id=self._content, payload=wire.of_bytes(reply))
         new = NewEvent(id, self._namespace, _NAME, self._key, (), event.SerializeToString())
         if await store.add(new) is not None:
-            await store.spread(id)  # no wait fits it
+            await store.fan_out(id)  # no wait fits it
             return reply
         kept = await store.find(self._namespace, _NAME, self._key)
         if kept is None or kept.published.event.request_id != self._content:
             return reply  # another call shares the key, but this one has had its effect
-        return kept.published.event.payload.data
+        return wire.bytes_of(kept.published.event.payload)
 
 
 def _digest(data: bytes) -> str:

@@ -1,30 +1,28 @@
 """The server's end of a worker's report stream."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from retoma._shared.errors import RunNotFound
-from retoma.v1.worker_service_pb2 import Answer, Delivery, Receipts, Reports
+from retoma.v1.worker_service_pb2 import Delivery, Receipts, Reports
 from retoma_server.api.caller import Caller
 from retoma_server.api.channels import Channel
 from retoma_server.core.activities import ReportChunks, ReportOutcome
 from retoma_server.core.blocking import Stall, unstorable
-from retoma_server.core.decision import Command
+from retoma_server.core.decision import Operation
 from retoma_server.core.run import TURN
 from retoma_server.core.turns import ReportTurn
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.jobs import UNSTORABLE_PAUSE, Job, Unstorable
-from retoma_server.engine.sessions import Mail, Session, put_in
+from retoma_server.engine.sessions import Mail, WorkerSession, put_in
 
 
 class ReportChannel(Channel[Receipts]):
-    def __init__(self, engine: Engine, answered: Callable[[Caller, Answer], None]) -> None:
+    def __init__(self, engine: Engine) -> None:
         super().__init__(Receipts)
         self._engine = engine
-        self._answered = answered
-        self._session: Session | None = None
+        self._session: WorkerSession | None = None
 
     def take(self, caller: Caller, message: Reports) -> None:
         engine, worker = self._engine, message.worker
@@ -41,24 +39,24 @@ class ReportChannel(Channel[Receipts]):
         large = size > engine.limits.payload_bytes
         size //= max(1, len(message.reports))
         for report in message.reports:
-            command: Command[bool]
+            operation: Operation[bool]
             key = report.run
             match report.WhichOneof("body"):
                 case "turn":
-                    command = ReportTurn(worker, report.id, report.turn, large)
-                    ended = [TURN, *[event.step for event in command.listed if event.claim]]
+                    operation = ReportTurn(worker, report.id, report.turn, large)
+                    ended = [TURN, *[event.step for event in operation.listed if event.claim]]
                 case "outcome":
-                    command, ended = ReportOutcome(report.outcome), [report.outcome.step]
+                    operation, ended = ReportOutcome(report.outcome), [report.outcome.step]
                 case "emission":
-                    command, ended = ReportChunks(report.emission), []
+                    operation, ended = ReportChunks(report.emission), []
                 case _:
-                    self._answered(caller, report.answer)
+                    self._engine.query_relay.answered(caller.namespace, report.answer)
                     self._outgoing().accepted.append(report.id)
                     continue
             # Freed first, so that the same commit can fill the room again.
             for step in ended if session is not None else ():
                 session.release(key, step)  # type: ignore[union-attr]
-            job = Job(key, command, None, caller.namespace, size, reply)
+            job = Job(key, operation, None, caller.namespace, size, reply)
             job.done = partial(self._done, report.id, job)
             engine.committer.submit(job)
 
@@ -92,10 +90,10 @@ class ReportChannel(Channel[Receipts]):
 
     def _unstorable(self, report: int, job: Job, reason: str) -> None:
         """Block the run. A turn can be taken again, but a result is kept by its worker."""
-        committer, command = self._engine.committer, job.command
-        if isinstance(command, ReportTurn) and not command.turn.HasField("blocked"):
+        committer, operation = self._engine.committer, job.operation
+        if isinstance(operation, ReportTurn) and not operation.turn.HasField("blocked"):
             why = unstorable(f"The run's next turn cannot be stored: {reason}")
-            job = replace(job, command=command.as_blocked(why), rejections=0, wanted=None)
+            job = replace(job, operation=operation.as_blocked(why), rejections=0, wanted=None)
             job.done = partial(self._done, report, job)
             committer.submit(job)
             return

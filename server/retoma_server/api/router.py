@@ -7,6 +7,7 @@ from typing import Any
 from retoma._shared.errors import PermissionDenied
 from retoma._shared.methods import METHODS
 from retoma._shared.names import check_namespace
+from retoma.v1.worker_service_pb2 import Definition
 from retoma_server.api.answering import Answering
 from retoma_server.api.approvals import Approvals
 from retoma_server.api.authentication import Authenticator
@@ -27,6 +28,7 @@ from retoma_server.api.starting import Starting
 from retoma_server.api.streaming import Streaming
 from retoma_server.api.validating import Validating
 from retoma_server.api.workers import Workers
+from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.engine import Engine
 
 
@@ -38,13 +40,13 @@ def _anonymous(namespace: str) -> Caller:
 class Api:
     def __init__(self, engine: Engine, *, authenticates: bool = False) -> None:
         self.engine = engine
+        self.config, self.metrics = engine.config, engine.metrics.registry
         # Whether callers need a token. If not, each is an admin of the namespace that it names.
         self.authenticates = authenticates
         self._authenticator = Authenticator(engine)
         checks = self.checks = Checks(engine.limits)
-        self._queries = Queries(engine, checks)
-        self.validating = Validating(engine, checks, self._queries)
-        engine.courier.check_signal = self.validating.signal_from_run
+        self.validating = Validating(engine, checks)
+        engine.outbox.check_signal = self.validating.signal_from_run
         self.answering = Answering(engine, checks, self.validating)
         parts = (
             Starting(engine, checks, self.validating),
@@ -59,7 +61,7 @@ class Api:
             Builds(engine),
             Streaming(engine, checks),
             Workers(engine, checks),
-            self._queries,
+            Queries(engine, checks),
         )
         # The handler of `ListRuns` would be the method `list_runs` of one of the parts.
         self._handlers: dict[str, Callable[[Caller, Any], Any]] = {
@@ -81,6 +83,36 @@ class Api:
             )
         return caller
 
+    # What the ports need to know of the server
+
+    def now(self) -> float:
+        return self.engine.clock.now()
+
+    @property
+    def backlog(self) -> int:
+        return self.engine.committer.backlog
+
+    @property
+    def problem(self) -> str:
+        """Why this server should get no calls, or nothing if it is ready for them."""
+        if self.engine.stopping:
+            return "shutting down"
+        return "" if self.engine.membership.healthy else "no contact with the database"
+
+    def workflow_names(self, caller: Caller) -> list[str]:
+        return self.engine.catalog.names(caller.namespace, WORKFLOW)
+
+    def workflow(self, caller: Caller, name: str) -> Definition | None:
+        return self.engine.catalog.get(caller.namespace, WORKFLOW, name)
+
+    async def created_at(self, caller: Caller, run_id: str) -> float | None:
+        """Return when a run was created, or None if it is just being deleted."""
+        found = await self.engine.find(caller.namespace, run_id)
+        run = await self.engine.store.runs.get(found.key)
+        return None if run is None else run.state.created_at
+
+    # Calls
+
     def call(self, method: str, caller: Caller, request: Any) -> Any:
         """An awaitable for a unary method, and an async iterator for one that streams back."""
         authorise(caller, method)
@@ -90,5 +122,5 @@ class Api:
         """The server's end of a method that streams both ways."""
         authorise(caller, method)
         if method == "Report":
-            return ReportChannel(self.engine, self._queries.answered)
+            return ReportChannel(self.engine)
         return CallChannel(self.engine, self.call)

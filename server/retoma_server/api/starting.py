@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import NamedTuple
 
+from retoma._payloads import wire
 from retoma._shared.errors import (
     InvalidArgument,
     InvalidPayload,
@@ -82,11 +83,13 @@ class Starting:
             create.abandon_after = 0.0
         attach = create.attach = waiting.attachment(engine, caller, request)
         # Nobody else knows a generated id, and no run has it unless this call is a repeat.
-        patient = not request.id and not request.retries
+        may_speculate = not request.id and not request.retries
         outcome = None
         if misfit is None:
             with waiting.present(engine, key, attach, rounded) as presence:
-                if await engine.apply(key, create, size=request.ByteSize(), patient=patient):
+                if await engine.apply(
+                    key, create, size=request.ByteSize(), may_speculate=may_speculate
+                ):
                     outcome = await waiting.outcome(engine, key, fresh=True)
                 presence.kept = False
         if outcome is None:
@@ -146,7 +149,7 @@ class Starting:
     async def _prepare(
         self, caller: Caller, request: StartRequest, key: bytes
     ) -> tuple[_Create, RetomaError | None]:
-        """Check a request, and build its command.
+        """Check a request, and build its operation.
 
         An input that does not fit is returned and not raised, because the call may be the repeat
         of one that was accepted before a deploy changed the types.
@@ -187,7 +190,7 @@ class Starting:
             misfit = error
         if request.signal:
             given = request.HasField("signal_payload")
-            payload = request.signal_payload if given else Payload(json="true")
+            payload = request.signal_payload if given else wire.of_text("true")
             receipt = request_id and repeats.receipt_of(request_id)
             create.signal = signals.Send(request.signal, payload, receipt, caller.name)
             await self._validating.first_signal(start, create.signal)
@@ -257,9 +260,15 @@ def _same_value(one: Payload, other: Payload) -> bool:
     # Only an SDK that had the type sends traits, so others' lack of them is no difference.
     if one.checked == other.checked == CHECK_TYPE and one.traits != other.traits:
         return False
-    if one.HasField("data") or other.HasField("data"):
-        return (one.data, one.encoding, one.json) == (other.data, other.encoding, other.json)
-    return one.json == other.json or _canonical(one.json) == _canonical(other.json)
+    if wire.is_opaque(one) or wire.is_opaque(other):
+        return (wire.bytes_of(one), one.encoding, wire.text_of(one)) == (
+            wire.bytes_of(other),
+            other.encoding,
+            wire.text_of(other),
+        )
+    return wire.text_of(one) == wire.text_of(other) or _canonical(wire.text_of(one)) == _canonical(
+        wire.text_of(other)
+    )
 
 
 def _canonical(text: str) -> str:

@@ -24,7 +24,7 @@ class Streaming:
         if request.after < 0:
             raise InvalidArgument(f"after is {request.after}: give a chunk's offset, or zero")
         key = (await engine.find(caller.namespace, checks.name(request.id, "the run's id"))).key
-        with engine.followers.follow(key, request.after) as follower:
+        with engine.streams.follow(key, request.after) as follower:
             ending = asyncio.create_task(
                 waiting.outcome(engine, key)
                 if request.observe

@@ -6,14 +6,15 @@ worker. Each payload is stamped with what it was found to fit.
 
 from pydantic_core import from_json
 
+from retoma._payloads import wire
 from retoma._payloads.wire import body_of
 from retoma._shared.errors import HookClosed, InvalidArgument, InvalidPayload
 from retoma.v1.history_pb2 import CHECK_NOTHING, CHECK_SCHEMA, CHECK_TYPE, Payload, Start
 from retoma.v1.worker_service_pb2 import Question, Validation
 from retoma_server.api.checks import Checks
-from retoma_server.api.queries import Queries
 from retoma_server.api.schemas import OPAQUE, fits, needs_worker
 from retoma_server.core import hooks, lanes, signals
+from retoma_server.core.lanes import Lane, LaneKind
 from retoma_server.core.reading import Addressee
 from retoma_server.engine.catalog import SIGNAL, WORKFLOW
 from retoma_server.engine.engine import Engine
@@ -27,13 +28,12 @@ _PATIENCE = 3.0
 class Validating:
     """Checks messages to a run's code.
 
-    A refusal is left in the command, which raises it unless the call turns out to be a repeat.
+    A refusal is left in the operation, which raises it unless the call turns out to be a repeat.
     """
 
-    def __init__(self, engine: Engine, checks: Checks, queries: Queries) -> None:
+    def __init__(self, engine: Engine, checks: Checks) -> None:
         self._engine = engine
         self._checks = checks
-        self._queries = queries
 
     async def signal(self, namespace: str, found: Found, send: signals.Send) -> None:
         """Check a caller's signal to an existing run."""
@@ -67,7 +67,7 @@ class Validating:
         """Check the signal of a signal-with-start."""
         namespace = start.namespace
         to = Addressee(
-            start.workflow, lanes.lane(lanes.TURN, namespace, start.queue, start.workflow)
+            start.workflow, Lane(LaneKind.TURN, namespace, start.queue, start.workflow).text
         )
         try:
             known = self._engine.catalog.get(namespace, WORKFLOW, start.workflow)
@@ -95,12 +95,12 @@ class Validating:
             _check_schema(payload, value, known.signals[name], what)
             if _is_in_doubt(payload, known.signals[name]):
                 await self._ask_about_event(namespace, name, payload)
-        return OPAQUE if payload.HasField("data") else value
+        return OPAQUE if wire.is_opaque(payload) else value
 
     async def _ask_about_event(self, namespace: str, name: str, payload: Payload) -> None:
         # The catalog has the schema of the worker that joined last.
         for worker in sorted(self._validators(namespace), key=lambda w: -w.member.joined_at):
-            served = [lane for lane in worker.lanes if lane.startswith(lanes.TURN)]
+            served = [lane for lane in worker.lanes if lanes.kind_of(lane) is LaneKind.TURN]
             if served and name in worker.info.signals and not worker.info.retiring:
                 to = Addressee("", min(served), holder=worker.info.id)
                 await self._ask_worker(namespace, name, payload, to)
@@ -135,7 +135,7 @@ class Validating:
         if build:  # the catalog describes the newest code, which a pinned run never meets
             builds = (
                 worker.info.workflows
-                for worker in self._engine.directory.workers.values()
+                for worker in self._engine.membership.workers.values()
                 if (worker.namespace, worker.info.build) == (namespace, build)
             )
             known = next((it for each in builds for it in each if it.name == workflow), known)
@@ -143,7 +143,7 @@ class Validating:
 
     def _has_builds(self, namespace: str) -> bool:
         """Whether live workers differ in build, so that a pinned run may have other types."""
-        workers = self._engine.directory.workers.values()
+        workers = self._engine.membership.workers.values()
         return len({worker.info.build for worker in workers if worker.namespace == namespace}) > 1
 
     def _validators(self, namespace: str) -> list[KnownWorker]:
@@ -152,7 +152,7 @@ class Validating:
         now, sessions = engine.clock.now(), engine.dispatcher.sessions
         return [
             worker
-            for name, worker in engine.directory.workers.items()
+            for name, worker in engine.membership.workers.items()
             if worker.namespace == namespace
             and worker.info.protocol >= 1
             and worker.member.expires_at > now
@@ -164,7 +164,8 @@ class Validating:
             return
         validation = Validation(payload=payload, step=to.step, wait=to.wait, workflow=to.workflow)
         question = Question(name=name, state=to.where, holder=to.holder, validation=validation)
-        if (answer := await self._queries.ask(namespace, question, to.lane, _PATIENCE)) is None:
+        answer = await self._engine.query_relay.ask(namespace, question, to.lane, _PATIENCE)
+        if answer is None:
             return
         if answer.error.type == InvalidPayload.__name__:
             refusal = InvalidPayload(answer.error.message)
@@ -186,7 +187,7 @@ def _check_schema(payload: Payload, value: object, schema: str, what: str) -> No
 
 def _is_in_doubt(payload: Payload, schema: str) -> bool:
     """Whether the worker could reject this payload although it fits the schema."""
-    return needs_worker(schema) or payload.HasField("data")
+    return needs_worker(schema) or wire.is_opaque(payload)
 
 
 def _surely_fits(payload: Payload, value: object, schema: str) -> bool:

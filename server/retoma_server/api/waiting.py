@@ -47,14 +47,14 @@ def present(
 ) -> Iterator[Presence]:
     """Within the block, `attach` is or may be stored. Leaving the block detaches it."""
     presence, lost = Presence(), False
-    engine.attached[attach.call] = key, attach
+    engine.callers.attached[attach.call] = key, attach
     try:
         yield presence
     except Unavailable:
         lost = True
         raise
     finally:
-        del engine.attached[attach.call]
+        del engine.callers.attached[attach.call]
         if presence.kept and not engine.stopping:
             lost |= engine.cut_off  # this server ended the stream, and the caller did not
             slack = _TRAVEL + _ROUNDING * rounded_timeout
@@ -76,7 +76,7 @@ async def outcome(engine: Engine, key: bytes, *, fresh: bool = False) -> RunOutc
     engine.check_staying()
     with engine.outcomes.watch(key) as waiter:
         run = engine.cache.get(key)
-        if run is None or run.settled or (engine.directory.peers and not fresh):
+        if run is None or run.settled or (engine.membership.peers and not fresh):
             engine.outcomes.check((key,))
         return await waiter
 

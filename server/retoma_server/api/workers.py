@@ -20,7 +20,7 @@ from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.core.activities import Heartbeat
 from retoma_server.core.blocking import Unblock
-from retoma_server.core.decision import Command
+from retoma_server.core.decision import Operation
 from retoma_server.core.leases import TakeBack
 from retoma_server.core.placement import Redeliver
 from retoma_server.core.run import TURN
@@ -28,7 +28,7 @@ from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.jobs import Job
 from retoma_server.engine.membership import version_of
-from retoma_server.engine.sessions import Session
+from retoma_server.engine.sessions import WorkerSession
 
 _LONG_POLL = 20.0
 _REPLAY_PAGE = 1000
@@ -56,29 +56,31 @@ class Workers:
         if not info.retiring:  # new runs are checked against the code that will run them
             await engine.catalog.register(caller.namespace, info)
         body = info.SerializeToString()
-        if not await engine.store.members.join(info.id, engine.lease, caller.namespace, body):
+        if not await engine.store.members.join(
+            info.id, engine.config.lease, caller.namespace, body
+        ):
             return Lease()
-        await engine.refresh()
+        await engine.heartbeat.refresh()
         engine.hints.send(Hints(members=True))
-        return Lease(seconds=engine.lease, protocol=PROTOCOL)
+        return Lease(seconds=engine.config.lease, protocol=PROTOCOL)
 
     async def renew(self, caller: Caller, request: RenewRequest) -> Delivery:
         engine, worker = self._engine, self._checks.name(request.worker, "the worker's id")
-        if not await engine.store.members.renew(worker, caller.namespace, engine.lease):
+        if not await engine.store.members.renew(worker, caller.namespace, engine.config.lease):
             return Delivery(expired=True, now=engine.clock.now())
         delivery = Delivery()
         stored = await engine.store.runs.held_by(worker)
         now, timeout = engine.clock.now(), engine.config.turn_timeout
         held = {(each.run, each.step and each.claim) for each in request.held}
-        commands: list[tuple[bytes, Command[object]]] = []
+        commands: list[tuple[bytes, Operation[object]]] = []
         for row in stored:
             age = now - row.since
             if row.step == TURN and (request.stalled > timeout or age > _TURN_PATIENCE * timeout):
                 commands.append((row.run, TakeBack(worker, TURN)))
             elif (
-                age > engine.config.pulse
+                age > engine.config.heartbeat
                 and (row.run, row.step and row.claim) not in held
-                and request.stalled < engine.config.pulse
+                and request.stalled < engine.config.heartbeat
                 and len(commands) < _REDELIVERIES
             ):
                 commands.append((row.run, Redeliver(worker, row.step)))
@@ -115,8 +117,8 @@ class Workers:
         session.arrive()
         if was_away and not session.draining:
             engine.dispatcher.queued_in(session.lanes, certain=False)
-            engine.gates.look_soon()
-            engine.probation.look_soon()
+            engine.permits.look_soon()
+            engine.suspects.look_soon()
         # gRPC rounds the caller's timeout up, so the poll ends well before it.
         delivery = await session.collect(min(_LONG_POLL, 0.95 * (caller.timeout or _LONG_POLL)))
         delivery.now = engine.clock.now()
@@ -141,22 +143,22 @@ class Workers:
 
     async def leave(self, caller: Caller, request: LeaveRequest) -> Empty:
         engine = self._engine
-        known = engine.directory.workers.get(request.worker)
+        known = engine.membership.workers.get(request.worker)
         if known is not None and known.namespace == caller.namespace:
             await engine.store.members.leave(request.worker, graceful=True)
-            await engine.refresh()
+            await engine.heartbeat.refresh()
             engine.hints.send(Hints(members=True))
-            for member in engine.directory.ended:
+            for member in engine.membership.ended:
                 if member.id == request.worker:
                     await engine.takeover.take_back(member)
         return Empty()
 
-    async def _open(self, worker: str, namespace: str) -> Session | None:
+    async def _open(self, worker: str, namespace: str) -> WorkerSession | None:
         """A worker's first poll here. It may have been given work by another server."""
         engine = self._engine
-        if worker not in engine.directory.workers:
-            await engine.refresh()
-        if (known := engine.directory.workers.get(worker)) is None or known.namespace != namespace:
+        if worker not in engine.membership.workers:
+            await engine.heartbeat.refresh()
+        if (known := engine.membership.workers.get(worker)) is None or known.namespace != namespace:
             return None
         held = await engine.store.runs.held_by(worker)
         workflows = [definition.name for definition in known.info.workflows]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pydantic_core import from_json
 
+from retoma._payloads import wire
 from retoma._payloads.codec import MAX_PAYLOAD_BYTES
 from retoma._shared.errors import InvalidArgument, InvalidPayload, PayloadTooLarge
 from retoma.v1.history_pb2 import Payload
@@ -44,7 +45,7 @@ def read_payload(word: str, what: str) -> Payload:
         from_json(text, allow_inf_nan=False)
     except ValueError as error:
         raise InvalidPayload(f"{what} is not JSON ({error}){_remedy(text, inline)}") from None
-    return Payload(json=text)
+    return wire.of_text(text)
 
 
 def _read(word: str, what: str) -> bytes:
@@ -106,9 +107,11 @@ def _escape(found: re.Match[str]) -> str:
 
 def _dump(value: object) -> str:
     if isinstance(value, Payload):
-        if value.HasField("data"):
-            return _dump({"data": b64encode(value.data).decode(), "encoding": value.encoding})
-        return value.json.translate(_SPACES) or "null"
+        if wire.is_opaque(value):
+            return _dump(
+                {"data": b64encode(wire.bytes_of(value)).decode(), "encoding": value.encoding}
+            )
+        return wire.text_of(value).translate(_SPACES) or "null"
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{_dump(key)}:{_dump(item)}" for key, item in value.items()) + "}"
     if isinstance(value, Iterable) and not isinstance(value, str):

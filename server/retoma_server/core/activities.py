@@ -24,7 +24,8 @@ from retoma_server.core import (
     steps,
     streams,
 )
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Decision, Operation
+from retoma_server.core.lanes import Lane, LaneKind
 from retoma_server.core.run import Wanted
 
 # An inline step that the worker's code cannot reach is tried again this much later, free.
@@ -42,7 +43,7 @@ def schedule(decision: Decision, command: Event, arguments: bytes | None) -> Non
         queue, key = options.queue or queue, options.idempotency_key
     item.key = key or steps.key_of(decision, command).hex()
     if command.kind == KIND_INLINE:
-        item.kind, item.home = stored.ITEM_KIND_INLINE, lanes.of_code(lanes.INLINE, state)
+        item.kind, item.home = stored.ITEM_KIND_INLINE, lanes.of_code(LaneKind.INLINE, state)
     else:
         item.kind, item.home = stored.ITEM_KIND_ACTIVITY, _lane(decision, queue, name)
     if options is not None and options.limits:
@@ -64,10 +65,10 @@ def _lane(decision: Decision, queue: str, name: str) -> str:
     """A pinned run keeps an activity on its own build, if that build has the activity."""
     state = decision.state
     if state.build:
-        pinned = lanes.lane(lanes.ACTIVITY, state.namespace, queue, name, state.build)
+        pinned = Lane(LaneKind.ACTIVITY, state.namespace, queue, name, state.build).text
         if decision.world.serves(state.holder, pinned):
             return pinned
-    return lanes.lane(lanes.ACTIVITY, state.namespace, queue, name)
+    return Lane(LaneKind.ACTIVITY, state.namespace, queue, name).text
 
 
 def running(decision: Decision, step: int, claim: int) -> stored.Item | None:
@@ -200,7 +201,7 @@ def _time_out(decision: Decision, item: stored.Item, message: str) -> None:
 
 
 @dataclass(slots=True)
-class ReportOutcome(Command[bool]):
+class ReportOutcome(Operation[bool]):
     """An attempt ended. False if it no longer counts: it timed out, was stopped, or is a repeat."""
 
     outcome: Outcome
@@ -247,7 +248,7 @@ def _block(decision: Decision, item: stored.Item, why: Failure) -> None:
 
 
 @dataclass(slots=True)
-class ReportChunks(Command[bool]):
+class ReportChunks(Operation[bool]):
     """An attempt emitted chunks. False if it no longer counts. A repeat adds nothing."""
 
     batch: Emission
@@ -276,7 +277,7 @@ class ReportChunks(Command[bool]):
 
 
 @dataclass(slots=True)
-class Heartbeat(Command[None]):
+class Heartbeat(Operation[None]):
     """An attempt reported progress, or its worker says that it has gone silent."""
 
     held: Held

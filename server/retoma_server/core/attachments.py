@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from retoma._shared.durations import describe
 from retoma.v1.storage_pb2 import ITEM_KIND_ABANDON, ITEM_KIND_ATTACHMENT, Item
 from retoma_server.core import cancel, steps
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.run import ABANDON
 
 # A caller who starts a run in one call needs a moment to wait for it in the next.
@@ -13,7 +13,7 @@ _FIRST_CALL_GRACE = 1.0
 
 
 @dataclass(slots=True)
-class Attach(Command[bool]):
+class Attach(Operation[bool]):
     """False if the run does not care who waits. A caller who returns reuses its `step`."""
 
     step: int
@@ -50,7 +50,7 @@ class Attach(Command[bool]):
 
 
 @dataclass(slots=True)
-class Detach(Command[None]):
+class Detach(Operation[None]):
     """The caller hung up, was killed or went silent."""
 
     step: int

@@ -17,7 +17,7 @@ from retoma.v1.history_pb2 import (
 )
 from retoma.v1.storage_pb2 import ITEM_KIND_TURN, Item, RunState
 from retoma_server.core import ending, placement
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.placement import UNBLOCK_PAUSES
 from retoma_server.core.run import TURN
 
@@ -89,7 +89,7 @@ def review(decision: Decision) -> None:
 
 
 @dataclass(slots=True)
-class Stall(Command[None]):
+class Stall(Operation[None]):
     """The server cannot store something that the run needs. Without `reason`, it now has."""
 
     reason: str = ""
@@ -113,7 +113,7 @@ def unstorable(reason: str) -> Failure:
     return Failure(type="Blocked", message=message)
 
 
-class Unblock(Command[None]):
+class Unblock(Operation[None]):
     """A worker has arrived, whose code may fit a blocked run."""
 
     __slots__ = ("_code",)

@@ -19,12 +19,12 @@ from retoma.v1.history_pb2 import (
     Failure,
 )
 from retoma_server.core import ending, retry, steps
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.run import CLEANUP, TURN, Wanted
 
 
 @dataclass(slots=True)
-class Cancel(Command[None]):
+class Cancel(Operation[None]):
     """Cancels, or terminates if that is the failure's reason. An ended run is left alone."""
 
     why: Failure

@@ -14,7 +14,7 @@ from retoma.v1.history_pb2 import (
     Start,
 )
 from retoma_server.core import retry, steps
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.run import Wanted
 
 _LONGEST_ID_PREFIX = 60
@@ -115,7 +115,7 @@ def _await_delivery(
 
 
 @dataclass(slots=True)
-class Delivered(Command[None]):
+class Delivered(Operation[None]):
     """A message of this run's has reached its target, or was refused there."""
 
     step: int
@@ -143,13 +143,13 @@ class Delivered(Command[None]):
 
 
 @dataclass(slots=True)
-class WasRefused(Command[bool]):
+class WasRefused(Operation[bool]):
     """Asks whether the run's code has been told that this message of its outbox was refused."""
 
     number: int
 
     def wants(self) -> Wanted:
-        return Wanted(receipts={_refused(self.number)})
+        return Wanted(dedupe_keys={_refused(self.number)})
 
     def apply(self, decision: Decision) -> bool:
         return decision.run.has_seen(_refused(self.number))
@@ -160,7 +160,7 @@ def _refused(number: int) -> str:
 
 
 @dataclass(slots=True)
-class ChildEnded(Command[None]):
+class ChildEnded(Operation[None]):
     child: bytes
     outcome: Event
     not_before: float = 0.0

@@ -1,4 +1,4 @@
-"""The way into the core: whatever is overdue happens first, then the command."""
+"""The way into the core: whatever is overdue happens first, then the operation."""
 
 from typing import TypeVar
 
@@ -6,19 +6,19 @@ from retoma._shared.errors import RetomaError
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import KIND_TIMER_FIRED, Event
 from retoma_server.core import activities, attachments, blocking, cancel, events, hooks, placement
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Decision, Operation
 
 T = TypeVar("T")
 
 
-def decide(decision: Decision, command: Command[T]) -> T | RetomaError:
-    """Apply a command. A refusal is returned, because what fired before it must still commit."""
+def decide(decision: Decision, operation: Operation[T]) -> T | RetomaError:
+    """Apply a operation. A refusal is returned, because what fired before it must still commit."""
     run = decision.run
-    while not command.overtakes and (item := run.pop_due(decision.now)) is not None:
+    while not operation.overtakes and (item := run.pop_due(decision.now)) is not None:
         _WHEN_DUE[item.kind](decision, item)
     result: T | RetomaError
     try:
-        result = command.apply(decision)
+        result = operation.apply(decision)
     except RetomaError as refusal:
         result = refusal
     placement.hand_out(decision)
@@ -27,7 +27,7 @@ def decide(decision: Decision, command: Command[T]) -> T | RetomaError:
     return result
 
 
-class Tick(Command[None]):
+class Tick(Operation[None]):
     """Lets what is due happen."""
 
     __slots__ = ()

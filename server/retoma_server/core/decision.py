@@ -46,7 +46,17 @@ class World(Protocol):
 
 
 class Decision:
-    __slots__ = ("ahead", "followups", "mail", "now", "offers", "run", "state", "taken", "world")
+    __slots__ = (
+        "ahead",
+        "followups",
+        "now",
+        "offers",
+        "run",
+        "state",
+        "taken",
+        "worker_messages",
+        "world",
+    )
 
     def __init__(self, run: Run, world: World, now: float) -> None:
         self.run = run
@@ -57,13 +67,13 @@ class Decision:
         self.offers: list[int] = []
         self.taken: dict[str, str] | None = None
         # Effects, which happen only after the commit.
-        self.mail: list[tuple[str, Activation | Task | Stop]] = []
-        self.followups: list[Command[object]] = []
+        self.worker_messages: list[tuple[str, Activation | Task | Stop]] = []
+        self.followups: list[Operation[object]] = []
         # The exception: its mail, an activation, has gone already.
         self.ahead = False
 
     def enqueue(self, event: Event, *, barrier: bool = False) -> None:
-        """Accept an input. No riding result may overtake a barrier."""
+        """Accept an input. No piggybacked result may overtake a barrier."""
         event.at = self.now
         self.run.enqueue(event)
         if barrier:
@@ -89,7 +99,7 @@ class Decision:
         return self.state.claims
 
 
-class Command(Generic[T_co]):
+class Operation(Generic[T_co]):
     """Something that happens to a run. It may be applied again after a conflict."""
 
     __slots__ = ()

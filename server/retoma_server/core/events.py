@@ -17,7 +17,8 @@ from retoma._shared.errors import InvalidPayload
 from retoma.v1.history_pb2 import KIND_RESULT, Event
 from retoma.v1.storage_pb2 import ITEM_KIND_WAIT_EVENT, Item, LookBack, Message
 from retoma_server.core import lanes, retry
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Decision, Operation
+from retoma_server.core.lanes import LaneKind
 from retoma_server.core.run import Wanted
 
 MOST_FIELDS = 1000
@@ -54,7 +55,7 @@ def terms_of(namespace: str, name: str, fields: Mapping[str, str]) -> list[int]:
 
 def topic_of(namespace: str, name: str) -> str:
     """How the lanes of all waits for one event name begin."""
-    return f"{lanes.EVENT}{lanes.SEPARATOR}{_hash(namespace, name).hex()}{lanes.SEPARATOR}"
+    return lanes.prefix(LaneKind.EVENT, _hash(namespace, name).hex())
 
 
 def lane_of(topic: str, paths: Sequence[str], fields: Mapping[str, str]) -> str | None:
@@ -66,11 +67,11 @@ def lane_of(topic: str, paths: Sequence[str], fields: Mapping[str, str]) -> str 
     if not all(path in fields for path in paths):
         return None
     values = _hash(*(fields[path] for path in paths)).hex()
-    return f"{topic}{json.dumps(paths)}{lanes.SEPARATOR}{values}"
+    return lanes.of_event(topic, json.dumps(paths), values)
 
 
 def paths_of(lane: str) -> list[str]:
-    return list(json.loads(lane.split(lanes.SEPARATOR)[2]))
+    return list(json.loads(lanes.shape_of(lane)))
 
 
 def wait(decision: Decision, command: Event, reached_at: float) -> None:
@@ -112,7 +113,7 @@ def _look_back(decision: Decision, item: Item) -> None:
 
 
 @dataclass(slots=True)
-class LookedBack(Command[None]):
+class LookedBack(Operation[None]):
     step: int
     claim: int
     look: LookBack
@@ -120,7 +121,7 @@ class LookedBack(Command[None]):
 
     def wants(self) -> Wanted:
         receipts = {self.look.receipt + self.found.id.hex()} if self.found else set()
-        return Wanted(steps={self.step}, receipts=receipts)
+        return Wanted(steps={self.step}, dedupe_keys=receipts)
 
     def apply(self, decision: Decision) -> None:
         item, look = decision.run.item(self.step), self.look
@@ -142,7 +143,7 @@ class LookedBack(Command[None]):
 
 
 @dataclass(slots=True)
-class Wake(Command[bool]):
+class Wake(Operation[bool]):
     """An event was published that fits the wait's lane."""
 
     step: int
@@ -152,7 +153,9 @@ class Wake(Command[bool]):
     overtaking: bool = False
 
     def wants(self) -> Wanted:
-        return Wanted(steps={self.step}, receipts={_receipt(self.lane) + self.published.id.hex()})
+        return Wanted(
+            steps={self.step}, dedupe_keys={_receipt(self.lane) + self.published.id.hex()}
+        )
 
     def apply(self, decision: Decision) -> bool:
         item, at = decision.run.item(self.step), self.published.at

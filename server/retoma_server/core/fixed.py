@@ -5,9 +5,8 @@ That is how its code read its inputs, the order of its commands' parameters, and
 
 from collections.abc import Collection, Iterator, Sequence
 
-from retoma._shared.protocol import ReadKey, read_key
+from retoma._shared.protocol import INPUTS, STEPS, ReadKey, read_key
 from retoma.v1.history_pb2 import (
-    KIND_ACTIVITY,
     KIND_REJECTED,
     KIND_RESULT,
     KIND_SIGNAL,
@@ -26,7 +25,7 @@ def of(
 ) -> Iterator[Event]:
     """List `Fork.fixed`. `before` are the source's events before the forked step."""
     inherited = records[0].events[0].start.fork.fixed
-    reads = {read_key(read): read for read in inherited if read.kind < KIND_ACTIVITY}
+    reads = {read_key(read): read for read in inherited if read.kind in INPUTS}
     reads |= {read_key(read): read for record in records for read in record.reads}
     yield from _trace_rejections(before, reads)
     # The fork's inbox is numbered afresh.
@@ -40,7 +39,7 @@ def of(
             renumbered.number = numbers[read.number]
             yield renumbered
     for event in (*inherited, *(event for record in records for event in record.events)):
-        if event.parameters and event.kind >= KIND_ACTIVITY:
+        if event.parameters and event.kind in STEPS:
             yield Event(kind=event.kind, name=event.name, parameters=event.parameters)
     for event in before:
         if event.draws:
@@ -56,7 +55,7 @@ def _trace_rejections(events: Sequence[Event], reads: dict[ReadKey, Event]) -> l
     names = {event.step: event.name for event in events if event.step and event.name}
     doubtful, fed = [], Event()
     for event in events:
-        if event.kind < KIND_ACTIVITY:
+        if event.kind in INPUTS:
             fed = event
         elif event.kind == KIND_REJECTED:
             known = reads.get(read_key(fed), Event()).options.HasField("rejection")

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 
 from retoma._shared.errors import InvalidArgument
+from retoma._shared.protocol import STEPS
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Failure, Fork, Record, Start
 from retoma_server.core import fixed
@@ -83,7 +84,7 @@ def _dated(turns: Sequence[Record]) -> Iterator[Event]:
 
 
 def _is_command(event: Event) -> bool:
-    return history.KIND_ACTIVITY <= event.kind < history.KIND_COMPLETE
+    return event.kind in STEPS
 
 
 def _is_outcome(event: Event, commands: Mapping[int, Event]) -> bool:

@@ -6,7 +6,7 @@ from retoma._shared.errors import PermissionDenied, RetomaError
 from retoma.v1.history_pb2 import KIND_RESULT, Event, Payload
 from retoma.v1.storage_pb2 import ITEM_KIND_HOOK, Item
 from retoma_server.core import lanes, repeats, retry, steps, waits
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.reading import Addressee, addressee
 from retoma_server.core.run import Wanted
 
@@ -46,7 +46,7 @@ def receipt_token(token: str, request_id: str) -> str:
 
 
 @dataclass(slots=True)
-class Answer(Command[str | None]):
+class Answer(Operation[str | None]):
     """Answers a hook. Returns the run's id, or None if the hook is no longer open."""
 
     step: int
@@ -67,7 +67,7 @@ class Answer(Command[str | None]):
         self._receipts = repeats.AnswerReceipts.of(self.request_id, self.token, self.fingerprint)
 
     def wants(self) -> Wanted:
-        return Wanted(steps={self.step}, receipts=self._receipts.all())
+        return Wanted(steps={self.step}, dedupe_keys=self._receipts.all())
 
     def apply(self, decision: Decision) -> str | None:
         run = decision.run
@@ -113,7 +113,7 @@ class Answer(Command[str | None]):
 
 
 @dataclass(slots=True)
-class Preview(Command[Addressee | str | None]):
+class Preview(Operation[Addressee | str | None]):
     """Finds out who would read an answer, and stores nothing.
 
     For a repeat or a closed hook, it returns what `Answer` would.

@@ -1,53 +1,115 @@
 """Lanes: the keys under which items wait to be found.
 
-Work waits in a lane of its own name, so a workflow that no worker knows holds up no other.
+Work waits in a lane of its own name, so a workflow that no worker knows holds up no other. A lane
+is stored as text, in the `lane` column of an item. That layout is released, and only this module
+makes it or takes it apart.
 """
+
+from enum import StrEnum
+from typing import NamedTuple
 
 from retoma.v1.storage_pb2 import RunState
 from retoma.v1.worker_service_pb2 import WorkerInfo
 
 # No name may hold a control character.
-SEPARATOR = "\x1f"
-
-TURN = "w"
-INLINE = "s"
-ACTIVITY = "a"
-# Attempts that wait for their limits, and waits for events.
-GATE = "g"
-EVENT = "e"
-# Work that must be tried apart, because workers have died with it in hand.
-SUSPECT = "p"
+_SEPARATOR = "\x1f"
 
 
-def lane(kind: str, namespace: str, queue: str, name: str, build: str = "") -> str:
-    return f"{kind}\x1f{namespace}\x1f{queue}\x1f{name}\x1f{build}"
+class LaneKind(StrEnum):
+    """What waits in a lane. The value is the first character of the lane's text."""
+
+    TURN = "w"
+    INLINE = "s"
+    ACTIVITY = "a"
+    # Attempts that wait for a permit under their limits.
+    PERMIT = "g"
+    # Work that must be tried apart, because workers have died with it in hand.
+    SUSPECT = "p"
+    # Waits for a published event, and for a person.
+    EVENT = "e"
+    ASKING = "?"
 
 
-def of_code(kind: str, state: RunState) -> str:
-    """The lane of work that needs the run's workflow code."""
-    return lane(kind, state.namespace, state.queue, state.workflow, state.build)
+# The lanes that workers serve.
+WORK = (LaneKind.TURN, LaneKind.INLINE, LaneKind.ACTIVITY)
+_KINDS = {kind.value: kind for kind in LaneKind}
+
+
+class Lane(NamedTuple):
+    """A lane that workers serve: the work of one workflow or activity on one queue."""
+
+    kind: LaneKind
+    namespace: str
+    queue: str
+    name: str
+    # Set if only the workers of this build may serve it.
+    build: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> "Lane":
+        """Return the lane that has this text, or that the work in it will join."""
+        kind, *names = home_of(text).split(_SEPARATOR)
+        return cls(_KINDS[kind], *names)
+
+    @property
+    def text(self) -> str:
+        return _SEPARATOR.join(self)
+
+
+def kind_of(lane: str) -> LaneKind | None:
+    """Return what waits in a lane, or None for an item that is in no lane."""
+    return _KINDS.get(lane[:1])
+
+
+def prefix(*parts: str) -> str:
+    """Return how the text of all lanes with these first parts begins."""
+    return _SEPARATOR.join((*parts, ""))
+
+
+def of_code(kind: LaneKind, state: RunState) -> str:
+    """Return the lane of work that needs the run's workflow code."""
+    return _SEPARATOR.join((kind, state.namespace, state.queue, state.workflow, state.build))
 
 
 def of_suspects(home: str) -> str:
-    """The lane of the suspects that would otherwise wait in `home`."""
-    return f"{SUSPECT}{SEPARATOR}{home}"
+    """Return the lane of the suspects that would otherwise wait in `home`."""
+    return prefix(LaneKind.SUSPECT) + home
+
+
+def of_permits(home: str, limits: str) -> str:
+    """Return the lane of the attempts that wait for the limits with this digest."""
+    return prefix(LaneKind.PERMIT, home) + limits
 
 
 def home_of(lane: str) -> str:
-    """The lane that a worker must serve to take work from this one."""
-    return lane.removeprefix(of_suspects(""))
+    """Return the lane that a worker must serve to take work from this one."""
+    home = lane.removeprefix(prefix(LaneKind.SUSPECT))
+    if kind_of(home) is LaneKind.PERMIT:
+        return home.removeprefix(prefix(LaneKind.PERMIT)).rpartition(_SEPARATOR)[0]
+    return home
+
+
+def of_event(topic: str, shape: str, values: str) -> str:
+    """Return the lane of the waits that match the same paths, their shape, with these values."""
+    return topic + prefix(shape) + values
+
+
+def shape_of(lane: str) -> str:
+    """Return the paths that the waits in an event's lane match on."""
+    return lane.split(_SEPARATOR)[2]
 
 
 def asking(namespace: str) -> str:
-    """The lane of everything that waits for a person."""
-    return f"?\x1f{namespace}"
+    """Return the lane of everything that waits for a person."""
+    return prefix(LaneKind.ASKING) + namespace
 
 
 def served_by(namespace: str, worker: WorkerInfo) -> frozenset[str]:
-    offered = [(kind, workflow) for workflow in worker.workflows for kind in (TURN, INLINE)]
-    offered += [(ACTIVITY, activity) for activity in worker.activities]
+    kinds = LaneKind.TURN, LaneKind.INLINE
+    offered = [(kind, workflow) for workflow in worker.workflows for kind in kinds]
+    offered += [(LaneKind.ACTIVITY, activity) for activity in worker.activities]
     return frozenset(
-        lane(kind, namespace, definition.queue, definition.name, build)
+        Lane(kind, namespace, definition.queue, definition.name, build).text
         for kind, definition in offered
         for build in ({worker.build} if worker.retiring else {"", worker.build})
     )

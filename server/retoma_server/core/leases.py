@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from retoma.v1.history_pb2 import Failure
 from retoma.v1.storage_pb2 import ITEM_KIND_ATTACHMENT, ITEM_KIND_INLINE, ITEM_KIND_TURN, Item
 from retoma_server.core import activities, attachments, blocking, placement, retry, suspects
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.run import Wanted
 from retoma_server.core.suspects import Death
 
@@ -16,7 +16,7 @@ _CAUSES = "It may exit the process, crash in native code, or use too much memory
 
 
 @dataclass(slots=True)
-class TakeBack(Command[str | None]):
+class TakeBack(Operation[str | None]):
     """The member's lease has ended, or it has left a turn unanswered.
 
     If the item is found to have killed the member, the result is a sentence that says so.

@@ -1,5 +1,6 @@
 """Payloads in workers' reports that are over this server's limit. A worker's may be higher."""
 
+from retoma._payloads import wire
 from retoma._shared.errors import PayloadTooLarge
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Arguments, Payload
@@ -16,7 +17,7 @@ def too_large(what: str, size: int, limit: int) -> PayloadTooLarge:
 
 
 def check(payload: Payload, what: str, limit: int) -> PayloadTooLarge | None:
-    size = len(payload.data or payload.json.encode())
+    size = len(wire.raw_body(payload))
     return too_large(what, size, limit) if size > limit else None
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from retoma.v1.history_pb2 import Limit
 from retoma.v1.storage_pb2 import Item
 from retoma_server.core import lanes
+from retoma_server.core.lanes import Lane
 
 # A rate's permit outlasts its window a little, since the attempt starts a little after the grant.
 _START_ALLOWANCE = 0.05
@@ -55,13 +56,13 @@ def key_of(namespace: str, limit: Limit) -> str:
 
 
 def keys_of(item: Item) -> list[str]:
-    namespace = item.home.split(lanes.SEPARATOR)[1]
+    namespace = Lane.parse(item.home).namespace
     return [key_of(namespace, limit) for limit in item.options.limits]
 
 
 def gate_of(item: Item) -> str:
     keys = blake2b("".join(keys_of(item)).encode(), digest_size=12).hexdigest()
-    return lanes.SEPARATOR.join((lanes.GATE, item.home, keys))
+    return lanes.of_permits(item.home, keys)
 
 
 def choose(

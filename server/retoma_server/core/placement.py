@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from retoma.v1.history_pb2 import STATUS_COMPLETED, Options
+from retoma._shared.protocol import is_closed
+from retoma.v1.history_pb2 import Options
 from retoma.v1.storage_pb2 import ITEM_KIND_INLINE, ITEM_KIND_TURN, Item, RunState
 from retoma.v1.worker_service_pb2 import Activation, Task
 from retoma_server.core import lanes
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Decision, Operation
+from retoma_server.core.lanes import LaneKind
 from retoma_server.core.run import TURN, NotLoaded, Wanted
 
 DEFAULT_TIMEOUT = 600.0
@@ -36,7 +38,7 @@ def hand_out(decision: Decision) -> None:
     if (
         (state.accepted > state.consumed or not state.turns)
         and TURN not in run.items
-        and state.status < STATUS_COMPLETED
+        and not is_closed(state.status)
     ):
         offer_turn(decision, Item(kind=ITEM_KIND_TURN))
 
@@ -65,9 +67,9 @@ def ticket_turn(decision: Decision, ticket: int) -> tuple[str, Activation] | Non
     A turn has no effects, and counts only beside the item with its ticket, which is never reused.
     """
     run, changes = decision.run, decision.run.changes
-    if changes is None or len(decision.mail) != 1 or decision.followups:
+    if changes is None or len(decision.worker_messages) != 1 or decision.followups:
         return None
-    worker, mail = decision.mail[0]
+    worker, mail = decision.worker_messages[0]
     if (
         not isinstance(mail, Activation)
         or (run.version and changes.records)
@@ -103,7 +105,7 @@ def offer_turn(decision: Decision, item: Item) -> None:
     """Give the turn to a worker, or leave it in its lane."""
     if not give_turn(decision, item):
         item.since, state = decision.now, decision.state
-        _queue(decision, item, lanes.of_code(lanes.TURN, state), apart=_is_apart(state))
+        _queue(decision, item, lanes.of_code(LaneKind.TURN, state), apart=_is_apart(state))
 
 
 def _queue(decision: Decision, item: Item, lane: str, *, apart: bool) -> None:
@@ -124,7 +126,7 @@ def give_turn(
 ) -> bool:
     run, state = decision.run, decision.state
     worker = decision.world.place(
-        lanes.of_code(lanes.TURN, state),
+        lanes.of_code(LaneKind.TURN, state),
         run.key,
         TURN,
         prefer=state.holder,
@@ -143,7 +145,7 @@ def give_turn(
     if state.accepted > state.consumed and state.consumed + 1 not in run.inbox:
         decision.followups.append(Redeliver(worker, TURN))
     else:
-        decision.mail.append((worker, activation(decision)))
+        decision.worker_messages.append((worker, activation(decision)))
     return True
 
 
@@ -171,7 +173,7 @@ def _start_attempt(
     item.attempt += 1
     item.due = attempt_due(item, decision.now + timeout_of(item.options) + TIMEOUT_GRACE)
     run.put(item)
-    decision.mail.append((worker, _task(decision, item)))
+    decision.worker_messages.append((worker, _task(decision, item)))
     return True
 
 
@@ -210,7 +212,7 @@ def _task(decision: Decision, item: Item) -> Task:
 
 
 @dataclass(slots=True)
-class Claim(Command[bool]):
+class Claim(Operation[bool]):
     """A worker has room for an item that was found in a lane."""
 
     step: int
@@ -232,7 +234,7 @@ class Claim(Command[bool]):
 
 
 @dataclass(slots=True)
-class Admit(Command[bool]):
+class Admit(Operation[bool]):
     """An attempt that waits at its gate has its permits."""
 
     step: int
@@ -254,7 +256,7 @@ class Admit(Command[bool]):
 
 
 @dataclass(slots=True)
-class Redeliver(Command[None]):
+class Redeliver(Operation[None]):
     """Sends a worker what it holds and may never have received. The worker drops a repeat."""
 
     worker: str
@@ -268,12 +270,12 @@ class Redeliver(Command[None]):
         if item is None or item.worker != self.worker:
             return
         if item.kind == ITEM_KIND_TURN:
-            decision.mail.append((self.worker, Snapshot().apply(decision)))
+            decision.worker_messages.append((self.worker, Snapshot().apply(decision)))
         else:
-            decision.mail.append((self.worker, _task(decision, item)))
+            decision.worker_messages.append((self.worker, _task(decision, item)))
 
 
-class Snapshot(Command[Activation]):
+class Snapshot(Operation[Activation]):
     """Where the run stands, with the head of its inbox."""
 
     __slots__ = ()

@@ -8,7 +8,8 @@ from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import ITEM_KIND_WAITS, Item, RunState
 from retoma.v1.worker_service_pb2 import Activation
 from retoma_server.core import lanes, repeats
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Decision, Operation
+from retoma_server.core.lanes import LaneKind
 from retoma_server.core.run import PAGE_SIZE, TURN, NotLoaded, Wanted
 
 # A worker is told of this much unread input at most, to find out who would read a signal.
@@ -19,7 +20,7 @@ _QUESTION_BYTES = 16 * 1024 * 1024
 
 
 @dataclass(slots=True)
-class Inspect(Command[tuple[RunState, list[Item]]]):
+class Inspect(Operation[tuple[RunState, list[Item]]]):
     """A copy of the header and, if any items are asked for, of the waits and the first others."""
 
     most_items: int = 0
@@ -36,13 +37,13 @@ class Inspect(Command[tuple[RunState, list[Item]]]):
 
 
 @dataclass(slots=True)
-class Unread(Command[tuple[RunState, list[Event]] | None]):
+class Unread(Operation[tuple[RunState, list[Event]] | None]):
     """A copy of the header, and the whole inbox. None if the run never had the given request."""
 
     request_id: str = ""
 
     def wants(self) -> Wanted:
-        return Wanted(receipts={repeats.receipt_of(self.request_id)})
+        return Wanted(dedupe_keys={repeats.receipt_of(self.request_id)})
 
     def apply(self, decision: Decision) -> tuple[RunState, list[Event]] | None:
         if self.request_id and not decision.run.has_seen(repeats.receipt_of(self.request_id)):
@@ -62,7 +63,7 @@ class Standing(NamedTuple):
 
 
 @dataclass(slots=True)
-class Backlog(Command[Standing]):
+class Backlog(Operation[Standing]):
     """Reads what a query must see: the inputs up to `accepted`, or all that there are."""
 
     accepted: int | None = None
@@ -113,7 +114,7 @@ def addressee(
         where = position(decision.run.key, state)
         if few:
             where.inputs.extend(sorted(whole_inbox(decision), key=lambda event: event.number))
-    lane = lanes.of_code(lanes.TURN, state)
+    lane = lanes.of_code(LaneKind.TURN, state)
     return Addressee(
         state.workflow, lane, schema, state.holder, state.build, where, step, wait, since
     )

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from hashlib import blake2b
 
+from retoma._payloads import wire
 from retoma._shared.errors import HookClosed
 from retoma.v1.history_pb2 import Payload
 from retoma_server.core.run import Run
@@ -17,10 +18,10 @@ def receipt_of(request_id: str) -> str:
 def fingerprint(payload: Payload) -> str:
     """Return a digest that is the same however the payload's JSON is spaced or ordered."""
     try:
-        text = json.dumps(json.loads(payload.json), sort_keys=True)
+        text = json.dumps(json.loads(wire.text_of(payload)), sort_keys=True)
     except (ValueError, RecursionError):
-        text = payload.json
-    return digest(text, payload.data.hex())
+        text = wire.text_of(payload)
+    return digest(text, wire.bytes_of(payload).hex())
 
 
 def digest(*parts: str) -> str:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from math import inf
 
+from retoma._shared.protocol import is_closed
 from retoma.v1.history_pb2 import (
     REASON_DEADLINE,
-    STATUS_COMPLETED,
     Chunk,
     Event,
     Record,
@@ -35,12 +35,12 @@ class Wanted:
     """Rows to load beside a run's header."""
 
     steps: set[int] = field(default_factory=set)
-    receipts: set[str] = field(default_factory=set)
+    dedupe_keys: set[str] = field(default_factory=set)
     whole: bool = False
 
     def add(self, other: "Wanted") -> None:
         self.steps |= other.steps
-        self.receipts |= other.receipts
+        self.dedupe_keys |= other.dedupe_keys
         self.whole |= other.whole
 
 
@@ -58,6 +58,7 @@ class Changes:
         "added",
         "chunks",
         "consumed_after",
+        "dedupe_keys",
         "dropped",
         "fresh_inputs",
         "generations",
@@ -65,7 +66,6 @@ class Changes:
         "inputs",
         "items",
         "messages",
-        "receipts",
         "records",
         "stored_until",
     )
@@ -83,7 +83,7 @@ class Changes:
         self.consumed_after = state.consumed
         self.stored_until = state.accepted
         self.messages: list[tuple[int, Message]] = []
-        self.receipts: list[str] = []
+        self.dedupe_keys: list[str] = []
         # By token: the step, and how the hook ended unless it is open.
         self.hooks: dict[str, tuple[int, str | None]] = {}
         self.generations: list[int] = []
@@ -96,13 +96,13 @@ class Run:
         "_partial",
         "absent",
         "changes",
+        "dedupe_keys",
         "due_known_until",
         "inbox",
         "inputs",
         "items",
         "key",
         "labels",
-        "receipts",
         "start",
         "state",
         "unseen",
@@ -118,7 +118,7 @@ class Run:
         self.absent: set[int] = set()
         self.inputs: dict[int, bytes] = {}
         self.inbox: dict[int, Event] = {}
-        self.receipts: set[str] = set()
+        self.dedupe_keys: set[str] = set()
         self.unseen: set[str] = set()
         # Every item that is due by then is in `items`.
         self.due_known_until = inf
@@ -132,13 +132,13 @@ class Run:
 
     @property
     def closed(self) -> bool:
-        return self.state.status >= STATUS_COMPLETED
+        return is_closed(self.state.status)
 
     @property
     def settled(self) -> bool:
         """Whether callers can be told the outcome. They hear of a deadline before cleanup."""
         state = self.state
-        return state.status >= STATUS_COMPLETED or (
+        return is_closed(state.status) or (
             bool(state.cancel_stage) and state.cancel.reason == REASON_DEADLINE
         )
 
@@ -179,13 +179,13 @@ class Run:
 
     def lacks(self, wanted: Callable[[], Wanted]) -> bool:
         """Whether rows that a command is known to need are missing."""
-        if not self._partial and len(self.receipts) == self.state.receipt_count:
+        if not self._partial and len(self.dedupe_keys) == self.state.receipt_count:
             return False
         rows = wanted()
         steps = {step for step in rows.steps if step > 0 and step not in self.items} - self.absent
-        receipts = rows.receipts - self.receipts - self.unseen
+        dedupe_keys = rows.dedupe_keys - self.dedupe_keys - self.unseen
         return (self._partial and (rows.whole or bool(steps))) or (
-            bool(receipts) and len(self.receipts) < self.state.receipt_count
+            bool(dedupe_keys) and len(self.dedupe_keys) < self.state.receipt_count
         )
 
     def input_of(self, step: int) -> bytes:
@@ -282,15 +282,15 @@ class Run:
     # Receipts
 
     def has_seen(self, key: str) -> bool:
-        if key in self.receipts:
+        if key in self.dedupe_keys:
             return True
-        if key not in self.unseen and len(self.receipts) < self.state.receipt_count:
-            raise NotLoaded(Wanted(receipts={key}))
+        if key not in self.unseen and len(self.dedupe_keys) < self.state.receipt_count:
+            raise NotLoaded(Wanted(dedupe_keys={key}))
         return False
 
     def remember(self, key: str) -> None:
-        self.change().receipts.append(key)
-        self.receipts.add(key)
+        self.change().dedupe_keys.append(key)
+        self.dedupe_keys.add(key)
         self.state.receipt_count += 1
 
     # History and outbox

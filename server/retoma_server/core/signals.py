@@ -12,7 +12,7 @@ from retoma._shared.errors import (
 )
 from retoma.v1.history_pb2 import KIND_SIGNAL, Event, Payload, Status, Wait
 from retoma_server.core import repeats, waits
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.reading import Addressee, addressee, whole_inbox
 from retoma_server.core.run import Wanted
 
@@ -22,7 +22,7 @@ class WaitOver(HookClosed):
 
 
 @dataclass(slots=True)
-class Send(Command[None]):
+class Send(Operation[None]):
     """Adds a signal to a run's inbox, unless the run has had it."""
 
     name: str
@@ -54,7 +54,7 @@ class Send(Command[None]):
 
     def wants(self) -> Wanted:
         receipts = {self.receipt, self._own_key} - {""}
-        return Wanted(receipts=receipts | self._answer.all() if self._answer else receipts)
+        return Wanted(dedupe_keys=receipts | self._answer.all() if self._answer else receipts)
 
     def apply(self, decision: Decision) -> None:
         if self.is_repeat(decision):
@@ -63,7 +63,7 @@ class Send(Command[None]):
         if self._answer is not None:
             self._answer.remember(run)
         for receipt in (self.receipt, self._own_key):
-            if receipt and receipt not in run.receipts:
+            if receipt and receipt not in run.dedupe_keys:
                 run.remember(receipt)
         event = Event(kind=KIND_SIGNAL, name=self.name, payload=self.payload, actor=self.actor)
         if wait is not None:
@@ -127,7 +127,7 @@ class Send(Command[None]):
 
 
 @dataclass(slots=True)
-class Preview(Command[Addressee | None]):
+class Preview(Operation[Addressee | None]):
     """Finds out who would read a signal, and stores nothing. None if the signal is a repeat."""
 
     send: Send

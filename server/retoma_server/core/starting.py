@@ -14,7 +14,7 @@ from retoma.v1.history_pb2 import (
     Start,
 )
 from retoma_server.core import attachments, placement, signals, steps
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.run import DEADLINE
 
 # The replay rules that every worker knows. The first turn of a history may choose newer ones.
@@ -22,7 +22,7 @@ SEMANTICS = 1
 
 
 @dataclass(slots=True)
-class Create(Command[bool]):
+class Create(Operation[bool]):
     """Fills in a run that is not stored yet. False if the run exists already."""
 
     start: Start

@@ -87,7 +87,7 @@ def is_shielded(item: stored.Item) -> bool:
 
 def stop_attempt(decision: Decision, item: stored.Item, *, force: bool = False) -> None:
     stop = Stop(run=decision.run.key, step=item.step, claim=item.claim, force=force)
-    decision.mail.append((item.worker, stop))
+    decision.worker_messages.append((item.worker, stop))
 
 
 def withdraw(decision: Decision, item: stored.Item, why: Failure, *, force: bool = False) -> None:

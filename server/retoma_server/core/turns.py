@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from retoma._shared.errors import LimitExceeded, RetomaError
+from retoma._shared.protocol import ENDINGS, INPUTS, STEPS, UNKNOWN_STEPS, is_closed
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import Event, Failure, Record
@@ -24,7 +25,7 @@ from retoma_server.core import (
     streams,
     waits,
 )
-from retoma_server.core.decision import Command, Decision
+from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.oversize import WITH_ARGUMENTS
 from retoma_server.core.run import TURN, WAITS, Wanted
 
@@ -32,8 +33,11 @@ _TRACE_LENGTH = 128
 
 
 @dataclass(slots=True)
-class ReportTurn(Command[bool]):
-    """False if the turn is refused. Its riding results then join the inbox, and are not lost."""
+class ReportTurn(Operation[bool]):
+    """Commits a worker's turn, and returns False if that is refused.
+
+    The piggybacked results of a refused turn join the inbox, and are not lost.
+    """
 
     worker: str
     report: int
@@ -61,12 +65,12 @@ class ReportTurn(Command[bool]):
         return Wanted(
             steps={event.scope or event.step for event in listed if event.scope or event.claim}
             | {event.step for event in listed if event.kind == history.KIND_WITHDRAW},
-            whole=any(history.KIND_COMPLETE <= e.kind <= history.KIND_CONTINUE for e in listed),
+            whole=any(e.kind in ENDINGS for e in listed),
         )
 
     def apply(self, decision: Decision) -> bool:
         state, turn = decision.state, self.turn
-        if state.status >= history.STATUS_COMPLETED:
+        if is_closed(state.status):
             return False
         holds = turn.claim == state.claim and self.worker == state.holder
         if holds and self.report == state.report and turn.record.turn == state.turns:
@@ -93,14 +97,14 @@ class ReportTurn(Command[bool]):
         return False
 
     def as_blocked(self, why: Failure) -> "ReportTurn":
-        """Make a report that keeps this turn's riding results, and blocks the run in its place."""
+        """Make a report that blocks the run, and keeps this turn's piggybacked results."""
         turn = Turn(claim=self.turn.claim, blocked=why)
         turn.record.events.extend(event for event in self.listed if event.claim)
         return ReportTurn(self.worker, self.report, turn, self.large)
 
     def _unknown_command(self) -> Failure | None:
         for event in self.listed:
-            if history.KIND_SEND_CANCEL < event.kind < history.KIND_COMPLETE:
+            if event.kind in UNKNOWN_STEPS:
                 return Failure(
                     type="Blocked",
                     message=f"Step {event.step} is a command of kind {event.kind}, which this "
@@ -144,7 +148,7 @@ class ReportTurn(Command[bool]):
             size, limit, what = state.history_bytes, limits.history_bytes, "bytes of history"
         elif state.item_count + len(listed) > limits.pending_steps:
             size = sum(item.step > 0 for item in decision.run.all_items())
-            size += sum(history.KIND_ACTIVITY <= e.kind < history.KIND_COMPLETE for e in listed)
+            size += sum(e.kind in STEPS for e in listed)
             size -= sum(bool(e.claim) or e.kind == history.KIND_WITHDRAW for e in listed)
             limit, what = limits.pending_steps, "pending steps"
             remedy = "start them in batches, or spread them over children"
@@ -180,11 +184,11 @@ class ReportTurn(Command[bool]):
         last = None
         for event in record.events[:]:
             kind = event.kind
-            if kind < history.KIND_ACTIVITY:
+            if kind in INPUTS:
                 _consume(decision, event, at)
-            elif kind < history.KIND_COMPLETE:
+            elif kind in STEPS:
                 _issue(decision, event, next(arguments) if kind in WITH_ARGUMENTS else None, at)
-            elif kind <= history.KIND_CONTINUE:
+            elif kind in ENDINGS:
                 last = event
             elif kind == history.KIND_WITHDRAW:
                 _withdraw(decision, event.step)

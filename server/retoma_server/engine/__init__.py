@@ -1,1 +1,5 @@
-"""The engine: what runs the core against a store, a clock and the workers that are there."""
+"""Runs the core against a store, a clock and the workers that are there.
+
+`runtime` has the parts that everything uses: the commit loop, dispatch and membership. `services`
+has the background work, which is built on those. `engine` puts the two together.
+"""

@@ -30,7 +30,7 @@ class RunCache:
 
     def keep(self, run: Run) -> None:
         state = run.state
-        size = state.inbox_bytes + 64 * len(run.receipts) + 1024 * len(run.inputs)
+        size = state.inbox_bytes + 64 * len(run.dedupe_keys) + 1024 * len(run.inputs)
         if run.start is not None:
             size += run.start.ByteSize()
         weight = 1 + len(run.items) + len(run.inbox) + size // _UNIT_BYTES

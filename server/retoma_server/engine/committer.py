@@ -20,8 +20,8 @@ from retoma_server.core.run import NotLoaded, Run
 from retoma_server.core.starting import Create
 from retoma_server.core.turns import ReportTurn
 from retoma_server.engine.cache import RunCache
-from retoma_server.engine.effects import Effects
 from retoma_server.engine.jobs import Job, Unstorable, fail
+from retoma_server.engine.listener import CommitListener
 from retoma_server.engine.loader import Loader
 from retoma_server.engine.tasks import Tasks, log
 from retoma_server.store.base import RunStore
@@ -49,7 +49,7 @@ class _Entry:
 
 class Committer:
     def __init__(
-        self, store: RunStore, clock: Clock, cache: RunCache, world: World, effects: Effects
+        self, store: RunStore, clock: Clock, cache: RunCache, world: World, effects: CommitListener
     ) -> None:
         self._store = store
         self._clock = clock
@@ -112,16 +112,16 @@ class Committer:
                 continue
             if (entry := self._entry_for(job)) is None:
                 continue
-            decision = Decision(entry.run, self._world, max(now, job.command.not_before))
+            decision = Decision(entry.run, self._world, max(now, job.operation.not_before))
             try:
-                entry.decided.append((job, decision, decide(decision, job.command)))
+                entry.decided.append((job, decision, decide(decision, job.operation)))
             except Exception as error:
                 self._effects.undone(decision)
                 self._start_over(batch.pop(job.key), job, error)
             else:
                 if job.rejections:
-                    entry.sealed, job.patient = True, False
-                alone = job.patient and len(entry.decided) == 1 and job.size < _AHEAD_BYTES
+                    entry.sealed, job.may_speculate = True, False
+                alone = job.may_speculate and len(entry.decided) == 1 and job.size < _AHEAD_BYTES
                 if not (alone and self._went_ahead(job, decision)):
                     self._jobs += 1
                     self._bytes += job.size
@@ -136,7 +136,7 @@ class Committer:
             self._decide_batch()
 
     def _went_ahead(self, job: Job, decision: Decision) -> bool:
-        job.patient = False
+        job.may_speculate = False
         self._version += 1
         mail = ticket_turn(decision, self._version)
         if mail is not None and self._effects.send_ahead(*mail):
@@ -159,9 +159,9 @@ class Committer:
             self._batch[key] = self._ahead.pop(key)
         entry = self._batch.get(key)
         run = entry.run if entry else self._loader.loaded.pop(key, None) or self._cache.get(key)
-        if run is None and isinstance(job.command, Create):
+        if run is None and isinstance(job.operation, Create):
             run = Run(key, RunState())
-        elif run is None or run.lacks(job.command.wants):
+        elif run is None or run.lacks(job.operation.wants):
             self._reload(key, [job])
             return None
         elif job.namespace and job.namespace != run.state.namespace:
@@ -273,14 +273,14 @@ class Committer:
     def _give_up(self, job: Job, reason: str) -> None:
         """Tell whoever waits for the job. If it is the run's own work, block the run."""
         job.finish(Unstorable(reason))
-        if isinstance(job.command, Tick | Claim | Admit | TakeBack):
+        if isinstance(job.operation, Tick | Claim | Admit | TakeBack):
             self.submit(Job(job.key, Stall(f"What this run waits for cannot happen: {reason}")))
 
     def _retry(self, entry: _Entry, taken: dict[str, str] | None) -> None:
         jobs = self._undo(entry)
         for job in jobs if taken else ():
-            if isinstance(job.command, ReportTurn):
-                job.command.note_taken(taken or {})
+            if isinstance(job.operation, ReportTurn):
+                job.operation.note_taken(taken or {})
         if not entry.run.version:
             if taken:
                 self._resume(jobs)
@@ -301,7 +301,7 @@ class Committer:
         else:
             self._cache.keep(run)
         for job, decision, result in entry.decided:
-            if decision.mail and not decision.ahead:
+            if decision.worker_messages and not decision.ahead:
                 self._effects.decided(job, decision)
             for followup in decision.followups:
                 self.submit(Job(run.key, followup))

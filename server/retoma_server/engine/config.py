@@ -22,7 +22,7 @@ class Config:
     limits: Limits = field(default_factory=Limits)
 
     @property
-    def pulse(self) -> float:
+    def heartbeat(self) -> float:
         """How often a server renews its lease and looks for what others have left."""
         # Timers and recovery rest on this too, so a long lease must not slow it.
         return min(self.lease / 6, 1.0)

@@ -1,7 +1,15 @@
 """Matching work to the workers that poll this server.
 
-A decision places its work directly, in its own commit, when a worker has room and nothing older
-waits. Otherwise the work waits in its lane in Postgres, and a scan claims it, oldest first.
+Theory of operation. Each worker that polls here has a `WorkerSession`, which counts how much room
+the worker has. A decision that makes work asks `place` for a worker. If one has room and nothing
+older waits, the assignment is written in that decision's own commit, so most work is never queued.
+
+Otherwise the work is stored in its lane, and the lane is noted as having a backlog. Whenever room
+is freed, a scan reads the oldest items of those lanes and applies a `Claim` to each. A claim is an
+ordinary decision under the run's version, so two servers cannot give out the same item.
+
+All that is kept here is a cache. Room is audited against the store, and every lane is probed at
+each heartbeat, so a lost hint or a commit of unknown outcome costs only time.
 """
 
 import asyncio
@@ -11,14 +19,17 @@ from operator import attrgetter
 from time import monotonic
 
 from retoma._shared.clock import Clock
-from retoma.v1.storage_pb2 import Suspicion
+from retoma.v1.storage_pb2 import Hints, Suspicion
 from retoma_server.core import lanes
-from retoma_server.core.placement import Claim
-from retoma_server.core.run import TURN
+from retoma_server.core.lanes import LaneKind
+from retoma_server.core.placement import Claim, Redeliver
+from retoma_server.core.run import TURN, Changes, Run
 from retoma_server.engine.committer import Committer
+from retoma_server.engine.hints import HintSender
 from retoma_server.engine.jobs import Job
-from retoma_server.engine.membership import Directory, KnownWorker
-from retoma_server.engine.sessions import Session
+from retoma_server.engine.membership import KnownWorker, Membership
+from retoma_server.engine.service import Occasion, Service
+from retoma_server.engine.sessions import WorkerSession
 from retoma_server.engine.tasks import Tasks
 from retoma_server.store.base import Queued, RunStore
 
@@ -33,13 +44,18 @@ _SHARED_FULL_SCAN_EVERY = 5.0
 _AUDIT_AFTER = 3.0
 
 
-class Dispatcher:
-    def __init__(self, store: RunStore, clock: Clock, directory: Directory) -> None:
+class Dispatcher(Service):
+    """Keeps the sessions of the workers that poll here, and gives them work."""
+
+    def __init__(
+        self, store: RunStore, clock: Clock, membership: Membership, hints: HintSender
+    ) -> None:
+        self._hints = hints
         self._store = store
         self._clock = clock
-        self._directory = directory
-        self.sessions: dict[str, Session] = {}
-        self._by_lane: dict[str, list[Session]] = {}
+        self._membership = membership
+        self.sessions: dict[str, WorkerSession] = {}
+        self._by_lane: dict[str, list[WorkerSession]] = {}
         # Lanes that are known to hold work, and lanes that may have gained some since their scan.
         self._backlog: set[str] = set()
         self._unscanned: set[str] = set()
@@ -50,14 +66,39 @@ class Dispatcher:
         # Whether mail reaches a worker that polls another server at once.
         self.hinted = False
 
-    def start(self, tasks: Tasks, committer: Committer) -> None:
+    def attach(self, tasks: Tasks, committer: Committer) -> None:
+        """Take the commit loop, which is made later because it places work through this."""
         self._committer = committer
         self._scan_soon = tasks.when(self._scan)
+        self._audit_soon = tasks.when(self._audit)
+
+    def on_commit(self, run: Run, changes: Changes) -> None:
+        for lane in {item.lane for item in changes.items.values() if item.lane}:
+            if lanes.kind_of(lane) in lanes.WORK:
+                self.queued_in([lane])
+                self._hints.send(Hints(lanes=[lane]))
+
+    def on_hint(self, hints: Hints) -> None:
+        self.queued_in(hints.lanes, certain=False)
+        for mail in hints.mail:
+            if (session := self.sessions.get(mail.worker)) is None:
+                continue
+            if mail.HasField("stop"):
+                session.release(mail.run, mail.stop.step)
+                session.post(mail.stop)
+            else:
+                self._committer.submit(Job(mail.run, Redeliver(mail.worker, mail.step)))
+
+    def rescan(self, occasion: Occasion) -> None:
+        if occasion is Occasion.HEARTBEAT:
+            self._audit_soon()
+        if occasion is not Occasion.MEMBERSHIP:
+            self._probe()
 
     # Sessions
 
-    def open(self, worker: KnownWorker) -> Session:
-        session = self.sessions[worker.info.id] = Session(worker)
+    def open(self, worker: KnownWorker) -> WorkerSession:
+        session = self.sessions[worker.info.id] = WorkerSession(worker)
         for lane in session.lanes:
             self._by_lane.setdefault(lane, []).append(session)
         return session
@@ -75,7 +116,13 @@ class Dispatcher:
                 self._heads.pop(lane, None)
                 self._spare.pop(lane, None)
 
-    def serving(self, lane: str) -> list[Session]:
+    def drain(self) -> None:
+        """Give out no more work, and end every poll."""
+        for session in self.sessions.values():
+            session.draining = True
+            session.wake()
+
+    def serving(self, lane: str) -> list[WorkerSession]:
         return [session for session in self._by_lane.get(lane, ()) if session.usable]
 
     # Placing
@@ -129,15 +176,15 @@ class Dispatcher:
 
     def _untried_elsewhere(self, lane: str, avoid: Container[str]) -> str | None:
         """For a blocked run: the code that fits it may be polling another server."""
-        for worker in self._directory.workers:
+        for worker in self._membership.workers:
             if worker not in avoid and worker not in self.sessions and self._live(worker, lane):
                 return worker
         return None
 
     def _live(self, worker: str, lane: str) -> bool:
-        known = self._directory.workers.get(worker)
+        known = self._membership.workers.get(worker)
         return (
-            bool(self._directory.peers)
+            bool(self._membership.peers)
             and known is not None
             and lane in known.lanes
             and known.member.expires_at > self._clock.now()
@@ -157,9 +204,9 @@ class Dispatcher:
         if self._backlog:
             self._scan_soon()
 
-    def probe(self) -> None:
+    def _probe(self) -> None:
         """Look in every lane, in case a hint was lost."""
-        every = _SHARED_FULL_SCAN_EVERY if self._directory.peers else _FULL_SCAN_EVERY
+        every = _SHARED_FULL_SCAN_EVERY if self._membership.peers else _FULL_SCAN_EVERY
         if monotonic() - self._heads_since > every:
             self.rewind()
         self.queued_in(self._by_lane, certain=False)
@@ -173,11 +220,11 @@ class Dispatcher:
             self.rewind()
         self.room_freed()
 
-    async def audit(self) -> None:
+    async def _audit(self) -> None:
         """Forget workers that have gone, and free room that ended work still takes."""
         for worker, session in list(self.sessions.items()):
             # Its mail would be stale by the time that a worker which has failed over came back.
-            if worker not in self._directory.workers or session.deserted:
+            if worker not in self._membership.workers or session.deserted:
                 self.close(worker)
         old = monotonic() - _AUDIT_AFTER
         for session in list(self.sessions.values()):
@@ -191,7 +238,7 @@ class Dispatcher:
                     (session.take if item in held else session.release)(*item)
 
     def room_in(self, lane: str) -> int:
-        turns = lane.startswith(lanes.TURN)
+        turns = lanes.kind_of(lane) is LaneKind.TURN
         return min(_SCAN_LIMIT, sum(max(0, s.room(turns=turns)) for s in self.serving(lane)))
 
     async def _scan(self) -> None:
@@ -206,7 +253,7 @@ class Dispatcher:
             lane: max(0, room - len(self._spare.get(lane, ()))) for lane, room in rooms.items()
         }
         asked = [(lane, heads.get(lane, 0.0), count) for lane, count in wanted.items() if count]
-        reserve_for = _RESERVATION if self._directory.peers else 0
+        reserve_for = _RESERVATION if self._membership.peers else 0
         try:
             fresh = await self._store.queued(asked, reserve_for) if asked else []
         except BaseException:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from retoma.v1.storage_pb2 import Hints
-from retoma_server.engine.membership import Directory
+from retoma_server.engine.membership import Membership
 from retoma_server.engine.tasks import Tasks
 from retoma_server.store.base import Store
 
@@ -13,9 +13,9 @@ _MOST_PENDING = 20_000
 
 
 class HintSender:
-    def __init__(self, store: Store, directory: Directory) -> None:
+    def __init__(self, store: Store, membership: Membership) -> None:
         self._store = store
-        self._directory = directory
+        self._membership = membership
         # Protobuf messages merge when concatenated. As keys, repeats fall away.
         self._pending: dict[bytes, None] = {}
 
@@ -23,13 +23,13 @@ class HintSender:
         self._flush_soon = tasks.when(self._flush)
 
     def send(self, hints: Hints) -> None:
-        if self._directory.peers and len(self._pending) < _MOST_PENDING:
+        if self._membership.peers and len(self._pending) < _MOST_PENDING:
             self._pending[hints.SerializeToString()] = None
             self._flush_soon()
 
     async def _flush(self) -> None:
         pending, self._pending = self._pending, {}
-        sender = Hints(server=self._directory.server).SerializeToString()
+        sender = Hints(server=self._membership.server).SerializeToString()
         for chunk in _chunks(pending, _HINT_BYTES - len(sender)):
             await self._store.notify(sender + chunk)
 

@@ -1,4 +1,4 @@
-"""A command on its way to a commit."""
+"""An operation on its way to a commit."""
 
 from collections.abc import Callable, Iterable
 from copy import copy
@@ -7,7 +7,7 @@ from typing import Any
 
 from retoma._shared.errors import RetomaError
 from retoma.v1.worker_service_pb2 import Delivery
-from retoma_server.core.decision import Command
+from retoma_server.core.decision import Operation
 from retoma_server.core.run import Wanted
 
 # Work that ended as `Unstorable` is tried again after this long.
@@ -17,8 +17,8 @@ UNSTORABLE_PAUSE = 3.0
 @dataclass(slots=True)
 class Job:
     key: bytes
-    command: Command[Any]
-    # Called after the commit, with the command's result or with an exception.
+    operation: Operation[Any]
+    # Called after the commit, with the operation's result or with an exception.
     done: Callable[[Any], None] | None = None
     # If set, a run of another namespace is not found.
     namespace: str = ""
@@ -26,7 +26,7 @@ class Job:
     # Mail for this worker is put in this delivery, and does not wait for a poll.
     reply: tuple[str, Callable[[], Delivery]] | None = None
     # Nobody needs to hear of its commit before the run's next turn, so that may go ahead.
-    patient: bool = False
+    may_speculate: bool = False
     wanted: Wanted | None = None
     # How often a commit with it was refused. After the first time it shares none with its run's
     # other jobs, so that only the one at fault fails.

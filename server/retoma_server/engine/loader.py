@@ -6,8 +6,8 @@ from itertools import islice
 from retoma._shared.clock import Clock
 from retoma._shared.errors import RunNotFound, Unavailable
 from retoma_server.core.run import Run, Wanted
-from retoma_server.engine.effects import Effects
 from retoma_server.engine.jobs import Job, Unstorable, fail
+from retoma_server.engine.listener import CommitListener
 from retoma_server.engine.tasks import Tasks, log
 from retoma_server.store.base import RunStore
 from retoma_server.store.errors import may_spare_others
@@ -23,7 +23,7 @@ class Loader:
         self,
         store: RunStore,
         clock: Clock,
-        effects: Effects,
+        effects: CommitListener,
         committing: Container[bytes],
         resume: Callable[[list[Job]], None],
     ) -> None:
@@ -59,7 +59,7 @@ class Loader:
             for key, rows in wanted.items():
                 del self._to_load[key]
                 for job in self.waiting[key]:
-                    rows.add(job.command.wants())
+                    rows.add(job.operation.wants())
                     if job.wanted is not None:
                         rows.add(job.wanted)
             await self._load(wanted)

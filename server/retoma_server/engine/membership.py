@@ -1,4 +1,4 @@
-"""Who is there: the other servers and all workers, as of this server's last pulse."""
+"""Who is there: the other servers and all workers, as of this server's last heartbeat."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class KnownWorker:
     member: Member
 
 
-class Directory:
+class Membership:
     def __init__(self, store: MemberStore, clock: Clock, config: Config, server: str) -> None:
         self._store = store
         self._clock = clock
@@ -56,13 +56,13 @@ class Directory:
         """Shares timers out among servers. Nothing depends on their agreeing."""
         return run[-1] % (len(self.peers) + 1) == self._rank
 
-    async def pulse(self) -> None:
+    async def heartbeat(self) -> None:
         """Renew this server's lease, and learn who else is there."""
         began, unbroken = monotonic(), self.healthy
         # While the database was away nobody could renew, so all get a whole lease to do so.
         reap = unbroken and began - self._served_from >= self._config.lease
         try:
-            now, revived, members = await self._store.pulse(
+            now, revived, members = await self._store.heartbeat(
                 self.server, self._config.lease, reap=reap
             )
         except BaseException:

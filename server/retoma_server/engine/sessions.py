@@ -35,7 +35,7 @@ def put_in(delivery: Delivery, mail: Mail) -> None:
         delivery.questions.append(mail)
 
 
-class Session:
+class WorkerSession:
     def __init__(self, worker: KnownWorker) -> None:
         self.id = worker.info.id
         self.namespace = worker.namespace

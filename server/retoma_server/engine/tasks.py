@@ -16,11 +16,18 @@ RETRY_PAUSE = 0.2
 
 
 class Tasks:
+    """Owns a server's background tasks: it starts them, logs their failures and cancels them."""
+
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
         # How many of those only wait for their time or their trigger.
         self._resting = 0
         self._triggers: list[asyncio.Event] = []
+        self._released = asyncio.Event()
+
+    def release(self) -> None:
+        """Let repeated work begin. It waits until the server knows the database's time."""
+        self._released.set()
 
     @property
     def idle(self) -> bool:
@@ -36,6 +43,7 @@ class Tasks:
         """Do `work` again and again. A failure only delays it."""
 
         async def repeat() -> None:
+            await self._released.wait()
             while True:
                 await _attempt(work)
                 await self._rest(asyncio.sleep(pause))

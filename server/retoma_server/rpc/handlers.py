@@ -79,7 +79,7 @@ async def _duplex(api: Api, method: Method, _: Any, context: Context) -> Any:
                 while (message := await context.read()) is not grpc.aio.EOF:
                     # Each message is a new call, and is refused as promptly as any other.
                     channel.take(await api.identify(*credentials), message)
-                    await after_the_work(api.engine.committer.backlog)
+                    await after_the_work(api.backlog)
         finally:
             writer.cancel()
             channel.close()

@@ -36,9 +36,9 @@ _PING_OPTIONS = (
 class RpcServer:
     def __init__(self, api: Api) -> None:
         self._api = api
-        limit = max(_SMALLEST_MESSAGE_LIMIT, 4 * api.engine.limits.payload_bytes)
+        limit = max(_SMALLEST_MESSAGE_LIMIT, 4 * api.config.limits.payload_bytes)
         options = [*_OPTIONS, ("grpc.max_receive_message_length", min(limit, 2**31 - 1))]
-        options += [(name, int(api.engine.config.caller_silence * 500)) for name in _PING_OPTIONS]
+        options += [(name, int(api.config.caller_silence * 500)) for name in _PING_OPTIONS]
         self._server = grpc.aio.server(handlers=handlers(api), options=options)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)

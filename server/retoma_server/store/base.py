@@ -9,13 +9,13 @@ from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import Item, Message, RunState
 from retoma_server.core.run import Run, Wanted
 from retoma_server.store.events import EventStore
+from retoma_server.store.listing import Listed
 from retoma_server.store.permits import PermitStore
-from retoma_server.store.query_relay import QuestionStore
+from retoma_server.store.query_relay import QueryRelayStore
 from retoma_server.store.retention import RetentionStore
 from retoma_server.store.schedules import ScheduleStore
-from retoma_server.store.stats import OverviewStore
+from retoma_server.store.stats import StatsStore
 from retoma_server.store.streams import StreamStore
-from retoma_server.store.survey import SurveyStore
 from retoma_server.store.tokens import TokenStore
 
 # Beyond these, a run's steps are loaded only when they are due or asked for.
@@ -42,7 +42,7 @@ class Loaded:
     inputs: dict[int, bytes] = field(default_factory=dict)
     inbox: dict[int, bytes] = field(default_factory=dict)
     outbox: dict[int, bytes] = field(default_factory=dict)
-    receipts: set[str] = field(default_factory=set)
+    dedupe_keys: set[str] = field(default_factory=set)
 
     def as_run(self, key: bytes, wanted: Wanted, due_before: float) -> Run:
         run = Run(key, RunState.FromString(self.header), self.version)
@@ -50,7 +50,7 @@ class Loaded:
         run.absent = wanted.steps - self.items.keys()
         run.inputs = self.inputs
         run.inbox = {number: Event.FromString(body) for number, body in self.inbox.items()}
-        run.receipts, run.unseen = self.receipts, wanted.receipts - self.receipts
+        run.dedupe_keys, run.unseen = self.dedupe_keys, wanted.dedupe_keys - self.dedupe_keys
         return run
 
     def messages(self) -> list[tuple[int, Message]]:
@@ -60,12 +60,6 @@ class Loaded:
 class Found(NamedTuple):
     key: bytes
     workflow: str
-
-
-class Listed(NamedTuple):
-    key: bytes
-    state: RunState
-    labels: dict[str, str]
 
 
 class Queued(NamedTuple):
@@ -151,7 +145,7 @@ class MemberStore(Protocol):
 
     async def leave(self, member: str, *, graceful: bool) -> None: ...
 
-    async def pulse(
+    async def heartbeat(
         self, server: str, lease: float, *, reap: bool
     ) -> tuple[float, bool, list[Member]]:
         """Renew a server's lease and, with `reap`, end those that have expired.
@@ -178,7 +172,7 @@ class Store(Protocol):
     def members(self) -> MemberStore: ...
 
     @property
-    def overview(self) -> OverviewStore: ...
+    def stats(self) -> StatsStore: ...
 
     @property
     def streams(self) -> StreamStore: ...
@@ -196,10 +190,7 @@ class Store(Protocol):
     def permits(self) -> PermitStore: ...
 
     @property
-    def questions(self) -> QuestionStore: ...
-
-    @property
-    def survey(self) -> SurveyStore: ...
+    def query_relay(self) -> QueryRelayStore: ...
 
     @property
     def schedules(self) -> ScheduleStore: ...

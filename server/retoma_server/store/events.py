@@ -50,13 +50,15 @@ class EventStore(Protocol):
     async def waits(self, lane: str, after: Waiting | None, limit: int) -> list[Waiting]:
         """The lane's items in order."""
 
-    async def spread(self, event: bytes, defaults: bytes = b"", done: bool = True) -> Event | None:
+    async def fan_out(self, event: bytes, defaults: bytes = b"", done: bool = True) -> Event | None:
         """Record, if `done`, that all the waits that the event fits are woken. Returns the event.
 
         `defaults` goes before the stored body, and so sets only the fields that are still unset.
         """
 
-    async def unspread(self, before: float, after: float = 0.0) -> list[tuple[str, Published]]:
+    async def not_fanned_out(
+        self, before: float, after: float = 0.0
+    ) -> list[tuple[str, Published]]:
         """The first few events in that span that are not spread yet, each with its namespace."""
 
     async def forget(self, before: float, limit: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Protocol
 
 
-class QuestionStore(Protocol):
+class QueryRelayStore(Protocol):
     async def post(self, name: str, lane: str, question: bytes) -> None:
         """Offer a question, or offer it again if it was taken and has no answer."""
 

@@ -1,99 +1,171 @@
-"""A batch of changed runs, as the rows that a store writes."""
+"""A batch of changed runs, as the rows that a store writes.
+
+Each class is the composite type of the same columns that `retoma.commit` takes: see schema.sql.
+"""
 
 import json
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from retoma.v1.storage_pb2 import Chunks
-from retoma_server.core.run import Run
+from retoma_server.core.run import Changes, Run
 
-Row = tuple[Any, ...]
+
+class NewRun(NamedTuple):
+    """The header of a run that is not stored yet."""
+
+    run: bytes
+    version: int
+    created_at: float
+    closed_at: float | None
+    status: int
+    settled: bool
+    namespace: str
+    id: str
+    workflow: str
+    parent: bytes | None
+    labels: str | None
+    body: bytes
+    build: str | None
+
+
+class ChangedRun(NamedTuple):
+    """A header that is written only if the stored version is still the `expected` one."""
+
+    run: bytes
+    expected: int
+    version: int
+    closed_at: float | None
+    status: int
+    settled: bool
+    build: str | None
+    body: bytes
+
+
+class NewItem(NamedTuple):
+    """An item, with the columns that it is found by. With no `input`, the stored one stays."""
+
+    run: bytes
+    step: int
+    claim: int
+    since: float
+    due: float | None
+    lane: str | None
+    worker: str | None
+    body: bytes
+    input: bytes | None
+
+
+class NewHook(NamedTuple):
+    """A hook token that a run takes or, with an `ending`, gives up."""
+
+    run: bytes
+    step: int
+    namespace: str
+    token: str
+    ending: str | None
+
+
+class NewKey(NamedTuple):
+    """A dedupe key that a run has seen."""
+
+    run: bytes
+    key: str
+
+
+class RunNumber(NamedTuple):
+    """A run with one number: a version, a step or a record."""
+
+    run: bytes
+    number: int
+
+
+class NumberedRow(NamedTuple):
+    """A history record, an input, an outbox message or a batch of chunks."""
+
+    run: bytes
+    number: int
+    body: bytes
+
+
+class RunSpan(NamedTuple):
+    """The inputs of a run that are numbered above `after`, and up to `until`."""
+
+    run: bytes
+    after: int
+    until: int
 
 
 class Rows(NamedTuple):
-    """In the order of the parameters of `retoma.commit`, which name the columns."""
+    """All the rows of one commit, in the order of the parameters of `retoma.commit`."""
 
-    new: list[Row]
-    old: list[Row]
-    read: list[Row]
-    records: list[Row]
-    dropped: list[Row]
-    items: list[Row]
-    consumed: list[Row]
-    inputs: list[Row]
-    messages: list[Row]
-    receipts: list[Row]
-    hooks: list[Row]
-    generations: list[Row]
-    chunks: list[Row]
+    new: list[NewRun]
+    old: list[ChangedRun]
+    # The versions of runs that were only read.
+    read: list[RunNumber]
+    records: list[NumberedRow]
+    dropped: list[RunNumber]
+    items: list[NewItem]
+    consumed: list[RunSpan]
+    inputs: list[NumberedRow]
+    messages: list[NumberedRow]
+    dedupe_keys: list[NewKey]
+    hooks: list[NewHook]
+    generations: list[RunNumber]
+    chunks: list[NumberedRow]
 
 
 def rows_of(runs: Sequence[Run], version: int) -> Rows:
-    new: list[Row] = []
-    old: list[Row] = []
-    read: list[Row] = []
-    records: list[Row] = []
-    dropped: list[Row] = []
-    items: list[Row] = []
-    consumed: list[Row] = []
-    inputs: list[Row] = []
-    messages: list[Row] = []
-    receipts: list[Row] = []
-    hooks: list[Row] = []
-    generations: list[Row] = []
-    chunks: list[Row] = []
-
+    rows = Rows._make([] for _ in Rows._fields)
     # In key order, so that two servers lock the same runs in the same order.
     for run in sorted(runs, key=attrgetter("key")):
-        key, state, changes = run.key, run.state, run.changes
-        if changes is None:
-            read.append((key, run.version))
-            continue
-        status = state.closed_at or None, state.status, run.settled
-        body = state.SerializeToString()
-        if run.version:
-            old.append((key, run.version, version, *status, state.build or None, body))
+        if run.changes is None:
+            rows.read.append(RunNumber(run.key, run.version))
         else:
-            names = state.namespace, state.id, state.workflow
-            labels = json.dumps(run.labels) if run.labels else None
-            rest = state.parent or None, labels, body, state.build or None
-            new.append((key, version, state.created_at, *status, *names, *rest))
-        for number, record in enumerate(changes.records, state.records - len(changes.records)):
-            records.append((key, number, record.SerializeToString()))
-        for step in changes.dropped:
-            dropped.append((key, step))
-        for step, item in changes.items.items():
-            found_by = item.since, item.due or None, item.lane or None, item.worker or None
-            given = run.inputs.get(step) if step in changes.fresh_inputs else None
-            items.append((key, step, item.claim, *found_by, item.SerializeToString(), given))
-        if state.consumed > changes.consumed_after < changes.stored_until:
-            consumed.append((key, changes.consumed_after, state.consumed))
-        for event in changes.inputs:
-            if event.number > state.consumed:
-                inputs.append((key, event.number, event.SerializeToString()))
-        for number, message in changes.messages:
-            messages.append((key, number, message.SerializeToString()))
-        for receipt in changes.receipts:
-            receipts.append((key, receipt))
-        for token, (step, ending) in changes.hooks.items():
-            hooks.append((key, step, state.namespace, token, ending))
-        for until in changes.generations:
-            generations.append((key, until))
-        if changes.chunks:
-            chunks.append((key, state.chunks, Chunks(chunks=changes.chunks).SerializeToString()))
-    return Rows(
-        new,
-        old,
-        read,
-        records,
-        dropped,
-        items,
-        consumed,
-        inputs,
-        messages,
-        receipts,
-        hooks,
-        generations,
-        chunks,
-    )
+            _add_header(rows, run, version)
+            _add_parts(rows, run, run.changes)
+    return rows
+
+
+def _add_header(rows: Rows, run: Run, version: int) -> None:
+    state = run.state
+    status = state.closed_at or None, state.status, run.settled
+    body, build = state.SerializeToString(), state.build or None
+    if run.version:
+        rows.old.append(ChangedRun(run.key, run.version, version, *status, build, body))
+        return
+    names = state.namespace, state.id, state.workflow
+    labels = json.dumps(run.labels) if run.labels else None
+    head = run.key, version, state.created_at
+    rows.new.append(NewRun(*head, *status, *names, state.parent or None, labels, body, build))
+
+
+def _add_parts(rows: Rows, run: Run, changes: Changes) -> None:
+    key, state = run.key, run.state
+    for number, record in enumerate(changes.records, state.records - len(changes.records)):
+        rows.records.append(NumberedRow(key, number, record.SerializeToString()))
+    for step in changes.dropped:
+        rows.dropped.append(RunNumber(key, step))
+    for step, item in changes.items.items():
+        found_by = item.since, item.due or None, item.lane or None, item.worker or None
+        given = run.inputs.get(step) if step in changes.fresh_inputs else None
+        rows.items.append(
+            NewItem(key, step, item.claim, *found_by, item.SerializeToString(), given)
+        )
+    if state.consumed > changes.consumed_after < changes.stored_until:
+        rows.consumed.append(RunSpan(key, changes.consumed_after, state.consumed))
+    for event in changes.inputs:
+        if event.number > state.consumed:
+            rows.inputs.append(NumberedRow(key, event.number, event.SerializeToString()))
+    for number, message in changes.messages:
+        rows.messages.append(NumberedRow(key, number, message.SerializeToString()))
+    for dedupe_key in changes.dedupe_keys:
+        rows.dedupe_keys.append(NewKey(key, dedupe_key))
+    for token, (step, ending) in changes.hooks.items():
+        rows.hooks.append(NewHook(key, step, state.namespace, token, ending))
+    for until in changes.generations:
+        rows.generations.append(RunNumber(key, until))
+    if changes.chunks:
+        body = Chunks(chunks=changes.chunks).SerializeToString()
+        rows.chunks.append(NumberedRow(key, state.chunks, body))

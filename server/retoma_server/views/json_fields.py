@@ -12,15 +12,49 @@ Sort = Literal[
     "enum",
     "time",
     "duration",
+    "number",
     "integer",
     "boolean",
     "bytes",
     "text",
 ]
 
-_DURATIONS = {"StartRequest.deadline", "ScheduleRequest.deadline", "Options.deadline"}
-_TIMES = {"at", "since", "due", "until", "now", "oldest", "deadline"}
-_TIMES |= {"created_after", "created_before"}
+# Protobuf has one type for times, durations and numbers, so each such field is listed by message.
+_TIMES = {
+    "Approval": {"since", "until"},
+    "ApprovalPage": {"now"},
+    "Event": {"at", "started_at"},
+    "Fork": {"started_at"},
+    "Lane": {"oldest"},
+    "ListRequest": {"created_after", "created_before"},
+    "LiveWorker": {"joined_at"},
+    "Options": {"since"},
+    "PendingStep": {"since", "due", "deadline"},
+    "QueueReport": {"now"},
+    "Record": {"at"},
+    "ResumeRequest": {"since"},
+    "RunDescription": {"now"},
+    "RunSummary": {"created_at", "closed_at", "deadline"},
+    "ScheduleDescription": {"next_at", "last_run_at", "created_at"},
+    "SignalRequest": {"since"},
+    "Start": {"at", "deadline"},
+    "Wait": {"until", "since"},
+}
+_DURATIONS = {
+    "Event": {"seconds"},
+    "Limit": {"per"},
+    "Options": {"timeout", "heartbeat_timeout", "deadline"},
+    "RetryPolicy": {"first_delay", "max_delay"},
+    "ScheduleRequest": {"deadline"},
+    "StartRequest": {"deadline", "delay", "abandon_after"},
+}
+_NUMBERS = {"Limit": {"limit", "cost"}, "RetryPolicy": {"backoff"}}
+# Text that is a JSON Schema, and is embedded as JSON.
+_SCHEMAS = {
+    "Approval": {"schema"},
+    "Options": {"schema"},
+    "Wait": {"schema"},
+}
 # Fields that only workers, servers and the SDK have a use for.
 _HIDDEN = {
     "Event": {"request_id", "semantics", "parameters", "draws", "wait"},
@@ -45,12 +79,13 @@ _SORTS: dict[int, Sort] = {
 def sort_of(field: Any) -> Sort:
     if field.message_type is not None:
         return "payload" if field.message_type.name == "Payload" else "message"
-    if field.name == "schema":
-        return "schema"
+    listed: dict[Sort, dict[str, set[str]]]
+    listed = {"time": _TIMES, "duration": _DURATIONS, "number": _NUMBERS, "schema": _SCHEMAS}
+    for sort, fields in listed.items():
+        if field.name in fields.get(field.containing_type.name, ()):
+            return sort
     if field.type == FieldDescriptor.TYPE_DOUBLE:
-        is_time = field.name in _TIMES or field.name.endswith("_at")
-        named = f"{field.containing_type.name}.{field.name}"
-        return "time" if is_time and named not in _DURATIONS else "duration"
+        raise LookupError(f"{field.full_name} must be listed as a time, a duration or a number")
     return _SORTS.get(field.type, "integer")
 
 

@@ -5,6 +5,7 @@ from base64 import b64encode
 from datetime import UTC, datetime
 from typing import Any
 
+from retoma._payloads import wire
 from retoma._shared.errors import InvalidPayload
 from retoma.v1.history_pb2 import Payload
 from retoma_server.views.json_fields import (
@@ -60,10 +61,13 @@ def _value(field: Any, value: Any) -> str:
 
 
 def _payload(payload: Payload) -> str:
-    if payload.HasField("data"):
-        opaque = {"encoding": payload.encoding, "base64": b64encode(payload.data).decode()}
+    if wire.is_opaque(payload):
+        opaque = {
+            "encoding": payload.encoding,
+            "base64": b64encode(wire.bytes_of(payload)).decode(),
+        }
         return json.dumps({"$opaque": opaque})
-    return embeddable(payload.json or "null")
+    return embeddable(wire.text_of(payload) or "null")
 
 
 def _timestamp(seconds: float) -> str | None:

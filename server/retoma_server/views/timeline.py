@@ -7,8 +7,10 @@ Every text here may be a user's, and is not escaped.
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from retoma._client.views import kind_of, status_of
+from retoma._payloads import wire
 from retoma._shared.durations import describe
+from retoma._shared.enums import kind_of, status_of
+from retoma._shared.protocol import STEPS
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Failure, Payload, Record
 
@@ -133,7 +135,7 @@ class Timeline:
         kind = event.kind
         if kind == history.KIND_CREATED:
             self._create(event.start, at)
-        elif history.KIND_ACTIVITY <= kind < history.KIND_COMPLETE:
+        elif kind in STEPS:
             self._begin(event, at)
         elif kind in _NOTES:
             if kind == history.KIND_STOPPING:
@@ -226,9 +228,10 @@ def headline(failure: Failure) -> str:
 
 def payload_text(payload: Payload) -> str:
     """The start of a payload, for display."""
-    if payload.HasField("data"):
-        return f"({len(payload.data):,} bytes{payload.encoding and f' of {payload.encoding}'})"
-    text = payload.json
+    if wire.is_opaque(payload):
+        encoding = payload.encoding and f" of {payload.encoding}"
+        return f"({len(wire.bytes_of(payload)):,} bytes{encoding})"
+    text = wire.text_of(payload)
     return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "…"
 
 

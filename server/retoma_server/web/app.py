@@ -10,7 +10,6 @@ from retoma._shared.errors import InvalidArgument, NotFound, RetomaError
 from retoma_server.api.channels import as_refusal
 from retoma_server.api.router import Api
 from retoma_server.api.statuses import http_status
-from retoma_server.core.quotas import MIB
 from retoma_server.web import guard
 from retoma_server.web.access import API
 from retoma_server.web.console.site import add_pages, refusal_page
@@ -22,21 +21,18 @@ _UNGUARDED = ("/healthz", "/readyz", "/metrics")
 
 
 def application(api: Api, allowed_hosts: Sequence[str] = ()) -> web.Application:
-    engine = api.engine
     check = guard.Guard(allowed_hosts).check
 
     async def healthz(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
     async def readyz(_: web.Request) -> web.Response:
-        if engine.stopping:
-            return web.Response(status=503, text="shutting down\n")
-        if not engine.directory.healthy:
-            return web.Response(status=503, text="no contact with the database\n")
+        if problem := api.problem:
+            return web.Response(status=503, text=f"{problem}\n")
         return web.Response(text="ready\n")
 
     async def metrics(_: web.Request) -> web.Response:
-        body = generate_latest(engine.metrics.registry)
+        body = generate_latest(api.metrics)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     @web.middleware
@@ -60,7 +56,9 @@ def application(api: Api, allowed_hosts: Sequence[str] = ()) -> web.Application:
             refusal = as_refusal(error)
             return _refuse(request, refusal, http_status(refusal))
 
-    app = web.Application(middlewares=[guarded], client_max_size=engine.limits.payload_bytes + MIB)
+    app = web.Application(
+        middlewares=[guarded], client_max_size=api.config.limits.payload_bytes + 2**20
+    )
     app[API] = api
     app.on_response_prepare.append(guard.add_headers)
     app.router.add_get("/healthz", healthz)

@@ -41,7 +41,7 @@ async def many_steps(steps: int) -> int:
 
 
 @workflow
-async def fan_out(width: int) -> list[int]:
+async def spread(width: int) -> list[int]:
     return await asyncio.gather(*map(add_one, range(width)))
 
 

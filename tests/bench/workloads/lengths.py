@@ -43,7 +43,7 @@ async def long_history(trial):
 
 
 @workload("fan-out", retoma=10_000, quick=100)
-async def fan_out(trial):
+async def spread(trial):
     """One run gathers 10,000 activities, against the median of three that gather 1,000."""
 
     async def gather(width):

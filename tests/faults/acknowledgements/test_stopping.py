@@ -68,7 +68,7 @@ async def test_terminate_reaches_a_child_whose_start_was_not_delivered_yet(serve
     async def undeliverable(*_):
         raise Unavailable("the database is busy")
 
-    courier = served.main.engine.courier
+    courier = served.main.engine.outbox
     deliver, courier._deliver = courier._deliver, undeliverable
     await served.worker(stage, impatient, leaf)
     run = await served.client.start(impatient)

@@ -121,7 +121,7 @@ async def test_client_and_worker_reconnect_by_themselves(served, pays, pay, atte
 
 async def test_a_worker_that_was_cut_off_past_its_lease_joins_again(cluster):
     await cluster.start(engine=Config(lease=1))
-    workers = lambda: cluster.main.engine.directory.workers  # noqa: E731
+    workers = lambda: cluster.main.engine.membership.workers  # noqa: E731
     with Proxy(cluster.main.address) as proxy:
         async with Client(proxy.address) as client:
             worker = await cluster.worker(waits, client=client)

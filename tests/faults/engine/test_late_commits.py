@@ -28,7 +28,7 @@ async def test_a_run_that_is_stored_after_its_caller_left_is_cancelled(cluster):
     await until(lambda: late)
     caller.cancel()
     await cluster.client.close()
-    await until(lambda: not engine.attached and engine.idle)
+    await until(lambda: not engine.callers.attached and engine.idle)
     engine.store.runs.commit = commit
     await commit(*late[0])
 

@@ -71,7 +71,7 @@ async def pair(cluster, **settings):
     """Two servers that know of each other, each with a `.client` that calls only it."""
     servers = [await cluster.server(**settings) for _ in range(2)]
     for server in servers:
-        await server.engine.refresh()
+        await server.engine.heartbeat.refresh()
         server.client = await cluster.connect(server)
     return servers
 

@@ -75,7 +75,9 @@ async def test_a_synchronous_standby_is_promoted():
                     assert await connection.fetchval("SELECT pg_promote()")
                 await meanwhile
                 assert [await run.result() for run in runs] == [[2, 4]] * 10
-                await until(lambda: here.engine.listening and there.engine.listening)
+                await until(
+                    lambda: here.engine.heartbeat.listening and there.engine.heartbeat.listening
+                )
         finally:
             standby.crash()
             shutil.rmtree(copy)

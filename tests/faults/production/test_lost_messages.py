@@ -122,7 +122,7 @@ async def test_publishing_scheduling_and_deleting_have_one_effect(served, loss):
 
 
 async def _quiet(served):
-    await until(lambda: not served.main.engine.courier.busy)
+    await until(lambda: not served.main.engine.outbox.busy)
 
 
 async def _first_is_doubled(run):

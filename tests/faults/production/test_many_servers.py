@@ -35,7 +35,7 @@ async def test_everything_crosses_servers(cluster, database_url, tmp_path, way, 
         settings["listen_url"] = database_url if "listener" in way else None
     here, there = await pair(cluster, **settings)
     assert here.engine.store.database.pooled == ("pooler" in way)
-    assert here.engine.listening == (way in ("hints", "pooler and listener"))
+    assert here.engine.heartbeat.listening == (way in ("hints", "pooler and listener"))
     gate = Gate()
     await cluster.worker(tally, *gate.code, client=there.client)
     await cluster.worker(*TALLY[1:], client=here.client)
@@ -68,7 +68,7 @@ async def test_hints_alone_carry_work_between_servers(cluster):
     here, there = await pair(cluster, engine=Config(lease=3600))
     gate = Gate()
     await cluster.worker(*TALLY, *gate.code, client=there.client)
-    await until(lambda: here.engine.directory.workers and there.engine.dispatcher.sessions)
+    await until(lambda: here.engine.membership.workers and there.engine.dispatcher.sessions)
     run = await here.client.start(tally, 1)
     await until_explained(run, "signal 'add'")
     assert await run.query(seen) == []
@@ -149,9 +149,9 @@ async def test_callers_and_workers_outlive_their_server(cluster, processes, faul
         assert await (await cluster.connect(other)).execute(doubling, 4) == 8
         gate.open.set()
         if fault == "freeze":
-            await until(lambda: not other.engine.directory.peers)
+            await until(lambda: not other.engine.membership.peers)
             doomed.thaw()
-            await until(lambda: other.engine.directory.peers)
+            await until(lambda: other.engine.membership.peers)
         assert await attached == 1
     assert gate.attempts == [1]
 
@@ -222,7 +222,7 @@ async def test_a_proxy_that_cuts_long_calls_loses_nothing(cluster):
                 proxy.cut()
                 await run.signal(add, number)
             assert await result == list(range(0, 20, 2))
-    await until(lambda: not server.engine.attached and not len(server.engine.outcomes))
+    await until(lambda: not server.engine.callers.attached and not len(server.engine.outcomes))
 
 
 async def test_idle_polls_and_pings_keep_one_connection_and_leave_nothing(cluster, monkeypatch):

@@ -64,7 +64,7 @@ async def test_a_worker_begins_nothing_once_its_lease_may_have_ended(cluster):
 async def test_a_blocked_event_loop_keeps_its_lease_and_its_timeout(cluster, processes, tmp_path):
     await cluster.start(engine=SHORT)
     worker = await processes.worker(app.__name__, address=cluster.main.address)
-    directory = cluster.main.engine.directory
+    directory = cluster.main.engine.membership
     (name,) = directory.workers
     run = await cluster.client.start(app.hogging, str(tmp_path / "go"))
     await worker.until_logged("the event loop is blocked")
@@ -96,7 +96,7 @@ async def test_sigterm_lets_a_running_activity_finish(served, processes, entries
     await until(lambda: all(session.draining for session in sessions.values()))
     (tmp_path / "go").touch()
     assert await worker.wait() == 0
-    assert not served.main.engine.directory.workers
+    assert not served.main.engine.membership.workers
     await served.worker(app)
     first, second = await run.result()
     assert first == worker.pid != second

@@ -46,7 +46,7 @@ def request(id):
 
 
 async def until_attached(server, count):
-    await until(lambda: len(server.engine.attached) == count)
+    await until(lambda: len(server.engine.callers.attached) == count)
 
 
 async def test_the_deadline_of_a_plain_execute_call_is_the_runs(once, plain):

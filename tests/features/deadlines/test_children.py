@@ -154,7 +154,7 @@ async def test_a_cancel_at_any_point_of_a_growing_chain_leaves_no_orphan(staffed
 
     async def all_cancelled():
         statuses = {run.status async for run in staffed.client.runs()}
-        return statuses == {"cancelled"} and not staffed.main.engine.courier.busy
+        return statuses == {"cancelled"} and not staffed.main.engine.outbox.busy
 
     await until(all_cancelled)
     await until(lambda: journal.count("leaf started") == journal.count("leaf stopped"))

@@ -156,7 +156,7 @@ async def test_a_server_that_cached_the_deleted_run_finds_the_new_one(cluster, c
     stale, other = await cluster.server(), await cluster.server()
     here, there = await cluster.connect(stale), await cluster.connect(other)
     await cluster.worker(busy, client=there, queue="elsewhere")  # registers its signals
-    await stale.engine.refresh()
+    await stale.engine.heartbeat.refresh()
     old = await here.start(busy.options(queue="nobody"), id="same")
     await there.run("same").terminate()
     await there.run("same").delete()

@@ -12,6 +12,7 @@ import pytest
 
 from retoma import activity, deadline, workflow
 from retoma._replay.instance import Instance
+from retoma._replay.turns import replay, take_turn
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Payload, Start
 from retoma.v1.worker_service_pb2 import Turn
@@ -172,7 +173,7 @@ class Run:
         due = {0: (cancel_at, Event(kind=history.KIND_CANCEL))} if cancel_at else {}
         now, inputs, turns = 0.0, [], []
         while True:
-            self.instance.take_turn(turn := Turn(), 1000 + now, inputs)
+            take_turn(self.instance, turn := Turn(), 1000 + now, inputs)
             turns.append((turn.record, list(self.interpreter.trace)))
             for event in turn.record.events:
                 if event.kind == history.KIND_CANCEL:
@@ -228,7 +229,7 @@ def test_a_replay_is_where_the_run_was_after_every_event(failing_cleanup):
         program = generate(seed, failing_cleanup=failing_cleanup)
         turns, again = Run(program).play(cancel_time(seed)), Run(program)
         for record, trace in turns:
-            again.instance.replay(record)
+            replay(again.instance, record)
             assert again.interpreter.trace == trace, f"seed {seed}, turn {record.turn}"
         again.instance.close()
 

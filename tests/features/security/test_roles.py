@@ -112,7 +112,7 @@ async def test_a_viewer_who_waits_and_leaves_does_not_cancel_the_run(guarded):
     waiting = [asyncio.ensure_future(it) for it in (watched.result(), anext(watched.stream()))]
     await until(lambda: len(guarded.server.engine.outcomes))
     await watched.describe()
-    assert not guarded.server.engine.attached
+    assert not guarded.server.engine.callers.attached
     for task in waiting:
         task.cancel()
     await asyncio.wait(waiting)

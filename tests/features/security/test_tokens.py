@@ -85,8 +85,10 @@ async def test_an_outage_logs_nobody_out(cluster, fault):
         )
         await server.api.identify(FIRST, "")
         proxy.cut(refuse=True) if fault == "cut" else proxy.pause()
-        await until(lambda: not server.engine.directory.healthy)
-        await asyncio.sleep(server.engine.config.pulse)  # at least as long as a token is trusted
+        await until(lambda: not server.engine.membership.healthy)
+        await asyncio.sleep(
+            server.engine.config.heartbeat
+        )  # at least as long as a token is trusted
         assert (await server.api.identify(FIRST, "")).name == "known"
         if fault == "cut":
             with pytest.raises(Unavailable):  # which callers try again, unlike Unauthenticated

@@ -21,7 +21,8 @@ from retoma import (
 )
 from retoma.v1.history_pb2 import Limit, Options
 from retoma.v1.storage_pb2 import Item
-from retoma_server.core import lanes, permits
+from retoma_server.core import permits
+from retoma_server.core.lanes import Lane, LaneKind
 from retoma_server.engine.config import Config
 from tests.support.proxy import Proxy
 from tests.support.waiting import until, until_explained
@@ -153,7 +154,7 @@ async def test_a_rate_spends_no_more_than_its_limit_in_a_window(served):
 
 
 def test_cheap_calls_do_not_pass_a_dear_one():
-    home = lanes.lane(lanes.ACTIVITY, "default", "default", "call")
+    home = Lane(LaneKind.ACTIVITY, "default", "default", "call").text
 
     def waiter(number, cost):
         options = Options(limits=[Limit(name="tokens", limit=100, per=60, cost=cost)])

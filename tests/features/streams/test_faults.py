@@ -87,12 +87,12 @@ async def test_a_reader_on_another_server_follows_live_and_outlasts_that_server(
     dictation = Dictation()
     await cluster.start(listen=hints, engine=Config(cache_size=0))
     other = await cluster.server(listen=hints)
-    await until(lambda: cluster.main.engine.directory.peers and other.engine.directory.peers)
+    await until(lambda: cluster.main.engine.membership.peers and other.engine.membership.peers)
     await cluster.worker(*dictation.code)
     await dictation.begin(await cluster.connect(other, cluster.main))
     for word in "abc":
         await dictation.echo(word)
-    assert len(other.engine.followers) == 1
+    assert len(other.engine.streams) == 1
 
     await cluster.stop(other)
 

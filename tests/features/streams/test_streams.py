@@ -293,7 +293,7 @@ async def test_a_reader_keeps_a_run_alive_and_its_leaving_cancels_it(served):
     await stream.aclose()
 
     await until_status(run, "cancelled")
-    await until(lambda: not served.main.engine.followers and not served.main.engine.attached)
+    await until(lambda: not served.main.engine.streams and not served.main.engine.callers.attached)
 
 
 async def test_the_limit_on_a_runs_streams_is_final_and_names_itself(cluster):

@@ -167,9 +167,9 @@ async def test_skipping_years_ends_no_lease_and_loses_no_run():
 
     async with Environment(years, nap) as env:
         first = await env.client.start(nap, 0)
-        members = [m.id for m in (await env._store.members.pulse("judge", 1e9, reap=True))[2]]
+        members = [m.id for m in (await env._store.members.heartbeat("judge", 1e9, reap=True))[2]]
         assert await env.client.execute(years) == env.now().year
-        after = (await env._store.members.pulse("judge", 1e9, reap=True))[2]
+        after = (await env._store.members.heartbeat("judge", 1e9, reap=True))[2]
         assert sorted(m.id for m in after if not m.ended) == sorted(members)
         assert (await first.describe()).status == "completed"
 

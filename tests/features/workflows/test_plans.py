@@ -8,7 +8,7 @@ from retoma_server.store.keys import LAST_KEY
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.postgres.runs import PostgresRuns
 from retoma_server.store.postgres.statements import STATEMENTS
-from tests.unit.core.rig import COMPLETE, START, Rig, activity, riding, timer
+from tests.unit.core.rig import COMPLETE, START, Rig, activity, piggybacked, timer
 
 OTHERS = 5000
 FILL = f"""
@@ -59,12 +59,12 @@ async def live_one_run(runs, number):
         lambda: None,
         lambda: rig.turn(activity(1), timer(2, 60)),
         lambda: rig.signal("key"),
-        lambda: rig.turn(riding(rig.tasks[0]), COMPLETE),
+        lambda: rig.turn(piggybacked(rig.tasks[0]), COMPLETE),
     ):
         act()
         assert not (await runs.commit([rig.run], rig.run.version + 1)).lost
         rig.run.committed(rig.run.version + 1)
-        await runs.load({key: Wanted(steps={1}, receipts={"key"})}, START)
+        await runs.load({key: Wanted(steps={1}, dedupe_keys={"key"})}, START)
     await runs.find("default", f"run-{number}")
     await runs.get(key)
     await runs.history(key, 0, 10)
@@ -95,7 +95,7 @@ async def test_a_step_of_a_wide_run_reads_no_siblings(database_url):
             rig.run.key,
         )
         await connection.execute("UPDATE retoma.items SET lane = 'wide' WHERE step > 1")
-        rig.turn(riding(rig.tasks[0]))
+        rig.turn(piggybacked(rig.tasks[0]))
         assert not (await runs.commit([rig.run], 2)).lost
         await runs.delivered([(rig.run.key, 1)])
         assert len(await runs.queued([("wide", 0, 5)], 0.5)) == 5

@@ -12,6 +12,7 @@ from structlog.testing import capture_logs
 import retoma
 from retoma import Signal, activity, workflow
 from retoma._replay.instance import Instance
+from retoma._replay.turns import replay
 from retoma.v1.history_pb2 import Record
 from tests.features.workflows.histories import events, fetch, until_recorded
 from tests.support.waiting import until, until_explained, until_status
@@ -192,7 +193,7 @@ async def test_every_prefix_of_a_race_replays_with_the_recorded_winners(app):
         replayed.append([])
         instance = Instance(race, rows[0]["run"], records[0].events[0].start)
         for record in records[:end]:
-            instance.replay(record)
+            replay(instance, record)
         instance.close()
         lengths.append(len(replayed[-1]))
         assert replayed[-1] == winners[: lengths[-1]]

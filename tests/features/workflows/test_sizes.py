@@ -5,6 +5,7 @@ import random
 from collections import Counter
 
 from retoma import Signal, activity, workflow
+from retoma_server.engine.service import Service
 from retoma_server.store.base import FEW_ITEMS
 from tests.features.workflows.histories import fetch
 from tests.support.proxy import LossyTransport
@@ -29,7 +30,12 @@ async def test_a_sequential_step_is_one_round_trip_and_one_commit(served):
     await served.worker(count, add_one, client=client)
     await served.client.execute(count, 1)
     changes = []
-    served.main.engine.on_change.append(lambda run, _: changes.append(run.key))
+
+    class Counting(Service):
+        def on_commit(self, run, _):
+            changes.append(run.key)
+
+    served.main.engine.add(Counting())
     before = calls.copy()
     assert await served.client.execute(count, 40, id="counted") == 40
     # Beside the steps: the start, and the first turn.

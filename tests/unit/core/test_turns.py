@@ -11,7 +11,7 @@ from retoma_server.core.leases import TakeBack
 from retoma_server.core.quotas import Limits
 from retoma_server.core.retry import LONGEST_PAUSE
 from retoma_server.core.run import TURN
-from tests.unit.core.rig import COMPLETE, START, Rig, activity, riding, timer
+from tests.unit.core.rig import COMPLETE, START, Rig, activity, piggybacked, timer
 
 
 def test_a_timer_never_fires_early_and_fires_once():
@@ -65,14 +65,14 @@ def test_a_riding_result_overtakes_a_signal():
     rig = Rig()
     rig.turn(activity(1))
     rig.signal()
-    assert rig.turn(riding(rig.tasks[0]), activity(2), reads=0) is True
+    assert rig.turn(piggybacked(rig.tasks[0]), activity(2), reads=0) is True
     assert rig.inbox_kinds == ["SIGNAL"] and [task.step for task in rig.tasks] == [1, 2]
 
 
 def test_a_riding_result_never_overtakes_a_due_timer_and_is_not_lost():
     rig = Rig()
     rig.turn(activity(1), timer(2, 10))
-    assert rig.at(11).turn(riding(rig.tasks[0]), activity(3), reads=0) is False
+    assert rig.at(11).turn(piggybacked(rig.tasks[0]), activity(3), reads=0) is False
     assert rig.inbox_kinds == ["TIMER_FIRED", "RESULT"] and len(rig.tasks) == 1
 
 
@@ -106,7 +106,7 @@ def test_nothing_changes_a_run_that_has_ended():
     rig = Rig()
     rig.turn(activity(1), timer(2, 10))
     rig.signal("seen")
-    late = rig.report_of(riding(rig.tasks[0]), activity(3))
+    late = rig.report_of(piggybacked(rig.tasks[0]), activity(3))
     rig.turn(COMPLETE)
     for act, answer in [
         (lambda: rig.apply(late), False),

@@ -13,7 +13,8 @@ from retoma._authoring.limits import Concurrency, Limits, Rate, checked_limits, 
 from retoma._authoring.retry import Retry, policy_of
 from retoma._payloads.codec import Codec, codec_for
 from retoma._payloads.signature import Signature
-from retoma._replay.context import ActivityInfo, current_activity, running_instance
+from retoma._replay.attempt import ActivityInfo, current_activity
+from retoma._replay.context import running_instance
 from retoma._replay.instance import Instance
 from retoma._replay.origins import Origin
 from retoma._replay.refusals import at_call
@@ -40,7 +41,7 @@ class ActivitySettings(AttemptSettings, total=False):
     queue: str
 
 
-def _with(base: Options | None, settings: dict[str, Any]) -> Options | None:
+def with_settings(base: Options | None, settings: dict[str, Any]) -> Options | None:
     """None stands for all the defaults, which then cost nothing to send and store."""
     options = Options()
     if base is not None:
@@ -123,7 +124,7 @@ class Activity(Generic[P, R]):
         """The same activity, with these settings instead."""
         key = {} if idempotency_key is None else {"idempotency_key": idempotency_key}
         other = copy.copy(self)
-        other._options = _with(self._options, {**settings, **key})
+        other._options = with_settings(self._options, {**settings, **key})
         other._limits = checked_limits(settings.get("limits", self._limits))
         return other
 
@@ -166,14 +167,14 @@ class Activity(Generic[P, R]):
                 f"`{owner}.{self.fn.__name__}(...)`, and pass what differs as an argument."
             )
         if served.queue and not (options and options.queue):
-            return _with(options, {"queue": served.queue})
+            return with_settings(options, {"queue": served.queue})
         return options
 
 
 class _Decorator:
     def __init__(self, name: str | None, settings: dict[str, Any]) -> None:
         self._name = name
-        self._options = _with(None, settings)
+        self._options = with_settings(None, settings)
         self._limits = checked_limits(settings.get("limits", ()))
 
     @overload
@@ -232,7 +233,7 @@ async def step(name: str, fn: Callable[[], Any], *, result: Any = ..., **setting
         if inspect.iscoroutine(fn):
             fn.close()
         raise InvalidArgument(f"step {name!r} needs a function to call: write `lambda: work(...)`")
-    options = _with(None, settings) if settings else None
+    options = with_settings(None, settings) if settings else None
     if limits := checked_limits(settings.get("limits", ())):
         options = with_limits(options, limits, (), {})
     codec = (_result_codec(fn, name) if result is ... else codec_for(result)).for_results

@@ -6,7 +6,8 @@ from typing import Any
 
 from retoma._payloads.codec import encode_loose
 from retoma._payloads.wire import payload_of
-from retoma._replay.context import current_activity, running_instance
+from retoma._replay.attempt import current_activity
+from retoma._replay.context import running_instance
 from retoma._shared.errors import RetomaError
 from retoma._shared.names import check_name
 from retoma.v1.history_pb2 import Chunk
@@ -40,4 +41,4 @@ def _append(value: Any, stream: str) -> Future[None] | None:
             "activity starts, run it with `contextvars.copy_context().run`"
         )
     # An activity that is called outside a workflow has no run to emit to.
-    return None if info._outlet is None else info._outlet().put(chunk)
+    return None if info._chunks is None else info._chunks().put(chunk)

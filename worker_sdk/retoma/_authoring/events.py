@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
-from retoma._authoring.signals import Signal, optional_seconds
+from retoma._authoring.signals import Signal
 from retoma._payloads.matching import as_json
 from retoma._replay.context import require_instance
 from retoma._replay.reading import read_message
-from retoma._shared.durations import Duration
+from retoma._shared.durations import Duration, optional_seconds
 from retoma._shared.errors import InvalidArgument, InvalidPayload
 from retoma.v1.history_pb2 import KIND_WAIT_EVENT, Options
 

@@ -12,17 +12,14 @@ from uuid import UUID
 
 import structlog
 
-from retoma._authoring.signals import LONGEST_PROMPT, optional_seconds
+from retoma._authoring.signals import LONGEST_PROMPT
 from retoma._payloads.failures import clip
-from retoma._replay.context import (
-    current_activity,
-    in_this_context,
-    require_instance,
-    running_instance,
-)
+from retoma._replay.attempt import current_activity
+from retoma._replay.context import in_this_context, require_instance, running_instance
 from retoma._replay.scopes import Scope, tightest_scope
+from retoma._replay.state import Condition
 from retoma._replay.steps import wait_for
-from retoma._shared.durations import Duration, describe, seconds
+from retoma._shared.durations import Duration, describe, optional_seconds, seconds
 from retoma._shared.errors import DeadlineExceeded, InvalidArgument
 from retoma._shared.names import check_name
 from retoma._shared.time_left import limited_to, time_left
@@ -48,7 +45,7 @@ async def condition(
         predicate = in_this_context(predicate)
     future = instance.loop.create_future()
     until = 0.0 if limit is None else instance.turn_at + limit
-    entry = predicate, future, clip(prompt, LONGEST_PROMPT), until
+    entry = Condition(predicate, future, clip(prompt, LONGEST_PROMPT), until)
     instance.conditions.append(entry)
     instance.mailbox.begin_condition(future)
     try:
@@ -139,7 +136,7 @@ class deadline:
 
     async def __aenter__(self) -> None:
         if (instance := running_instance()) is not None:
-            self._scope = Scope(instance, self._seconds)
+            self._scope = instance.open_scope(self._seconds)
             return
         self._stack = AsyncExitStack()
         self._stack.enter_context(limited_to(self._seconds))

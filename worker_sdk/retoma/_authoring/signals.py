@@ -1,14 +1,13 @@
-"""`Signal`, `Hook` and `Query`: how the world talks to a run."""
+"""`Signal`: a typed message to a run, and the ways in which its code waits for one."""
 
 import asyncio
-import inspect
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
+from typing import Any, Generic, TypeVar, cast, overload
 
+from retoma._authoring.hooks import Hook
 from retoma._payloads.codec import Codec, codec_for, encode_loose
 from retoma._payloads.encoded import as_encoded
 from retoma._payloads.failures import clip
@@ -16,24 +15,15 @@ from retoma._payloads.matching import matcher
 from retoma._payloads.wire import schema_text
 from retoma._replay.context import in_this_context, require_instance
 from retoma._replay.mailbox import Receiver
-from retoma._replay.reading import read_message
-from retoma._replay.rejections import rejection_of
 from retoma._replay.steps import wait_for
-from retoma._shared.durations import Duration, seconds
-from retoma._shared.errors import HookTaken, InvalidArgument, InvalidPayload
+from retoma._shared.durations import Duration, optional_seconds
+from retoma._shared.errors import InvalidArgument, InvalidPayload
 from retoma._shared.names import check_name
-from retoma.v1.history_pb2 import CHECK_TYPE, KIND_HOOK, Event, Failure, Options
-
-if TYPE_CHECKING:
-    from retoma._replay.instance import Instance
+from retoma.v1.history_pb2 import CHECK_TYPE, Options
 
 T = TypeVar("T")
 
 LONGEST_PROMPT = 8000
-
-
-def optional_seconds(value: Duration | None, name: str) -> float | None:
-    return None if value is None else seconds(value, name)
 
 
 class Signal(Generic[T]):
@@ -111,7 +101,7 @@ class Signal(Generic[T]):
         prompt: str = "",
         expires: Duration | None = None,
         allow: Iterable[str] | None = None,
-    ) -> "Hook[T]":
+    ) -> Hook[T]:
         """Ask one question under `token`. Raises `HookTaken` if that has an open owner."""
         names = [allow] if isinstance(allow, str) else list(allow or ())
         if allow is not None and not names:
@@ -126,133 +116,6 @@ class Signal(Generic[T]):
         )
         instance = require_instance("Signal.hook")
         return Hook(instance, self, options, optional_seconds(expires, "expires"))
-
-
-@dataclass(frozen=True)
-class Sender:
-    """Who answered. `name` is authenticated; `on_behalf_of` is only that sender's word."""
-
-    name: str
-    on_behalf_of: str | None = None
-
-
-class Hook(Generic[T]):
-    """One question with one answer. `sender` is None until it is answered."""
-
-    def __init__(
-        self, instance: "Instance", signal: Signal[T], options: Options, expires: float | None
-    ) -> None:
-        self.token = options.token
-        self.sender: Sender | None = None
-        self._instance = instance
-        self._signal = signal
-        self._options = options
-        self._until = None if expires is None else instance.turn_at + expires
-        self._answer: T | None = None
-        self._done = False
-        # Why the server would not open it.
-        self._refusal: Exception | None = None
-        self._waiters: list[asyncio.Future[Any]] = []
-        if (taken := self._open(expires)) is not None:
-            raise taken
-
-    async def receive(self, timeout: Duration | None = None) -> T | None:
-        """The answer. None if the hook expires or is closed, or if only this wait times out."""
-        limit = optional_seconds(timeout, "timeout")
-        if not self._done:
-            waiter = self._instance.loop.create_future()
-            self._waiters.append(waiter)
-            try:
-                await wait_for(self._instance, waiter, limit)
-            finally:
-                self._waiters.remove(waiter)
-        if self._refusal is not None:
-            raise self._refusal
-        return self._answer
-
-    def close(self) -> None:
-        """Refuse any answer from now on, and free the token."""
-        if not self._done:
-            require_instance("Hook.close").withdraw(self._step)
-            self._release()
-            self._finish()
-
-    def _open(self, expires: float | None) -> HookTaken | None:
-        instance, token = self._instance, self.token
-        other = None if token in instance.tokens else instance.taken.get(token)
-        owner = instance.start.id if token in instance.tokens else other
-        refusal = None
-        if (reused := instance.reused.get(instance.steps + 1)) is not None:
-            refusal = reused.failure if reused.HasField("failure") else None
-        elif owner is not None:
-            message = f"hook token {token!r} belongs to an open hook of run {owner!r}"
-            refusal = Failure(type="HookTaken", message=message, origin=other or "")
-        self._step = instance.commands.issue(
-            KIND_HOOK, self._signal.name, None, self._options, seconds=expires, failure=refusal
-        )
-        if (refusal := instance.commands.refusal_of_last(refusal)) is not None:
-            return HookTaken(refusal.message)
-        instance.tokens.add(token)
-        instance.mailbox.hooks[self._step] = self._signal
-        instance.expect(self._step).add_done_callback(self._ended)
-        return None
-
-    def _ended(self, future: "asyncio.Future[Event]") -> None:
-        if self._done:
-            return
-        instance = self._instance
-        self._release()
-        event = Event() if future.cancelled() else future.result()
-        if event.failure.type == InvalidArgument.__name__:
-            self._refusal = InvalidArgument(event.failure.message)
-        elif event.HasField("payload"):
-            try:
-                self._answer = read_message(instance, self._signal, event)
-                self.sender = Sender(event.actor, event.on_behalf_of or None)
-            except InvalidPayload as refusal:
-                # The server has closed the hook on this answer, so the question is asked again.
-                self._options.rejection.CopyFrom(rejection_of(event, refusal))
-                self._options.since = event.started_at
-                left = None if self._until is None else max(0.0, self._until - instance.turn_at)
-                self._refusal = self._open(left)
-                if self._refusal is None:
-                    return
-        self._finish()
-
-    def _release(self) -> None:
-        self._instance.tokens.discard(self.token)
-        self._instance.mailbox.hooks.pop(self._step, None)
-
-    def _finish(self) -> None:
-        self._done = True
-        for waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_result(None)
-
-
-class Query(Generic[T]):
-    """A named, typed way to read a run's state. It records nothing."""
-
-    @overload
-    def __init__(self, name: str, type: type[T]) -> None: ...
-    @overload
-    def __init__(self: "Query[Any]", name: str, type: object = Any) -> None: ...
-    def __init__(self, name: str, type: object = Any) -> None:
-        self.name = check_name(name, "the query's name")
-        self.type = type
-
-    def __repr__(self) -> str:
-        return f"Query({self.name!r})"
-
-    def on(self, handler: Callable[[], T]) -> Callable[[], T]:
-        """Answer this query with `handler`, a plain function that changes nothing."""
-        if inspect.iscoroutinefunction(handler):
-            raise InvalidArgument(
-                f"the handler of query {self.name!r} cannot wait: use plain `def`"
-            )
-        instance = require_instance("Query.on")
-        instance.queries[self.name] = codec_for(self.type), in_this_context(handler)
-        return handler
 
 
 def encode_signal(signal: Signal[Any] | str, payload: Any) -> tuple[str, bytes]:

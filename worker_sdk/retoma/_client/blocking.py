@@ -10,7 +10,8 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, I
 from typing import Any, ClassVar
 
 from retoma._client.transport import check_not_forked
-from retoma._replay.context import current_activity, running_instance
+from retoma._replay.attempt import current_activity
+from retoma._replay.context import running_instance
 from retoma._shared.errors import RetomaError
 from retoma._shared.time_left import caller_gone
 

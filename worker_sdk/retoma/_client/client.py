@@ -11,24 +11,17 @@ from retoma._authoring.workflows import Workflow
 from retoma._client.connection import Connection
 from retoma._client.executing import execute
 from retoma._client.run import Run, result_of
-from retoma._client.schedules import (
-    Overlap,
-    Schedule,
-    ScheduleDescription,
-    schedule_of,
-    schedule_request,
-)
+from retoma._client.schedules import Schedule, ScheduleDescription, schedule_of, schedule_request
 from retoma._client.starting import checked_labels, start_request
 from retoma._client.transport import DEFAULT_ADDRESS, GrpcTransport, Tls, Transport
-from retoma._client.views import Approval, RunStatus, RunSummary, approval_of, since_of, summary_of
+from retoma._client.views import Approval, RunSummary, approval_of, since_of, summary_of
 from retoma._payloads.codec import encode_loose
 from retoma._payloads.wire import payload_of
 from retoma._shared.calls import request_id_for
 from retoma._shared.durations import Duration, seconds
-from retoma._shared.errors import InvalidArgument
+from retoma._shared.enums import Overlap, RunStatus, status_number
 from retoma._shared.names import check_name
 from retoma.v1 import run_service_pb2 as service
-from retoma.v1.history_pb2 import Status
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
@@ -319,12 +312,6 @@ def answer_id(token: str, key: str | None) -> str:
     if key is None:
         return token_hex(12)
     return request_id_for({"token": token}, check_name(key, "the answer's key"))
-
-
-def status_number(status: str) -> "Status.ValueType":
-    if status not in tuple(RunStatus):
-        raise InvalidArgument(f"{status!r} is not a status: choose from {', '.join(RunStatus)}")
-    return Status.Value(f"STATUS_{status.upper()}")
 
 
 def tls_setting(text: str) -> Tls:

@@ -6,7 +6,8 @@ from datetime import datetime
 from secrets import token_hex
 from typing import Any, Generic, TypeVar, cast, overload
 
-from retoma._authoring.signals import Query, Signal, encode_signal
+from retoma._authoring.queries import Query
+from retoma._authoring.signals import Signal, encode_signal
 from retoma._client.connection import Connection
 from retoma._client.streams import Chunk, chunk_of, pages_of
 from retoma._client.views import HistoryEvent, RunDescription, description_of, events_of, since_of

@@ -3,18 +3,17 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from secrets import token_hex
-from typing import Any, Generic, Literal, cast, get_args
+from typing import Any, Generic, get_args
 
 from retoma._client.connection import Connection
 from retoma._client.run import R, Run
 from retoma._client.views import _time
 from retoma._payloads.codec import Codec
 from retoma._payloads.failures import untyped
+from retoma._shared.enums import Overlap, overlap_of
 from retoma._shared.errors import InvalidArgument
 from retoma._shared.names import check_name
 from retoma.v1 import run_service_pb2 as service
-
-Overlap = Literal["skip", "allow", "replace"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,10 +98,6 @@ def schedule_request(
         # Without the hash of the code, which a schedule outlives.
         origin=start.origin.partition("#")[0],
     )
-
-
-def overlap_of(schedule: service.ScheduleRequest) -> Overlap:
-    return cast(Overlap, service.Overlap.Name(schedule.overlap).removeprefix("OVERLAP_").lower())
 
 
 def schedule_of(described: service.ScheduleDescription) -> ScheduleDescription:

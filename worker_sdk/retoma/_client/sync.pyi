@@ -4,15 +4,17 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, 
 from datetime import datetime
 from typing import Any, Generic, Self, overload
 
-from retoma._authoring.signals import Query, Signal
+from retoma._authoring.queries import Query
+from retoma._authoring.signals import Signal
 from retoma._authoring.workflows import Workflow
 from retoma._client.client import SignalWithStart, Ts
 from retoma._client.run import R, T
-from retoma._client.schedules import Overlap, ScheduleDescription
+from retoma._client.schedules import ScheduleDescription
 from retoma._client.streams import Chunk
 from retoma._client.transport import Tls
-from retoma._client.views import Approval, HistoryEvent, RunDescription, RunStatus, RunSummary
+from retoma._client.views import Approval, HistoryEvent, RunDescription, RunSummary
 from retoma._shared.durations import Duration
+from retoma._shared.enums import Overlap, RunStatus
 
 class SyncRun(Generic[R]):
     """A `Run` whose methods block. Made by a `SyncClient`."""

@@ -3,23 +3,13 @@
 import json
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from enum import StrEnum
 from typing import Any
 
 from retoma._payloads.failures import exception_for, untyped
+from retoma._shared.enums import RunStatus, kind_of, status_of
 from retoma._shared.errors import InvalidArgument, RemoteError, RetomaError, RunFailed
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import run_service_pb2 as service
-
-
-class RunStatus(StrEnum):
-    RUNNING = "running"
-    BLOCKED = "blocked"
-    COMPLETED = "completed"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-    TIMED_OUT = "timed_out"
-    TERMINATED = "terminated"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,15 +136,6 @@ def _rejection_of(rejection: history.Rejection) -> Rejection:
         problems={".".join(problem.path): problem.reason for problem in rejection.problems},
         actor=rejection.actor or None,
     )
-
-
-def status_of(number: "history.Status.ValueType") -> RunStatus:
-    return RunStatus(history.Status.Name(number).removeprefix("STATUS_").lower())
-
-
-def kind_of(number: "history.Kind.ValueType") -> str:
-    known = number in history.Kind.values()
-    return history.Kind.Name(number).removeprefix("KIND_").lower() if known else f"kind_{number}"
 
 
 def summary_of(run: service.RunSummary) -> RunSummary:

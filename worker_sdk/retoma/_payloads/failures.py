@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Any
 
+from retoma._payloads import wire
 from retoma._payloads.codec import codec_for, encode_loose
 from retoma._shared import errors as errors
 from retoma._shared.groups import Groups, Member, members
+from retoma._shared.retryable import RetryableError
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Error, Failure, Payload
 
@@ -24,7 +26,7 @@ _LARGEST_MEMBERS = 500_000
 _MOST_MEMBERS = 1_000
 _BY_NAME = {
     name: kind
-    for name, kind in vars(errors).items()
+    for name, kind in (vars(errors) | {"RetryableError": RetryableError}).items()
     if isinstance(kind, type) and issubclass(kind, errors.RetomaError)
 }
 
@@ -69,7 +71,7 @@ class _Description:
         elif isinstance(error, asyncio.CancelledError):
             failure.reason = history.REASON_CANCELLED
         trace = "".join(map(_heading, around[-_MOST_CAUSES:])) + trace
-        if isinstance(error, errors.RemoteError | errors.FatalError | errors.RetryableError):
+        if isinstance(error, errors.RemoteError | errors.FatalError | RetryableError):
             _attach_details(failure, getattr(error, "details", None))
         if held and depth <= _MOST_CAUSES and id(error) not in self._listed:
             self._listed.add(id(error))
@@ -168,9 +170,13 @@ def _remote(failure: Failure, kind: type[errors.RemoteError]) -> errors.RemoteEr
 
 
 def untyped(payload: Payload) -> Any:
-    if payload.HasField("data"):
-        return payload.data
-    return codec_for().decode(payload.json.encode(), "the payload") if payload.json else None
+    if wire.is_opaque(payload):
+        return wire.bytes_of(payload)
+    return (
+        codec_for().decode(wire.text_of(payload).encode(), "the payload")
+        if wire.text_of(payload)
+        else None
+    )
 
 
 def _message(error: BaseException) -> str:
@@ -188,7 +194,7 @@ def _attach_details(failure: Failure, details: Any) -> None:
         encoded = encode_loose(details, "the error's details")
         if len(encoded) > _LARGEST_DETAILS:
             raise errors.PayloadTooLarge(f"{len(encoded):,} bytes is over {_LARGEST_DETAILS:,}")
-        failure.details.json = encoded.decode()
+        wire.set_text(failure.details, encoded.decode())
     except Exception as problem:
         failure.message += f" (its details were dropped: {clip(str(problem), 300)})"
 

@@ -1,4 +1,8 @@
-"""Between encoded values and the protocol's messages."""
+"""The only place that builds a `Payload` message, or reads the body of one.
+
+A payload's body is JSON text or, from a caller without the SDK, opaque bytes. Whatever changes how
+a body travels, such as compression, belongs here. A test keeps other modules from touching bodies.
+"""
 
 import json
 from collections.abc import Iterable
@@ -7,6 +11,39 @@ from typing import Any
 from retoma._payloads.codec import Codec, codec_for
 from retoma._payloads.encoded import Encoded
 from retoma.v1.history_pb2 import Arguments, Payload
+
+
+def of_text(text: str, encoding: str = "") -> Payload:
+    """Build a payload from JSON text."""
+    return Payload(json=text, encoding=encoding)
+
+
+def of_bytes(data: bytes, encoding: str = "") -> Payload:
+    """Build an opaque payload."""
+    return Payload(data=data, encoding=encoding)
+
+
+def is_opaque(payload: Payload) -> bool:
+    return payload.HasField("data")
+
+
+def text_of(payload: Payload) -> str:
+    """Return a payload's JSON text, which is empty if the payload is opaque or unset."""
+    return payload.json
+
+
+def bytes_of(payload: Payload) -> bytes:
+    """Return an opaque payload's bytes, which are empty if the payload is JSON."""
+    return payload.data
+
+
+def raw_body(payload: Payload) -> bytes:
+    """Return a payload's body as it counts towards size limits."""
+    return payload.data or payload.json.encode()
+
+
+def set_text(payload: Payload, text: str) -> None:
+    payload.json = text
 
 
 def write(payload: Payload, data: bytes) -> None:

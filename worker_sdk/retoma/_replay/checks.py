@@ -3,6 +3,7 @@
 from contextvars import Context
 
 from retoma._replay.instance import Instance
+from retoma._replay.turns import replay
 from retoma._shared.errors import QueryFailed
 
 
@@ -39,6 +40,6 @@ def check_repeatable(instance: Instance) -> None:
     twin = Instance(instance.workflow, instance.key, instance.start, instance.served)
     try:
         for record in instance.transcript:
-            twin.replay(record, strict=True)
+            replay(twin, record, strict=True)
     finally:
         twin.close()

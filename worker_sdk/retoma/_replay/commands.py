@@ -2,21 +2,23 @@
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
+from retoma._payloads import wire
 from retoma._payloads.failures import clip, failure_of
 from retoma._payloads.signature import Call
 from retoma._replay.digests import Orders, digest_of, packed, preview_of
+from retoma._replay.forking import Inheritance
 from retoma._replay.loop.frames import calling_frames, format_user_frames
+from retoma._replay.mailbox import Mailbox
 from retoma._replay.scopes import current_scope, tightest_scope
 from retoma._replay.script import Issued, Mismatch, command_text
+from retoma._replay.state import State
 from retoma._replay.swaps import Swaps
 from retoma._shared.errors import LimitExceeded
+from retoma._shared.protocol import STEPS
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Chunk, Event, Failure, Kind, Options
-
-if TYPE_CHECKING:
-    from retoma._replay.instance import Instance
 
 LARGEST_TURN = 128 * 1024 * 1024
 
@@ -26,9 +28,13 @@ _KEYED = (history.KIND_ACTIVITY, history.KIND_INLINE, history.KIND_CHILD)
 class Commands:
     """Numbers an instance's commands, and gives each the digest that its key is made from."""
 
-    def __init__(self, instance: "Instance") -> None:
-        self._instance = instance
-        self.orders = Orders()
+    def __init__(
+        self, state: State, mailbox: Mailbox, orders: Orders, inheritance: Inheritance | None
+    ) -> None:
+        self._state = state
+        self._mailbox = mailbox
+        self._orders = orders
+        self._inheritance = inheritance
         # The size of the inputs and chunks in the live turn.
         self.turn_bytes = 0
         # Set by a check before a deploy: each activity's arguments as this code gives them.
@@ -49,15 +55,15 @@ class Commands:
         **fields: Any,
     ) -> int:
         """Begin a step, and return its number."""
-        instance = self._instance
-        instance.check_may_act()
-        step, script = instance.steps + 1, instance.script
+        state = self._state
+        state.check_may_act()
+        step, script = state.steps + 1, state.script
         values: Sequence[bytes] = arguments or ()
         order: Sequence[str] = ()
         if script is not None and script.expected and script.expected[0].parameters:
-            self.orders.learn(script.expected[0])
+            self._orders.learn(script.expected[0])
         if type(arguments) is Call:
-            values, order = self.orders.arrange(kind, name, arguments)
+            values, order = self._orders.arrange(kind, name, arguments)
             if self.calls is not None:
                 self.calls[step] = arguments
         joined = b",".join(values)
@@ -66,18 +72,18 @@ class Commands:
             recorded = self._match(Issued(step, kind, name, digest, values, fields.get("seconds")))
             digest, order = recorded.digest, recorded.parameters
             self._draws = recorded.draws or self._draws
-        if digest != own_digest or self._swaps is not None or instance.reused:
+        if digest != own_digest or self._swaps is not None or state.reused:
             self._require_in_place(Issued(step, kind, name, own_digest, values), digest)
-        instance.steps = step
+        state.steps = step
         occurrence = 0
         if kind in _KEYED:
             occurrence = self._occurrences.get((name, digest), 0)
             self._occurrences[name, digest] = occurrence + 1
         elif kind == history.KIND_HOOK:
-            instance.reads.hooks.add(step)
-        turn = instance.turn
-        if instance.transcript is not None:
-            instance.transcript.add_command(
+            state.reads.hooks.add(step)
+        turn = state.turn
+        if state.transcript is not None:
+            state.transcript.add_command(
                 kind,
                 values,
                 name=name,
@@ -98,106 +104,106 @@ class Commands:
             event.preview = preview_of(joined)
         if order:
             event.parameters.extend(order)
-            self.orders.learn(event)
-        if instance.dice is not None and instance.dice.digest != self._draws:
-            event.draws = self._draws = instance.dice.digest
+            self._orders.learn(event)
+        if state.dice is not None and state.dice.digest != self._draws:
+            event.draws = self._draws = state.dice.digest
         if arguments is not None:
             self.turn_bytes += len(body := packed(arguments))
             turn.arguments.append(body if self.turn_bytes <= LARGEST_TURN else b"")
         if current_scope.get() and kind != history.KIND_TIMER and (scope := tightest_scope()):
             event.scope = scope.step
-        if instance.inheritance is not None:
-            instance.inheritance.review(event)
+        if self._inheritance is not None:
+            self._inheritance.review(event)
         return step
 
     def end(
         self, kind: "Kind.ValueType", arguments: list[bytes] | None = None, **fields: Any
     ) -> None:
         """Record that the code has returned, failed or continued as new."""
-        instance = self._instance
-        instance.mailbox.before_ending(kind)
-        instance.ended = True
-        script, values, digest = instance.script, [], b""
-        if "payload" in fields and (instance.transcript is not None or (script and script.strict)):
-            values = [fields["payload"].json.encode()]
+        state = self._state
+        self._mailbox.before_ending(kind)
+        state.ended = True
+        script, values, digest = state.script, [], b""
+        if "payload" in fields and (state.transcript is not None or (script and script.strict)):
+            values = [wire.text_of(fields["payload"]).encode()]
             digest = digest_of(values[0])
         if script is not None:
-            issued = Issued(instance.steps + 1, kind, "", digest if script.strict else b"", values)
+            issued = Issued(state.steps + 1, kind, "", digest if script.strict else b"", values)
             self._match(issued, fields.get("failure"))
-        if instance.transcript is not None:
-            instance.transcript.add_command(kind, values, digest=digest)
-        if (turn := instance.turn) is not None:
+        if state.transcript is not None:
+            state.transcript.add_command(kind, values, digest=digest)
+        if (turn := state.turn) is not None:
             turn.record.events.add(kind=kind, **fields)
             if arguments is not None:
                 turn.arguments.append(packed(arguments))
 
     def emit(self, chunk: Chunk) -> None:
         """A chunk commits with its turn, so replay has nothing to add."""
-        instance = self._instance
-        instance.check_may_act()
-        if instance.turn is not None and not instance.catching_up:
+        state = self._state
+        state.check_may_act()
+        if state.turn is not None and not state.catching_up:
             self.turn_bytes += chunk.ByteSize()
             if self.turn_bytes <= LARGEST_TURN:
-                instance.turn.chunks.append(chunk)
+                state.turn.chunks.append(chunk)
 
     def refusal_of_last(self, live: Failure | None) -> Failure | None:
         """Why the command just issued failed at once, if it did. History overrides the present."""
-        instance = self._instance
-        if instance.script is None or self._recorded is None:
+        state = self._state
+        if state.script is None or self._recorded is None:
             return live
         refusal = self._recorded.failure if self._recorded.HasField("failure") else None
-        if instance.transcript is not None and refusal is not None:
-            instance.transcript[-1].events[-1].failure.CopyFrom(refusal)
+        if state.transcript is not None and refusal is not None:
+            state.transcript[-1].events[-1].failure.CopyFrom(refusal)
         return refusal
 
     def give_up_turn(self) -> None:
         """Fail the run, because its live turn has grown too large to send."""
-        turn = self._instance.turn
+        turn = self._state.turn
         assert turn is not None
         error = LimitExceeded(
             f"one turn's commands have {self.turn_bytes:,} bytes of input, and the limit is "
             f"{LARGEST_TURN:,}: start them in batches, or pass references"
         )
         for event in turn.record.events:
-            if history.KIND_ACTIVITY <= event.kind < history.KIND_COMPLETE:
+            if event.kind in STEPS:
                 event.failure.type = "LimitExceeded"
         self.end(history.KIND_FAIL, failure=failure_of(error))
 
     def require_all_issued(self) -> None:
         """Block the run if the code waits where its history goes on with a command."""
-        script = self._instance.script
+        script = self._state.script
         if script is not None and script.expected:
             recorded = command_text(script.expected[0].kind, script.expected[0].name)
-            step = self._instance.steps + 1
-            self._instance.block(script.mismatch(step, recorded, "nothing, and waits"))
+            step = self._state.steps + 1
+            self._state.block(script.mismatch(step, recorded, "nothing, and waits"))
 
     def _require_in_place(self, issued: Issued, digest: bytes) -> None:
         """Block the run if a call has moved. `digest` is the history's, if it has the step."""
-        instance, recorded = self._instance, None
-        if (reused := instance.reused.get(issued.step)) is not None:
+        state, recorded = self._state, None
+        if (reused := state.reused.get(issued.step)) is not None:
             recorded = reused.digest or issued.digest  # 0.1.0 kept none
-        elif instance.script is not None:
-            recorded = digest if instance.semantics >= 2 else issued.digest
+        elif state.script is not None:
+            recorded = digest if state.semantics >= 2 else issued.digest
         if recorded == issued.digest or (recorded is None and self._swaps is None):
             return
-        self._swaps = self._swaps or Swaps(instance)
+        self._swaps = self._swaps or Swaps(state.reused)
         try:
             self._swaps.review(issued, recorded)
         except Mismatch as mismatch:
             self._block(mismatch, None)
 
     def _match(self, issued: Issued, failure: Failure | None = None) -> Event:
-        assert self._instance.script is not None
+        assert self._state.script is not None
         try:
-            self._recorded = self._instance.script.match(issued)
+            self._recorded = self._state.script.match(issued)
         except Mismatch as mismatch:
             self._block(mismatch, failure)
         return self._recorded
 
     def _block(self, mismatch: Mismatch, failure: Failure | None) -> NoReturn:
-        ended = self._instance.ended
+        ended = self._state.ended
         stack = "" if ended else format_user_frames(calling_frames(sys._getframe()))
         if failure is not None:
             reason = f"{failure.type}: {clip(failure.message, 300)}"
             mismatch.problem, stack = f"{mismatch.problem[:-1]}, {reason}.", failure.traceback
-        self._instance.block(mismatch, stack)
+        self._state.block(mismatch, stack)

@@ -1,13 +1,10 @@
 """A run's random generator, which keeps track of what was drawn so that replay can compare it."""
 
 import struct
-from asyncio import _get_running_loop
+from collections.abc import Callable
 from hashlib import blake2b
 from random import Random
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from retoma._replay.instance import Instance
+from typing import Any
 
 # The generator's state, and the digest of what it had given. None stands for an unused one.
 Position = tuple[Any, bytes] | None
@@ -22,8 +19,9 @@ class Dice(Random):
     def __new__(cls, *_: object) -> "Dice":
         return super().__new__(cls)
 
-    def __init__(self, instance: "Instance") -> None:
-        self._instance = instance
+    def __init__(self, seed: bytes, is_in_turn: Callable[[], bool]) -> None:
+        self._seed = seed
+        self._is_in_turn = is_in_turn
         self.return_to(None)
 
     def __reduce__(self) -> Any:
@@ -47,18 +45,12 @@ class Dice(Random):
     def return_to(self, position: Position) -> None:
         """Undo all draws since `position`."""
         if position is None:
-            start = self._instance.start
-            self.seed((start.seed or self._instance.key) + b"%d" % start.generation)
+            self.seed(self._seed)
             # Stands for all that has been drawn. It is empty until something is.
             self.digest = b""
         else:
             self.setstate(position[0])
             self.digest = position[1]
-
-    def _is_in_turn(self) -> bool:
-        instance = self._instance
-        acting = instance.turn is not None or instance.script is not None
-        return acting and _get_running_loop() is instance.loop
 
     def _note(self, drawn: bytes) -> None:
         self.digest = blake2b(self.digest + drawn, digest_size=8).digest()

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from retoma._payloads import wire
 from retoma._payloads.codec import Codec
 from retoma._payloads.encoded import Encoded
 from retoma._payloads.wire import body_of, payload_of
@@ -30,7 +31,7 @@ def filled(sent: bytes, filling: Payload) -> bytes:
     """Return the text that was sent, completed by its filling."""
     if filling.encoding != _PARTS:
         return body_of(filling)
-    text = Encoded(to_json(_union(from_json(sent), from_json(filling.json))))
+    text = Encoded(to_json(_union(from_json(sent), from_json(wire.text_of(filling)))))
     text.traits = filling.traits
     return text
 
@@ -56,7 +57,7 @@ def complete(
         exact = codec.encode(value, "it")
     if exact is None and _is_repeatable(codec, decode, read, whole):
         return None  # a filling would forget which fields were unset
-    parts = Payload(json=to_json(_without(union, from_json(sent))).decode(), encoding=_PARTS)
+    parts = wire.of_text(to_json(_without(union, from_json(sent))).decode(), encoding=_PARTS)
     parts.traits = exact.traits if isinstance(exact, Encoded) else ""
     with suppress(InvalidPayload):
         again = decode(filled(sent, parts))

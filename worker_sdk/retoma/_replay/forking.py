@@ -6,64 +6,62 @@ all that follows waits for its fresh outcome.
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from retoma._replay.digests import Orders
 from retoma._replay.script import command_text
+from retoma._replay.state import State
+from retoma._shared.protocol import INPUTS
 from retoma.v1.history_pb2 import (
-    KIND_ACTIVITY,
     KIND_CANCEL,
     KIND_CHILD_STARTED,
     KIND_REJECTED,
     Event,
 )
 
-if TYPE_CHECKING:
-    from retoma._replay.instance import Instance
-
 
 class Inheritance:
     """What one fork has from its source."""
 
-    def __init__(self, instance: "Instance") -> None:
-        self._instance = instance
+    def __init__(self, state: State, orders: Orders) -> None:
+        self._state = state
         self._inherited: list[Event] = []
         self._fresh: list[Event] = []
         # The digest of the source's random values, at each step before which it drew some.
         self._draws: dict[int, bytes] = {}
-        for fixed in instance.start.fork.fixed:
+        for fixed in state.start.fork.fixed:
             if fixed.kind == KIND_REJECTED:
-                instance.reads.untraced.append(fixed.name)
-            elif fixed.kind < KIND_ACTIVITY:
-                instance.reads.inherit(fixed)
+                state.reads.untraced.append(fixed.name)
+            elif fixed.kind in INPUTS:
+                state.reads.inherit(fixed)
             elif fixed.parameters:
-                instance.commands.orders.learn(fixed)
+                orders.learn(fixed)
             elif fixed.draws:
                 self._draws[fixed.step] = fixed.draws
 
     def review(self, command: Event) -> None:
         """Mark a live command whose result is reused. Blocks the run if it is not the source's."""
-        instance, step = self._instance, command.step
-        fork = instance.start.fork
+        state, step = self._state, command.step
+        fork = state.start.fork
         remedy = f"Fork from step {step} or earlier."
-        if (reused := instance.reused.get(step)) is not None:
+        if (reused := state.reused.get(step)) is not None:
             if (reused.kind, reused.name) != (command.kind, command.name):
-                instance.loop.refuse(
+                state.loop.refuse(
                     f"This fork reuses step {step} of run {fork.source_id!r}, which was "
                     f"{command_text(reused.kind, reused.name)}, but the code issued "
                     f"{command_text(command.kind, command.name)}. {remedy}"
                 )
             command.inherited = True
-        if instance.cancelled:
+        if state.cancelled:
             return
-        drawn = instance.dice.digest if instance.dice is not None else b""
+        drawn = state.dice.digest if state.dice is not None else b""
         if step < fork.step and self._draws.get(step, drawn) != drawn:
-            instance.loop.refuse(
+            state.loop.refuse(
                 f"Before step {step} the code has drawn other values from random() and uuid4() "
                 f"than run {fork.source_id!r} did, whose results this fork reuses. {remedy}"
             )
-        if step == fork.step and instance.reads.untraced:
-            instance.loop.refuse(
-                f"Run {fork.source_id!r} rejected a message {instance.reads.untraced[0]!r}, which "
+        if step == fork.step and state.reads.untraced:
+            state.loop.refuse(
+                f"Run {fork.source_id!r} rejected a message {state.reads.untraced[0]!r}, which "
                 "this code does not reject. Fork from a step before that message."
             )
 
@@ -71,19 +69,19 @@ class Inheritance:
         """What may be fed now that `event` has come. Feed each before asking for the next."""
         if event.kind == KIND_CANCEL and self._inherited:
             self._inherited.clear()
-            self._instance.reused.clear()  # cleanup takes the numbers of steps not reached
+            self._state.reused.clear()  # cleanup takes the numbers of steps not reached
         (self._inherited if event.inherited else self._fresh).append(event)
         while (ready := self._next()) is not None:
             yield ready
 
     def _next(self) -> Event | None:
-        instance, index = self._instance, 0
+        state, index = self._state, 0
         while index < len(self._inherited):
             event = self._inherited[index]
-            awaited = instance.starting if event.kind == KIND_CHILD_STARTED else instance.pending
-            if event.step > instance.steps:
+            awaited = state.starting if event.kind == KIND_CHILD_STARTED else state.pending
+            if event.step > state.steps:
                 index += 1  # changed code has yet to issue it
-            elif not event.step or event.step in instance.reused:
+            elif not event.step or event.step in state.reused:
                 return self._inherited.pop(index)
             elif event.step not in awaited:
                 del self._inherited[index]

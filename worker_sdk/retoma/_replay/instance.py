@@ -1,232 +1,66 @@
-"""One run's code, suspended between inputs.
-
-Live execution and replay are one path: feed an input, run the code until it waits, and take the
-commands that it issued. Live, they are written to a turn. On replay, they are compared with one.
-"""
+"""One run's code, suspended between inputs."""
 
 import asyncio
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import Context
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
-from retoma._payloads.codec import Codec
 from retoma._payloads.failures import failure_of
 from retoma._payloads.wire import payload_of
-from retoma._replay.cancelling import cancel
 from retoma._replay.commands import LARGEST_TURN, Commands
-from retoma._replay.draws import Dice
+from retoma._replay.digests import Orders
 from retoma._replay.forking import Inheritance
-from retoma._replay.loop.event_loop import WorkflowFault, WorkflowLoop
-from retoma._replay.loop.frames import calling_frames, format_user_frames
+from retoma._replay.loop.event_loop import WorkflowLoop
 from retoma._replay.mailbox import Mailbox
 from retoma._replay.reading import read_input
-from retoma._replay.reads import Reads
-from retoma._replay.refusals import at_definition, last_line
+from retoma._replay.refusals import at_definition
 from retoma._replay.scopes import Scope
-from retoma._replay.script import Mismatch, Script
-from retoma._replay.served import Served
-from retoma._replay.transcript import Transcript
+from retoma._replay.specs import Served, WorkflowSpec
+from retoma._replay.state import State
 from retoma._replay.waits import Waits
-from retoma._shared.errors import InvalidPayload, QueryFailed
+from retoma._shared.errors import InvalidPayload
 from retoma.v1 import history_pb2 as history
-from retoma.v1.history_pb2 import Event, Record, Start
-from retoma.v1.worker_service_pb2 import Turn
-
-if TYPE_CHECKING:
-    from retoma._authoring.workflows import Workflow
-
-# The newest rules that this SDK can replay by.
-SEMANTICS = 2
+from retoma.v1.history_pb2 import Event, Start
 
 
-class Instance:
-    """Feeds a run's inputs to its code, and holds what that code waits for."""
+class Instance(State):
+    """Puts the parts of a run's replay together, and feeds inputs to its code."""
 
     def __init__(
-        self, workflow: "Workflow[..., Any]", key: bytes, start: Start, served: Served | None = None
+        self, workflow: WorkflowSpec, key: bytes, start: Start, served: Served | None = None
     ) -> None:
-        self.served = served
-        self.workflow = workflow
-        self.key = key
-        self.start = start
-        self.loop = WorkflowLoop(self)
-        self.mailbox: Mailbox = Mailbox(self)
-        self.reads: Reads = Reads(self)
-        self.commands: Commands = Commands(self)
-        self.steps: int = 0
-        self.turns = self.consumed = 0
-        # The code's clock, and the time of the turn. They differ only while a fork catches up.
-        self.now = self._began = 0.0
-        self.turn_at: float = 0.0
-        self.deadline = start.deadline
-        self.cancelled = self.ended = False
-        # Its turns will never be reported, so they log nothing.
-        self.silent = False
-        self.pending: dict[int, asyncio.Future[Event]] = {}
-        self.starting: dict[int, asyncio.Future[Event]] = {}
-        self.closures: dict[int, tuple[Callable[[], Any], Codec, Context]] = {}
-        self.conditions: list[tuple[Callable[[], object], asyncio.Future[Any], str, float]] = []
-        self.scopes: list[Scope] = []
-        self.queries: dict[str, tuple[Codec, Callable[[], Any]]] = {}
-        # The tokens of this run's open hooks, and those that other runs are known to own.
-        self.tokens: set[str] = set()
-        self.taken: dict[str, str] = {}
-        # What this instance saw and did, if it is to be checked against a second one.
-        self.transcript: Transcript | None = None
-        self._context = Context()
+        super().__init__(workflow, key, start, served, WorkflowLoop(self))
+        orders = Orders()
+        forked = start.HasField("fork") and start.fork.step
+        self.inheritance = Inheritance(self, orders) if forked else None
+        self.mailbox = Mailbox(self)
+        self.commands = Commands(self, self.mailbox, orders, self.inheritance)
+        self.waits = Waits(self, self.mailbox)
         self.main: asyncio.Task[Any] | None = None
-        self._timers: dict[int, Callable[[], None]] = {}
-        # Withdrawn steps whose attempts the code still waits out.
-        self._shielded: set[int] = set()
-        self._patches: dict[str, bool] = {}
-        # Made at the first draw. `_draws` is its digest as the last record that has one has it.
-        self.dice: Dice | None = None
-        self._draws = b""
-        self.waits = Waits(self)
-        self._warned: set[str] = set()
-        forked = start.HasField("fork")
-        self.reused: dict[int, Event] = (
-            {e.step: e for e in start.fork.reused if e.step} if forked else {}
-        )
-        self.inheritance = Inheritance(self) if forked and start.fork.step else None
-        # Exactly one of these is set while the code runs, unless it answers a query.
-        self.turn: Turn | None = None
-        self.script: Script | None = None
-        self._follow(start.semantics)
-
-    @property
-    def replaying(self) -> bool:
-        return self.turn is None or self.silent or self.catching_up
-
-    @property
-    def catching_up(self) -> bool:
-        return self.steps + 1 < self.start.fork.step
-
-    # Turns
-
-    def take_turn(
-        self, turn: Turn, at: float, inputs: Iterable[Event], results: Iterable[Event] = ()
-    ) -> list[Event]:
-        """Feed inputs from the inbox, then results, and write what happens into `turn`.
-
-        Returns the results that nothing waited for. Raises `WorkflowFault` if the run is blocked.
-        """
-        record = turn.record
-        self._begin_turn(max(at, self.turn_at))
-        record.at, record.turn = self.turn_at, self.turns
-        self.turn, self.commands.turn_bytes = turn, 0
-        unused = []
-        try:
-            self.reads.add_late()
-            if self.main is None:
-                started = record.events.add(kind=history.KIND_STARTED)
-                if not self.start.HasField("fork"):  # which keeps the rules of its source
-                    started.semantics = SEMANTICS
-                self._feed(started)
-            for event in inputs:
-                if not self.ended:
-                    stub = record.events.add(kind=event.kind, number=event.number)
-                    if event.kind == history.KIND_CANCEL:
-                        stub.seconds = self.workflow._cleanup
-                    self._feed(event, stub.seconds)
-            for event in results:
-                if self.ended or event.step not in self.pending:
-                    unused.append(event)
-                else:
-                    record.events.append(event)
-                    self._feed(event)
-        finally:
-            self.turn, self.taken = None, {}
-        if self.dice is not None and self.dice.digest != self._draws:
-            record.draws = self._draws = self.dice.digest
-            if self.transcript is not None:
-                self.transcript[-1].draws = record.draws
-        self.waits.report(turn)
-        if self.ended and turn.unread:
-            self.reads.carry(turn.unread)
-        return unused
-
-    def replay(self, record: Record, *, strict: bool = False) -> None:
-        """Raises `WorkflowFault` if the code does not do what the record says that it did.
-
-        Raises `Reread` if the history must be replayed again, by another instance.
-        """
-        if not record.turn:
-            return
-        self._begin_turn(record.at)
-        traced = bool(record.reads) and self.reads.learn(record.reads, self.turns)
-        events = record.events[:]
-        script = self.script = Script(events, strict, self._warned)
-        try:
-            fed = None
-            for event in events:
-                kind = event.kind
-                if kind < history.KIND_ACTIVITY:
-                    if fed is not None:
-                        self._replay_input(fed, script)
-                    fed = event
-                elif kind <= history.KIND_CONTINUE:
-                    script.expected.append(event)
-                elif kind == history.KIND_WITHDRAW:
-                    script.withdrawn.append(event.step)
-                elif kind == history.KIND_PATCH:
-                    self._patches[event.name] = True
-                elif kind == history.KIND_REJECTED and not traced:
-                    script.rejections.append(event)
-            if fed is not None:
-                self._replay_input(fed, script)
-            for step in script.withdrawn:
-                if step in self._timers or (step in self.pending and step not in self._shielded):
-                    self.block(script.mismatch(step, "the end of its wait", "nothing"))
-            if record.draws:
-                if self.dice is None or self.dice.digest != record.draws:
-                    self.block(script.other_draws(self.steps))
-                self._draws = record.draws
-        finally:
-            self.script = None
-        self.waits.replayed()
+        # The steps whose changed inputs have been logged, by name.
+        self.warned: set[str] = set()
+        self._scopes: list[Scope] = []
+        self._context = Context()
 
     def close(self) -> None:
+        """End the code's coroutines, without letting them issue anything."""
         self.loop.seal_and_close()
 
-    def _follow(self, semantics: int) -> None:
-        if semantics > SEMANTICS:
-            raise WorkflowFault(
-                f"This history follows version {semantics} of the replay rules, and this "
-                f"SDK knows them up to {SEMANTICS}. Upgrade the worker."
-            )
-        self.semantics = semantics
+    def start_timer(
+        self, delay: float, fire: Callable[[], None], name: str = ""
+    ) -> Callable[[], None]:
+        """Issue a durable timer, and return the function that cancels it."""
+        step = self.commands.issue(history.KIND_TIMER, name, seconds=delay)
+        self.timers[step] = fire
+        return partial(self._cancel_timer, step)
 
-    def _begin_turn(self, at: float) -> None:
-        self.turns += 1
-        self.turn_at = at
-        if self.transcript is not None:
-            self.transcript.append(Record(at=at, turn=self.turns))
+    def open_scope(self, seconds: float) -> Scope:
+        """Begin a `deadline()` block in the current task."""
+        return Scope(self, self._scopes, self.start_timer, seconds)
 
-    def block(self, mismatch: Mismatch, stack: str = "") -> NoReturn:
-        """Block the run, and name the line of `stack`, or else the line where the code waits."""
-        stack = stack or self.loop.stack()
-        where = f" ({line})" if (line := last_line(stack)) else ""
-        message = f"{mismatch.problem[:-1]}{where}. {mismatch.remedy}"
-        self.loop.fail(WorkflowFault(message, stack + mismatch.values))
-
-    def where(self) -> str:
-        """Format the user's frames that led here, or else those where the code waits."""
-        return format_user_frames(calling_frames(sys._getframe())) or self.loop.stack()
-
-    def _replay_input(self, event: Event, script: Script) -> None:
-        script.fed = event
-        self._feed(event, event.seconds)
-        if script.rejections and not self.ended:
-            self.block(script.not_rejected(script.rejections[0].name))
-        if script.expected:
-            self.commands.require_all_issued()
-
-    # Inputs
-
-    def _feed(self, event: Event, cleanup: float = 0.0) -> None:
+    def feed(self, event: Event, cleanup: float = 0.0) -> None:
+        """Give the code one input, and run it until it waits again."""
         self.consumed = event.number or self.consumed
         if self.transcript is not None:
             self.transcript.add_input(event, cleanup)
@@ -246,21 +80,36 @@ class Instance:
             if self.starting:
                 _resolve(self.starting.get(event.step), event)
         elif kind == history.KIND_TIMER_FIRED:
-            if (fire := self._timers.pop(event.step, None)) is not None:
+            if (fire := self.timers.pop(event.step, None)) is not None:
                 fire()
         elif kind == history.KIND_SIGNAL:
             self.loop.call_soon(self.mailbox.deliver, event, context=self._context)
         elif kind == history.KIND_STARTED:
-            self._follow(max(event.semantics, self.semantics))
-            self.now = self._began = self.start.fork.started_at or self.turn_at
+            self.follow(max(event.semantics, self.semantics))
+            self.now = self.began = self.start.fork.started_at or self.turn_at
             self.main = self.loop.create_task(self._run(), context=Context())
         elif kind == history.KIND_CHILD_STARTED:
             _resolve(self.starting.get(event.step), event)
         elif kind == history.KIND_CANCEL:
-            cancel(self, event, cleanup)
-        self.settle()
+            self._cancel(event, cleanup)
+        self._settle()
 
-    def settle(self) -> None:
+    def _cancel(self, event: Event, cleanup: float) -> None:
+        assert self.main is not None
+        self.cancelled, self.deadline = True, self.turn_at + cleanup
+        for scope in self._scopes[:]:
+            scope.disarm()
+        # The server has stopped every step. The code hears of it once, from the top down, and
+        # what that did not reach is cancelled after it.
+        stopped, self.pending = self.pending, {}
+        self.main.cancel(event.failure.message)
+        self._settle()
+        for step, future in stopped.items():
+            future.cancel()
+            if step in self.starting:
+                self.starting[step].cancel()
+
+    def _settle(self) -> None:
         """Run the code until all of it waits, or it ends."""
         main = self.main
         if self.ended or main is None:
@@ -307,63 +156,9 @@ class Instance:
         except InvalidPayload as error:
             raise at_definition(error, workflow.fn) from None
 
-    # What the code calls
-
-    def expect(self, step: int) -> "asyncio.Future[Event]":
-        future = self.pending[step] = self.loop.create_future()
-        return future
-
-    def withdraw(self, step: int, *, keep_waiting: bool = False) -> None:
-        """The code no longer wants a step."""
-        if step not in self.pending:
-            return
-        if keep_waiting:
-            self._shielded.add(step)
-        else:
-            del self.pending[step]
-        self.mark(kind=history.KIND_WITHDRAW, step=step)
-
-    def start_timer(
-        self, delay: float, fire: Callable[[], None], name: str = ""
-    ) -> Callable[[], None]:
-        step = self.commands.issue(history.KIND_TIMER, name, seconds=delay)
-        self._timers[step] = fire
-        return partial(self._cancel_timer, step)
-
-    def elapsed(self) -> float:
-        return self.now - self._began
-
-    def patched(self, name: str) -> bool:
-        if name not in self._patches:
-            self.check_may_act()
-            fork = self.start.fork
-            inherited = any(not event.step and event.name == name for event in fork.reused)
-            self._patches[name] = self.turn is not None and (inherited or not self.catching_up)
-            if self._patches[name]:
-                self.mark(kind=history.KIND_PATCH, name=name)
-        if self._patches[name] and self.transcript is not None:
-            self.transcript[-1].events.add(kind=history.KIND_PATCH, name=name)
-        return self._patches[name]
-
-    def random(self) -> Dice:
-        self.check_may_act()
-        if self.dice is None:
-            self.dice = Dice(self)
-        return self.dice
-
-    def check_may_act(self) -> None:
-        if self.turn is None and self.script is None:
-            raise QueryFailed("a query's handler may only read: it cannot start steps or draw lots")
-        if self.ended:
-            raise GeneratorExit  # a task that runs on after continue_as_new
-
     def _cancel_timer(self, step: int) -> None:
-        if self._timers.pop(step, None) is not None:
+        if self.timers.pop(step, None) is not None:
             self.mark(kind=history.KIND_WITHDRAW, step=step)
-
-    def mark(self, **fields: Any) -> None:
-        if self.turn is not None and not self.ended:
-            self.turn.record.events.add(**fields)
 
 
 def _resolve(future: "asyncio.Future[Event] | None", event: Event) -> None:

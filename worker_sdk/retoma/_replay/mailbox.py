@@ -9,21 +9,20 @@ from collections import Counter, deque
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import structlog
 
+from retoma._payloads import wire
 from retoma._payloads.matching import Matcher
 from retoma._replay.loop.frames import await_chain, format_user_frames
 from retoma._replay.reading import read_message
 from retoma._replay.rejections import mismatch, rejection_of
 from retoma._replay.scopes import current_scope
+from retoma._replay.specs import SignalSpec
+from retoma._replay.state import State
 from retoma._shared.errors import InvalidPayload
 from retoma.v1.history_pb2 import KIND_CONTINUE, KIND_WARNING, Event, Failure, Kind, Rejection
-
-if TYPE_CHECKING:
-    from retoma._authoring.signals import Signal
-    from retoma._replay.instance import Instance
 
 _log = structlog.get_logger("retoma.workflow")
 
@@ -38,7 +37,7 @@ _CONDITIONS = ""
 class Receiver:
     """One call of `Signal.receive`."""
 
-    signal: "Signal[Any]"
+    signal: SignalSpec
     matches: Matcher | None
     # Resolves to the event and its value.
     future: "asyncio.Future[Any]"
@@ -54,7 +53,7 @@ class Receiver:
 class Handler:
     """What `Signal.on` was given, and the last signal that could not be passed to it."""
 
-    signal: "Signal[Any]"
+    signal: SignalSpec
     call: Callable[[Any], object]
     # Each call gets a copy. None under the first semantics, whose handlers had no context.
     context: Context | None
@@ -64,15 +63,15 @@ class Handler:
 class Mailbox:
     """Holds the signals that nothing has read, and the code that waits for signals."""
 
-    def __init__(self, instance: "Instance") -> None:
-        self._instance = instance
+    def __init__(self, state: State) -> None:
+        self._state = state
         self._buffers: dict[str, deque[Event]] = {}
         self.receivers: list[Receiver] = []
         self.handlers: dict[str, Handler] = {}
         # The number of each open `condition`, which is a wait for the handlers' signals.
         self.conditions: dict[asyncio.Future[Any], int] = {}
         # The signal of each open hook, by step.
-        self.hooks: dict[int, Signal[Any]] = {}
+        self.hooks: dict[int, SignalSpec] = {}
         self._begun: Counter[str] | None = None
         # The unfinished calls of async handlers, with their signals' names.
         self._handling: dict[asyncio.Future[Any], str] = {}
@@ -84,11 +83,11 @@ class Mailbox:
 
     def before_ending(self, kind: "Kind.ValueType") -> None:
         """Warn of async handlers that are cut off as the code returns, fails or continues."""
-        instance = self._instance
-        if not self._handling or instance.cancelled:
+        state = self._state
+        if not self._handling or state.cancelled:
             return
         ending = "continued as new" if kind == KIND_CONTINUE else "ended"
-        current = asyncio.current_task(instance.loop)
+        current = asyncio.current_task(state.loop)
         cut: dict[str, list[asyncio.Future[Any]]] = {}
         for work, name in self._handling.items():
             if work is not current and not work.done():
@@ -134,7 +133,7 @@ class Mailbox:
     def is_over(self, name: str, number: int) -> bool:
         """Whether this wait has ended. One that was never begun belongs to earlier code."""
         generation, count = divmod(abs(number), 1 << _COUNT_BITS)
-        if generation != self._instance.start.generation % _GENERATIONS:
+        if generation != self._state.start.generation % _GENERATIONS:
             return True
         key = name if number > 0 else _CONDITIONS
         begun = self._begun[key] if self._begun else 0
@@ -190,9 +189,9 @@ class Mailbox:
                 handler.rejection = None
         del self.conditions[future]
 
-    def set_handler(self, signal: "Signal[Any]", handler: Callable[[Any], object]) -> None:
+    def set_handler(self, signal: SignalSpec, handler: Callable[[Any], object]) -> None:
         context = None
-        if self._instance.semantics >= 2:
+        if self._state.semantics >= 2:
             context = copy_context()
             context.run(current_scope.set, None)  # the handler outlives the block that sets it
         self.handlers[signal.name] = Handler(signal, handler, context)
@@ -204,7 +203,7 @@ class Mailbox:
         if self._begun is None:
             self._begun = Counter()
         self._begun[key] += 1
-        return (self._instance.start.generation % _GENERATIONS << _COUNT_BITS) + self._begun[key]
+        return (self._state.start.generation % _GENERATIONS << _COUNT_BITS) + self._begun[key]
 
     # Reading
 
@@ -213,12 +212,14 @@ class Mailbox:
         if receiver.future.done():
             return False
         try:
-            value = read_message(self._instance, receiver.signal, event)
+            value = read_message(self._state, receiver.signal, event)
         except InvalidPayload as refusal:
             receiver.rejection = rejection_of(event, refusal)
             return True
         try:
-            if receiver.matches is not None and not receiver.matches(event.payload.json, value):
+            if receiver.matches is not None and not receiver.matches(
+                wire.text_of(event.payload), value
+            ):
                 return False
         except Exception as error:
             receiver.future.set_exception(error)
@@ -229,7 +230,7 @@ class Mailbox:
     def _handle(self, event: Event) -> None:
         handler = self.handlers[event.name]
         try:
-            value = read_message(self._instance, handler.signal, event)
+            value = read_message(self._state, handler.signal, event)
         except InvalidPayload as refusal:
             handler.rejection = rejection_of(event, refusal)
             return
@@ -252,11 +253,11 @@ class Mailbox:
             task.result()
 
     def _warn(self, name: str, kind: str, message: str, stack: str = "") -> None:
-        instance = self._instance
+        state = self._state
         failure = Failure(type=kind, message=message, traceback=stack)
-        instance.mark(kind=KIND_WARNING, name=name, failure=failure)
-        if not instance.replaying:
-            _log.warning(message, run=instance.start.id, signal=name)
+        state.mark(kind=KIND_WARNING, name=name, failure=failure)
+        if not state.replaying:
+            _log.warning(message, run=state.start.id, signal=name)
 
 
 def _where_it_waits(work: "asyncio.Future[Any]") -> str:

@@ -6,7 +6,7 @@ first time and cannot read is either bad input, or good input that meets changed
 
 import re
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from retoma._payloads.codec import Codec
 from retoma._payloads.encoded import Encoded, as_encoded
@@ -16,14 +16,12 @@ from retoma._payloads.wire import body_of, payload_of
 from retoma._replay.filling import Unrepeatable, agrees, complete, filled, may_fill
 from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.rejections import rejection_for
+from retoma._replay.specs import SignalSpec
+from retoma._replay.state import State
 from retoma._shared.errors import InvalidPayload
 from retoma._shared.protocol import STUB, ReadKey, read_key
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import KIND_SIGNAL, KIND_STARTED, Event, Failure, Rejection
-
-if TYPE_CHECKING:
-    from retoma._authoring.signals import Signal
-    from retoma._replay.instance import Instance
 
 _REMEDY = "Deploy code that can read it, or bring the old code back. Nothing is lost."
 # Pydantic's own reasons, which unlike a validator's never quote the value.
@@ -61,77 +59,77 @@ def once_fitted(data: bytes, codec: Codec, *, presumed: bool) -> bool:
 # A step's result
 
 
-def read_result(instance: "Instance", event: Event, codec: Codec, what: str) -> Any:
+def read_result(state: State, event: Event, codec: Codec, what: str) -> Any:
     """Decode a step's result, or block the run."""
     try:
-        read = instance.reads.find(key := read_key(event), inherited=event.inherited)
-        return _read(instance, key, read, body_of(event.payload), codec, what)
+        read = state.reads.find(key := read_key(event), inherited=event.inherited)
+        return _read(state, key, read, body_of(event.payload), codec, what)
     except InvalidPayload as error:
         # The work is done and must not be lost to a changed annotation.
-        _block(instance, f"The result of step {event.step} is recorded", error)
+        _block(state, f"The result of step {event.step} is recorded", error)
 
 
 # A signal, a hook's answer or an event
 
 
-def read_message(instance: "Instance", signal: "Signal[Any]", event: Event) -> Any:
+def read_message(state: State, signal: SignalSpec, event: Event) -> Any:
     """Decode a message, or block the run.
 
     Raises `InvalidPayload` if it is rejected, which is then recorded.
     """
-    read = instance.reads.find(key := read_key(event), inherited=event.inherited)
+    read = state.reads.find(key := read_key(event), inherited=event.inherited)
     if read is not None and read.options.HasField("rejection"):
-        if event.inherited and instance.turn is not None:
-            instance.reads.add(read)
+        if event.inherited and state.turn is not None:
+            state.reads.add(read)
         with suppress(InvalidPayload):
             signal._decode(body_of(event.payload))  # its defaults may draw, as they did before
-        _reject(instance, signal, read.options.rejection)
-    script, sent = instance.script, body_of(event.payload)
+        _reject(state, signal, read.options.rejection)
+    script, sent = state.script, body_of(event.payload)
     # The message that a turn was fed is the first that it can have rejected.
     marker = script.take_rejection(signal.name) if script and script.fed is event else None
     try:
-        value = _read(instance, key, read, sent, signal._codec, signal._what)
+        value = _read(state, key, read, sent, signal._codec, signal._what)
         if marker is None:
             return signal._decode(sent) if value is None else value
         rejection = Rejection(reason=marker.failure.message)
     except InvalidPayload as error:
         if marker is None:
-            _require_bad_input(instance, signal, event, error)
+            _require_bad_input(state, signal, event, error)
         rejection = rejection_for(error)
     read = _read_of(key)
     read.name = signal.name
     read.options.rejection.CopyFrom(rejection)
-    instance.reads.add(read)
-    _reject(instance, signal, rejection)
+    state.reads.add(read)
+    _reject(state, signal, rejection)
 
 
-def was_accepted(instance: "Instance", signal: "Signal[Any]", event: Event) -> bool:
+def was_accepted(state: State, signal: SignalSpec, event: Event) -> bool:
     """Whether a message that this code cannot read fitted the type that it was sent for."""
-    declared = signal.name in instance.workflow._signals and not event.actor.startswith("run ")
-    presumed = declared if event.kind == KIND_SIGNAL else event.step in instance.reads.hooks
+    declared = signal.name in state.workflow._signals and not event.actor.startswith("run ")
+    presumed = declared if event.kind == KIND_SIGNAL else event.step in state.reads.hooks
     return once_fitted(body_of(event.payload), signal._codec, presumed=presumed)
 
 
 def _require_bad_input(
-    instance: "Instance", signal: "Signal[Any]", event: Event, error: InvalidPayload
+    state: State, signal: SignalSpec, event: Event, error: InvalidPayload
 ) -> None:
     """Block the run, unless this message that it cannot read may be rejected."""
-    if instance.script is not None:
-        if instance.script.take_rejection(signal.name) is not None:
+    if state.script is not None:
+        if state.script.take_rejection(signal.name) is not None:
             return
-    elif event.inherited and signal.name in instance.reads.untraced:
-        instance.reads.untraced.remove(signal.name)
+    elif event.inherited and signal.name in state.reads.untraced:
+        state.reads.untraced.remove(signal.name)
         return
-    elif not (event.inherited and instance.steps < instance.start.fork.step):
-        if was_accepted(instance, signal, event):
-            _block(instance, f"A message {signal.name!r} was accepted for this run", error)
+    elif not (event.inherited and state.steps < state.start.fork.step):
+        if was_accepted(state, signal, event):
+            _block(state, f"A message {signal.name!r} was accepted for this run", error)
         return
-    _block(instance, f"This run has been given a message {signal.name!r}", error)
+    _block(state, f"This run has been given a message {signal.name!r}", error)
 
 
-def _reject(instance: "Instance", signal: "Signal[Any]", rejection: Rejection) -> NoReturn:
+def _reject(state: State, signal: SignalSpec, rejection: Rejection) -> NoReturn:
     failure = Failure(type="InvalidPayload", message=rejection.reason)
-    instance.mark(kind=history.KIND_REJECTED, name=signal.name, failure=failure)
+    state.mark(kind=history.KIND_REJECTED, name=signal.name, failure=failure)
     error = InvalidPayload(rejection.reason)
     error._problems = tuple((tuple(each.path), each.reason) for each in rejection.problems)
     raise error
@@ -140,15 +138,15 @@ def _reject(instance: "Instance", signal: "Signal[Any]", rejection: Rejection) -
 # The run's input
 
 
-def read_input(instance: "Instance") -> tuple[list[Any], dict[str, Any]]:
+def read_input(state: State) -> tuple[list[Any], dict[str, Any]]:
     """Decode the run's arguments, or block the run. Raises `InvalidPayload` for bad input."""
-    start, workflow, reads = instance.start, instance.workflow, instance.reads
+    start, workflow, reads = state.start, state.workflow, state.reads
     signature = workflow._signature
-    if start.origin and instance.turn is not None and not start.fork.started_at:
+    if start.origin and state.turn is not None and not start.fork.started_at:
         # Later, the history shows whether the code is the same, wherever it has moved.
-        served = instance.served.workflows if instance.served else {}
+        served = state.served.workflows if state.served else {}
         if refusal := workflow._origin.refusal(start.origin, served):
-            instance.loop.refuse(refusal)
+            state.loop.refuse(refusal)
     payloads = [body_of(payload) for payload in start.args[:]]
     named = reads.find((KIND_STARTED, 0, ""), inherited=True)
     if named is not None:
@@ -159,13 +157,13 @@ def read_input(instance: "Instance") -> tuple[list[Any], dict[str, Any]]:
         values = []
         for index, data in enumerate(payloads):
             culprit = data, slots[index]
-            values.append(_read_argument(instance, index, *culprit))
+            values.append(_read_argument(state, index, *culprit))
         culprit = None
         left_out = signature.left_out(slots)
-        arranged = signature.arrange(slots, values, _defaults(instance, left_out))
+        arranged = signature.arrange(slots, values, _defaults(state, left_out))
     except InvalidPayload as error:
-        if not _is_bad_input(instance, payloads, culprit):
-            _block(instance, "This run's input was accepted", error)
+        if not _is_bad_input(state, payloads, culprit):
+            _block(state, "This run's input was accepted", error)
         raise
     for index, slot in enumerate(slots if named is None else ()):
         if slot.label and slot.label != name_of(payloads[index]):
@@ -179,30 +177,30 @@ def _with_name(data: bytes, name: str) -> bytes:
     return encoded
 
 
-def _read_argument(instance: "Instance", index: int, data: bytes, parameter: Parameter) -> Any:
-    read = instance.reads.find(key := (KIND_STARTED, index + 1, ""), inherited=True)
-    return _read(instance, key, read, data, parameter.codec, parameter.what)
+def _read_argument(state: State, index: int, data: bytes, parameter: Parameter) -> Any:
+    read = state.reads.find(key := (KIND_STARTED, index + 1, ""), inherited=True)
+    return _read(state, key, read, data, parameter.codec, parameter.what)
 
 
-def _defaults(instance: "Instance", left_out: list[Parameter]) -> dict[str, bytes]:
+def _defaults(state: State, left_out: list[Parameter]) -> dict[str, bytes]:
     """The defaults that the run's caller, or else its first turn, found for these parameters."""
     if not left_out:
         return {}
-    defaults = {payload.name: body_of(payload) for payload in instance.start.defaults}
+    defaults = {payload.name: body_of(payload) for payload in state.start.defaults}
     for parameter in left_out:
         name = parameter.name
-        if (read := instance.reads.find((KIND_STARTED, 0, name), inherited=True)) is not None:
+        if (read := state.reads.find((KIND_STARTED, 0, name), inherited=True)) is not None:
             defaults[name] = body_of(read.payload)
         elif name not in defaults and parameter.encoded_default is not None:
             payload = payload_of(parameter.encoded_default)
-            instance.reads.add(Event(kind=KIND_STARTED, name=name, payload=payload))
+            state.reads.add(Event(kind=KIND_STARTED, name=name, payload=payload))
     return defaults
 
 
 def _is_bad_input(
-    instance: "Instance", payloads: list[bytes], culprit: tuple[bytes, Parameter] | None
+    state: State, payloads: list[bytes], culprit: tuple[bytes, Parameter] | None
 ) -> bool:
-    start, script = instance.start, instance.script
+    start, script = state.start, state.script
     if script is not None:
         return bool(script.expected) and script.expected[0].kind == history.KIND_FAIL
     if start.parent_id or start.generation or start.fork.step > 1:
@@ -218,24 +216,24 @@ def _is_bad_input(
 
 
 def _read(
-    instance: "Instance", key: ReadKey, read: Event | None, sent: bytes, codec: Codec, what: str
+    state: State, key: ReadKey, read: Event | None, sent: bytes, codec: Codec, what: str
 ) -> Any:
     """Decode `sent` with the defaults that it had before, and keep any that are new."""
     if read is None and not may_fill(codec):
         return codec.decode(sent, what)
     # A default may be `retoma.uuid4`. Only this one decoding draws, live and on replay alike.
-    before = instance.dice.position() if instance.dice else None
+    before = state.dice.position() if state.dice else None
     try:
         value = codec.decode(sent, what)
     except InvalidPayload:
         if read is None:
             raise
         value = _UNREAD
-    after = instance.dice.position() if instance.dice else None
+    after = state.dice.position() if state.dice else None
 
     def decode(text: bytes) -> Any:
-        if instance.dice is not None:
-            instance.dice.return_to(before)
+        if state.dice is not None:
+            state.dice.return_to(before)
         return codec.decode(text, what)
 
     try:
@@ -251,20 +249,20 @@ def _read(
                 return value
         found = complete(codec, decode, value, sent, text) if may_fill(codec) else None
     except Unrepeatable:
-        if instance.semantics < 2:
+        if state.semantics < 2:
             return value
-        instance.loop.refuse(
+        state.loop.refuse(
             f"Reading {what} makes another value each time, which cannot be stored. Make the "
             "default in the workflow with retoma.uuid4() or now(), or have the sender give it."
         )
     finally:
-        if instance.dice is not None:
-            instance.dice.return_to(after)
+        if state.dice is not None:
+            state.dice.return_to(after)
     if found is None:
         return value
     read = _read_of(key)
     read.payload.CopyFrom(found[1])
-    instance.reads.add(read)
+    state.reads.add(read)
     return found[0]
 
 
@@ -273,5 +271,5 @@ def _read_of(key: ReadKey) -> Event:
     return Event(kind=kind, number=key[1]) if kind == KIND_SIGNAL else Event(kind=kind, step=key[1])
 
 
-def _block(instance: "Instance", subject: str, error: InvalidPayload) -> NoReturn:
-    instance.loop.fail(unreadable(subject, error, instance.where()))
+def _block(state: State, subject: str, error: InvalidPayload) -> NoReturn:
+    state.loop.fail(unreadable(subject, error, state.where()))

@@ -8,15 +8,14 @@ A *read* is an `Event` in `Record.reads`. It has the kind of the input that it i
 """
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from retoma._payloads.wire import body_of, write
 from retoma._replay.filling import filled
+from retoma._replay.transcript import Transcript
 from retoma._shared.protocol import ReadKey, read_key
 from retoma.v1.history_pb2 import Event
-
-if TYPE_CHECKING:
-    from retoma._replay.instance import Instance
+from retoma.v1.worker_service_pb2 import Turn
 
 
 class Reread(Exception):
@@ -27,11 +26,18 @@ class Reread(Exception):
         self.turn = turn
 
 
+class Recording(Protocol):
+    """Where a new read is written: the live turn and the transcript, if there are such."""
+
+    turn: Turn | None
+    transcript: Transcript | None
+
+
 class Reads:
     """The reads of one history."""
 
-    def __init__(self, instance: "Instance") -> None:
-        self._instance = instance
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
         self._known: dict[ReadKey, Event] = {}
         self._known_until = 0
         self._inherited: dict[ReadKey, Event] = {}
@@ -75,7 +81,7 @@ class Reads:
 
     def add(self, read: Event) -> None:
         self._transcribe(read)
-        if (turn := self._instance.turn) is None:
+        if (turn := self._recording.turn) is None:
             self._late[read_key(read)] = read
         else:
             self._known[read_key(read)] = read
@@ -96,5 +102,5 @@ class Reads:
                 event.payload.checked = checked
 
     def _transcribe(self, read: Event) -> None:
-        if transcript := self._instance.transcript:
+        if transcript := self._recording.transcript:
             transcript[-1].reads.append(read)

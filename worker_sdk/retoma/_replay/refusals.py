@@ -1,23 +1,16 @@
 """Adding the user's line to the refusal of a value."""
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from retoma._replay.loop.frames import last_line
+from retoma._replay.state import State
 from retoma._shared.errors import InvalidPayload
 
-if TYPE_CHECKING:
-    from retoma._replay.instance import Instance
 
-
-def last_line(stack: str) -> str:
-    """Return the innermost frame of a formatted stack, as `File "...", line 1, in f`."""
-    lines = [line.strip() for line in stack.splitlines() if line.lstrip().startswith("File ")]
-    return lines[-1] if lines else ""
-
-
-def at_call(error: InvalidPayload, instance: "Instance") -> InvalidPayload:
+def at_call(error: InvalidPayload, state: State) -> InvalidPayload:
     """Name the line that made the call. Under `gather`, no traceback would have it."""
-    return _with(error, last_line(instance.where())) if instance.semantics >= 2 else error
+    return _with(error, last_line(state.where())) if state.semantics >= 2 else error
 
 
 def at_definition(error: InvalidPayload, fn: Any) -> InvalidPayload:

@@ -1,44 +1,51 @@
 """`deadline()` inside a workflow: a durable timer, and a bound on the commands issued under it."""
 
 import asyncio
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
+from retoma._replay.state import State
 from retoma._shared.durations import describe
 from retoma._shared.errors import DeadlineExceeded
-
-if TYPE_CHECKING:
-    from retoma._replay.instance import Instance
 
 current_scope: ContextVar["Scope | None"] = ContextVar("retoma_scope", default=None)
 
 
 class Scope:
-    def __init__(self, instance: "Instance", seconds: float) -> None:
+    """Cancels its task when its timer fires. It is listed in `open_scopes` until it is left."""
+
+    def __init__(
+        self,
+        state: State,
+        open_scopes: "list[Scope]",
+        start_timer: Callable[[float, Callable[[], None], str], Callable[[], None]],
+        seconds: float,
+    ) -> None:
         task = asyncio.current_task()
         assert task is not None
-        self._instance = instance
+        self._state = state
         self._task = task
         self._cancelling = task.cancelling()
         self._seconds = seconds
         self.outer = current_scope.get()
-        self.until = instance.turn_at + seconds
+        self.until = state.turn_at + seconds
         self.open = True
         self.expired = False
-        self._cancel_timer = instance.start_timer(seconds, self._expire, "deadline")
-        self.step = instance.steps
+        self._cancel_timer = start_timer(seconds, self._expire, "deadline")
+        self.step = state.steps
         self._token = current_scope.set(self)
-        instance.scopes.append(self)
+        self._open_scopes = open_scopes
+        open_scopes.append(self)
 
     def disarm(self) -> None:
         if self.open:
             self.open = False
-            self._instance.scopes.remove(self)
+            self._open_scopes.remove(self)
             self._cancel_timer()
 
     def leave(self, error: BaseException | None) -> None:
         self.disarm()
-        if self._instance.loop.sealed:
+        if self._state.loop.sealed:
             return
         current_scope.reset(self._token)
         if not self.expired or self._task.uncancel() > self._cancelling:
@@ -46,7 +53,7 @@ class Scope:
         if isinstance(error, asyncio.CancelledError):
             raise DeadlineExceeded(
                 f"the {describe(self._seconds)} deadline() scope at step {self.step} "
-                f"of run {self._instance.start.id!r} ran out"
+                f"of run {self._state.start.id!r} ran out"
             ) from None
 
     def _expire(self) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import structlog
 
+from retoma._payloads import wire
 from retoma._replay.differences import between
 from retoma._replay.transcript import document_of
 from retoma.v1 import history_pb2 as history
@@ -129,7 +130,7 @@ class Script:
         step, digest = issued.step, issued.digest
         what = command_text(recorded.kind, recorded.name)
         if self.strict:
-            found = between(recorded.payload.json, document_of(issued.kind, issued.values))
+            found = between(wire.text_of(recorded.payload), document_of(issued.kind, issued.values))
             place = f" at {found.place()}" if found is not None else ""
             mismatch = self.mismatch(step, what, f"the same with another value{place}")
             mismatch.values = f"{found.values()}\n" if found is not None else ""

@@ -1,21 +1,19 @@
 """How workflow code waits: for a step's result, and for anything with a timeout."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from retoma._payloads.codec import Codec
 from retoma._payloads.failures import exception_for
+from retoma._replay.instance import Instance
 from retoma._replay.loop.cancels import is_anyio_message
 from retoma._replay.reading import read_result
 from retoma._shared.errors import RemoteError
 from retoma.v1.history_pb2 import Event
 
-if TYPE_CHECKING:
-    from retoma._replay.instance import Instance
-
 
 async def run_step(
-    instance: "Instance",
+    instance: Instance,
     step: int,
     codec: Codec | None,
     what: str,
@@ -39,16 +37,14 @@ async def run_step(
 
 
 def value_of(
-    instance: "Instance", event: Event, codec: Codec | None, what: str, error: type[RemoteError]
+    instance: Instance, event: Event, codec: Codec | None, what: str, error: type[RemoteError]
 ) -> Any:
     if event.HasField("failure"):
         raise exception_for(event.failure, error)
     return None if codec is None else read_result(instance, event, codec, what)
 
 
-async def wait_for(
-    instance: "Instance", future: "asyncio.Future[Any]", timeout: float | None
-) -> Any:
+async def wait_for(instance: Instance, future: "asyncio.Future[Any]", timeout: float | None) -> Any:
     """The future's result, which a timeout makes None.
 
     A timeout of zero is a durable timer too, so whatever was accepted before it still wins.

@@ -4,12 +4,9 @@ A step keeps its recorded result when new code gives it another input. That is h
 was edited. If the same input turns up at another step, the call has moved, and its result has not.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Container
 
 from retoma._replay.script import REMEDY, Issued, Mismatch, command_text
-
-if TYPE_CHECKING:
-    from retoma._replay.instance import Instance
 
 # A command's kind, its name and the digest of its input.
 _Input = tuple[int, str, bytes]
@@ -18,8 +15,8 @@ _Input = tuple[int, str, bytes]
 class Swaps:
     """The steps of one instance whose inputs differ from those that their results belong to."""
 
-    def __init__(self, instance: "Instance") -> None:
-        self._instance = instance
+    def __init__(self, reused: Container[int]) -> None:
+        self._reused = reused
         self._recorded: dict[_Input, int] = {}
         self._issued: dict[_Input, int] = {}
 
@@ -35,7 +32,5 @@ class Swaps:
             raise Mismatch(
                 f"A call of {command_text(kind, name)} has moved between steps {earlier} and "
                 f"{step}, so their results would be swapped.",
-                f"Fork from step {earlier} or earlier."
-                if earlier in self._instance.reused
-                else REMEDY,
+                f"Fork from step {earlier} or earlier." if earlier in self._reused else REMEDY,
             )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from retoma._payloads import wire
 from retoma._payloads.signature import name_of
 from retoma._replay.differences import as_document
 from retoma.v1.history_pb2 import KIND_CANCEL, KIND_COMPLETE, Event, Kind, Record
@@ -26,7 +27,7 @@ class Transcript(list[Record]):
         event = self[-1].events.add(kind=kind, **fields)
         if values and self._used + (size := sum(map(len, values))) <= _ROOM:
             self._used += size
-            event.payload.json = document_of(kind, values).decode()
+            wire.set_text(event.payload, document_of(kind, values).decode())
 
 
 def document_of(kind: "Kind.ValueType", values: Sequence[bytes]) -> bytes:

@@ -1,13 +1,12 @@
 """Telling the server which signals a run's code waits for, and which it never read."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
+from retoma._replay.mailbox import Mailbox
+from retoma._replay.specs import SignalSpec
+from retoma._replay.state import State
 from retoma.v1 import worker_service_pb2 as protocol
 from retoma.v1.history_pb2 import Rejection
-
-if TYPE_CHECKING:
-    from retoma._authoring.signals import Signal
-    from retoma._replay.instance import Instance
 
 # The server stores a page as one row. A 0.1.0 server reads only the first.
 _PAGE_SIZE = 20
@@ -17,7 +16,7 @@ _Key = tuple[str, int]
 
 
 class _Wait(NamedTuple):
-    signal: "Signal[Any]"
+    signal: SignalSpec
     prompt: str
     until: float
     rejection: Rejection | None
@@ -26,8 +25,9 @@ class _Wait(NamedTuple):
 class Waits:
     """Remembers what the server was last told, so that a turn reports only the changed pages."""
 
-    def __init__(self, instance: "Instance") -> None:
-        self._instance = instance
+    def __init__(self, state: State, mailbox: Mailbox) -> None:
+        self._state = state
+        self._mailbox = mailbox
         self._told: dict[_Key, _Wait] = {}
         self._pages: dict[int, list[_Key]] = {}
         # The server may hold waits that another worker, or other code, reported.
@@ -35,8 +35,8 @@ class Waits:
 
     def report(self, turn: protocol.Turn) -> None:
         """Add to a turn that the code has just taken."""
-        if self._instance.ended:
-            if unread := self._instance.mailbox.unread():
+        if self._state.ended:
+            if unread := self._mailbox.unread():
                 turn.unread.extend(unread)
             return
         waits = self._current()
@@ -55,15 +55,15 @@ class Waits:
         self._inherited = True
 
     def _current(self) -> dict[_Key, _Wait]:
-        instance = self._instance
-        mailbox = instance.mailbox
-        if not mailbox.receivers and not (instance.conditions and mailbox.handlers):
+        state = self._state
+        mailbox = self._mailbox
+        if not mailbox.receivers and not (state.conditions and mailbox.handlers):
             return {}
         waits = {
             (it.signal.name, it.number): _Wait(it.signal, it.prompt, it.until, it.rejection)
             for it in mailbox.receivers
         }
-        for _, future, prompt, until in instance.conditions[:1]:
+        for _, future, prompt, until in state.conditions[:1]:
             number = mailbox.conditions[future]
             for name, handler in mailbox.handlers.items():
                 waits[name, number] = _Wait(handler.signal, prompt, until, handler.rejection)
@@ -87,15 +87,15 @@ class Waits:
         return changed
 
     def _write(self, page: protocol.Waits, number: int) -> None:
-        instance = self._instance
+        state = self._state
         for key in self._pages.get(number, ()):
             signal, prompt, until, rejection = self._told[key]
             page.waits.add(
                 signal=signal.name,
                 prompt=prompt,
                 until=until,
-                schema="" if signal.name in instance.workflow._signals else signal._schema,
+                schema="" if signal.name in state.workflow._signals else signal._schema,
                 # A 0.1.0 worker may yet replay such a run, and it gives a signal to any wait.
-                number=key[1] if instance.semantics >= 2 else 0,
+                number=key[1] if state.semantics >= 2 else 0,
                 rejection=rejection,
             )

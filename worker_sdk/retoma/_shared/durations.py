@@ -7,6 +7,8 @@ from functools import lru_cache
 from numbers import Real
 from typing import NoReturn, TypeAlias
 
+from retoma._shared.errors import InvalidArgument
+
 Duration: TypeAlias = float | timedelta | str
 
 MAX_SECONDS = 100 * 365.25 * 86400
@@ -126,9 +128,12 @@ def _sum_terms(text: str) -> float:
 
 
 def _refuse(name: str, value: object, problem: str) -> NoReturn:
-    from retoma._shared.errors import InvalidArgument  # that module imports this one
-
     shown = "(a huge number)" if isinstance(value, int) and abs(value) > 1e40 else repr(value)
     if len(shown) > 60:
         shown = shown[:57] + "..."
     raise InvalidArgument(f"{name} {shown} {problem}") from None
+
+
+def optional_seconds(value: Duration | None, name: str) -> float | None:
+    """Parse a duration that may be left out."""
+    return None if value is None else seconds(value, name)

@@ -1,5 +1,6 @@
-"""What workers and servers tell each other of their own abilities."""
+"""What workers, clients and servers agree on about the protocol's messages."""
 
+from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import KIND_SIGNAL, KIND_STARTED, Event
 
 # The revision of the worker protocol that this release speaks. That of 0.1.0 is zero.
@@ -8,7 +9,22 @@ PROTOCOL = 1
 # The origin of a call through a stub, which stands for whichever function has its name.
 STUB = "?"
 
+# The kinds of event, by their role. history.proto reserves a range of numbers for each role, so
+# that a kind of a later release is still known for what it is.
+# What a run's code is fed.
+INPUTS = frozenset(range(history.KIND_ACTIVITY))
+# The commands that begin a step, and those that end the code.
+STEPS = frozenset(range(history.KIND_ACTIVITY, history.KIND_COMPLETE))
+ENDINGS = frozenset({history.KIND_COMPLETE, history.KIND_FAIL, history.KIND_CONTINUE})
+COMMANDS = STEPS | ENDINGS
+UNKNOWN_STEPS = STEPS - set(history.Kind.values())
+
 ReadKey = tuple[int, int, str]
+
+
+def is_closed(status: int) -> bool:
+    """Return whether a run with this status has ended."""
+    return status >= history.STATUS_COMPLETED
 
 
 def read_key(event: Event) -> ReadKey:

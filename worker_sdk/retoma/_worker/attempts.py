@@ -11,13 +11,14 @@ from time import monotonic
 import structlog
 
 from retoma._client import tracing
+from retoma._payloads import wire
 from retoma._payloads.wire import write
-from retoma._replay.context import ActivityInfo, current_activity
+from retoma._replay.attempt import ActivityInfo, current_activity
 from retoma._shared.clock import Clock
 from retoma._shared.durations import describe
 from retoma._shared.time_left import current_deadline
 from retoma._worker.calls import Calls
-from retoma._worker.chunks import Outlet
+from retoma._worker.chunks import ChunkSender
 from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.outcomes import is_fatal, outcome_of
 from retoma._worker.reporter import Reporter
@@ -45,9 +46,9 @@ class Attempt:
         "ended",
         "info",
         "key",
-        "outlet",
         "progress",
         "runner",
+        "sender",
         "task",
         "unsent",
     )
@@ -59,7 +60,7 @@ class Attempt:
         self.runner: asyncio.Task[None] | None = None
         self.alarm: asyncio.TimerHandle | None = None
         # Made when it first emits.
-        self.outlet: Outlet | None = None
+        self.sender: ChunkSender | None = None
         self.ended = False
         # On the monotonic clock. `deadline` is set if it comes before the timeout.
         self.began = self.beat_at = 0.0
@@ -95,7 +96,7 @@ class Attempts:
         self._past: OrderedDict[Key, None] = OrderedDict()
         self._queued: deque[Attempt] = deque()
         self.runners: set[asyncio.Task[None]] = set()
-        self._outlet_lock = threading.Lock()
+        self._sender_lock = threading.Lock()
         self.running = 0
         self.draining = False
         # On the monotonic clock. Past it, the work may have gone to another worker.
@@ -114,7 +115,7 @@ class Attempts:
             held = Held(run=task.run, step=task.step, claim=task.claim)
             progress, attempt.unsent = attempt.unsent, None
             if progress is not None:
-                held.progress.json = progress.decode()
+                wire.set_text(held.progress, progress.decode())
             if (limit := task.options.heartbeat_timeout) and attempt.beat_at and not attempt.ended:
                 held.silent = monotonic() - attempt.beat_at > limit + 1
             listed.append(held)
@@ -171,7 +172,7 @@ class Attempts:
             task.run_id,
             task.progress if task.HasField("progress") else None,
             partial(self._heartbeat, attempt),
-            partial(self._outlet_of, attempt),
+            partial(self._sender_of, attempt),
         )
         if task.alone:
             _log.warning(TRYING_ALONE, run=task.run_id, activity=task.name)
@@ -207,10 +208,10 @@ class Attempts:
             write(event.payload, result)
             finished = event, partial(self._release, attempt.key)
             report = self._runs.report_alone if task.suspect else self._runs.finished
-            if attempt.outlet is None:
+            if attempt.sender is None:
                 report(task.run, finished)
             else:
-                attempt.outlet.finish(partial(report, task.run, finished))
+                attempt.sender.finish(partial(report, task.run, finished))
 
     def _failed(self, attempt: Attempt, error: BaseException) -> None:
         task = attempt.task
@@ -237,15 +238,15 @@ class Attempts:
             attempt.progress = attempt.unsent = progress
             self._progressed()
 
-    def _outlet_of(self, attempt: Attempt) -> Outlet:
+    def _sender_of(self, attempt: Attempt) -> ChunkSender:
         """Safe to call from another thread."""
-        with self._outlet_lock:
-            if attempt.outlet is None:
+        with self._sender_lock:
+            if attempt.sender is None:
                 refused = partial(self._drop, attempt)
-                attempt.outlet = Outlet(attempt.task, self._reporter, self._loop, refused)
+                attempt.sender = ChunkSender(attempt.task, self._reporter, self._loop, refused)
                 if attempt.ended:
-                    attempt.outlet.discard()
-            return attempt.outlet
+                    attempt.sender.discard()
+            return attempt.sender
 
     def _watch(self, attempt: Attempt, end: float) -> None:
         task, now = attempt.task, monotonic()
@@ -287,8 +288,8 @@ class Attempts:
         if attempt.info is not None and attempt.runner is not None:
             attempt.info.cancelled = True
             attempt.runner.cancel()
-        if attempt.outlet is not None:
-            attempt.outlet.discard()
+        if attempt.sender is not None:
+            attempt.sender.discard()
         return True
 
     def _drop(self, attempt: Attempt) -> None:
@@ -300,13 +301,13 @@ class Attempts:
         attempt.ended = True
         outcome.step, outcome.claim = attempt.task.step, attempt.task.claim
         if attempt.progress is not None:
-            outcome.progress.json = attempt.progress.decode()
+            wire.set_text(outcome.progress, attempt.progress.decode())
         report = Report(run=attempt.task.run, outcome=outcome)
         send = partial(self._reporter.send, report, partial(self._release, attempt.key))
-        if attempt.outlet is None:
+        if attempt.sender is None:
             send()
         else:
-            attempt.outlet.finish(send)
+            attempt.sender.finish(send)
 
     def _release(self, key: Key, _accepted: bool = True) -> None:
         self._held.pop(key, None)

@@ -18,7 +18,7 @@ _DROPPED: Future[None] = Future()
 _DROPPED.set_result(None)
 
 
-class Outlet:
+class ChunkSender:
     """`put` may be called from any thread, and the rest from the worker's event loop."""
 
     def __init__(

@@ -2,8 +2,9 @@
 
 from retoma._payloads.failures import failure_of
 from retoma._replay.loop.event_loop import WorkflowFault
-from retoma._shared.errors import FatalError, RetryableError
+from retoma._shared.errors import FatalError
 from retoma._shared.groups import members
+from retoma._shared.retryable import RetryableError
 from retoma._worker.runs import fault_failure
 from retoma.v1.worker_service_pb2 import Outcome, Task
 

@@ -4,9 +4,8 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
-from retoma._authoring.signals import Signal
+from retoma._payloads import wire
 from retoma._payloads.failures import clip
 from retoma._payloads.matching import Matcher
 from retoma._payloads.wire import write
@@ -15,6 +14,8 @@ from retoma._replay.instance import Instance
 from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.mailbox import Receiver
 from retoma._replay.rejections import problems_of
+from retoma._replay.specs import SignalSpec
+from retoma._replay.turns import take_turn
 from retoma._shared.clock import Clock
 from retoma._shared.errors import HookClosed, InvalidPayload, QueryFailed, RetomaError, Unavailable
 from retoma._worker.registry import Registry
@@ -61,7 +62,7 @@ class Questions:
                 reply.problems.extend(problems_of(error))
         finally:
             self._under_way.remove(question.id)
-        if not reply.result.json:  # a query's result may be large
+        if not wire.text_of(reply.result):  # a query's result may be large
             self._answered[question.id] = report
             if len(self._answered) > _REMEMBERED:
                 self._answered.popitem(last=False)
@@ -125,7 +126,7 @@ class Questions:
     def _check(
         self,
         question: Question,
-        signal: Signal[Any] | None,
+        signal: SignalSpec | None,
         run: Instance | None = None,
         matches: Matcher | None = None,
     ) -> bool:
@@ -138,7 +139,7 @@ class Questions:
         scratch.now = scratch.turn_at = self._clock.now()
         return check(scratch, signal, question.validation.payload, matches)
 
-    def _event_signal(self, name: str) -> Signal[Any] | None:
+    def _event_signal(self, name: str) -> SignalSpec | None:
         """Return the `Signal` whose schema this worker registered for events of this name."""
         declared = [
             w._signals[name] for w in self._registry.workflows.values() if name in w._signals
@@ -175,7 +176,7 @@ class Questions:
         try:
             if not instance.ended and (where.inputs or not instance.turns):
                 instance.silent, turn = True, Turn()
-                instance.take_turn(turn, self._clock.now(), where.inputs)
+                take_turn(instance, turn, self._clock.now(), where.inputs)
                 if whole and any(event.kind == KIND_CONTINUE for event in turn.record.events):
                     raise Unavailable("the run is about to continue as new: ask again")
             yield instance

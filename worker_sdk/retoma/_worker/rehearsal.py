@@ -11,6 +11,7 @@ from retoma._replay.instance import Instance
 from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.reading import unreadable, was_accepted
 from retoma._replay.reads import Reread
+from retoma._replay.turns import replay, take_turn
 from retoma._shared.errors import InvalidPayload, QueryFailed
 from retoma._worker.calls import read_arguments
 from retoma._worker.registry import Registry
@@ -47,7 +48,7 @@ def rehearse(
             if earlier is not None:
                 instance.reads.resume(earlier)
             for record in records:
-                instance.replay(record)
+                replay(instance, record)
             events = [event for record in records for event in record.events]
             if not instance.ended and all(event.kind != KIND_CLOSED for event in events):
                 names = {e.step: e.name for e in events if e.kind == KIND_ACTIVITY}
@@ -93,7 +94,7 @@ def _go_on(instance: Instance, inbox: Sequence[Event], at: float) -> None:
     """Take the turn that a worker would take next, and try the signals that it leaves unread."""
     inputs = [event for event in inbox if event.number > instance.consumed]
     if inputs or not instance.turns:
-        instance.take_turn(Turn(), at, inputs)
+        take_turn(instance, Turn(), at, inputs)
     for event in () if instance.ended else instance.mailbox.unread():
         signal = instance.workflow._signals.get(event.name)
         if signal is None and isinstance(instance.served, Registry):

@@ -9,10 +9,12 @@ from time import monotonic
 from typing import Any
 
 from retoma._client.connection import Connection
-from retoma._replay.instance import SEMANTICS, Instance
+from retoma._replay.instance import Instance
 from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.reads import Reread
+from retoma._replay.state import SEMANTICS
 from retoma._replay.transcript import Transcript
+from retoma._replay.turns import replay
 from retoma._shared.errors import RunNotFound
 from retoma._shared.yielding import after_the_work
 from retoma._worker.registry import Registry
@@ -101,4 +103,4 @@ class Replayer:
 def _replay_a_slice(instance: Instance, bodies: deque[bytes]) -> None:
     pause_at = monotonic() + _SLICE
     while bodies and monotonic() < pause_at:
-        instance.replay(Record.FromString(bodies.popleft()))
+        replay(instance, Record.FromString(bodies.popleft()))

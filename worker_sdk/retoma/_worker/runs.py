@@ -15,6 +15,7 @@ from retoma._payloads.failures import clip, failure_of
 from retoma._replay.checks import check_repeatable
 from retoma._replay.instance import Instance
 from retoma._replay.loop.event_loop import WorkflowFault
+from retoma._replay.turns import take_turn
 from retoma._shared.clock import Clock
 from retoma._shared.errors import RetomaError, RunNotFound
 from retoma._worker.metrics import WorkerMetrics
@@ -224,33 +225,33 @@ class Runs:
                 slot.span = tracing.RunSpan(instance.start)
                 turn.trace = slot.span.parent
         count = len(slot.results) if len(slot.results) < 2 else _fitting(slot.results)
-        riding = slot.results[:count]
+        piggybacked = slot.results[:count]
         slot.answering = bool(inputs) or not instance.turns
-        unused = [event for event, _ in riding]
+        unused = [event for event, _ in piggybacked]
         if slot.answering or not instance.pending.keys().isdisjoint([e.step for e in unused]):
-            unused = instance.take_turn(turn, self._clock.now(), inputs, unused)
+            unused = take_turn(instance, turn, self._clock.now(), inputs, unused)
             check_repeatable(instance)
         del slot.results[:count]
         if unused:
             late = {event.step for event in unused}
-            for result in riding:
+            for result in piggybacked:
                 if result[0].step in late:
                     self.report_alone(slot.key, result)
-            riding = [result for result in riding if result[0].step not in late]
+            piggybacked = [result for result in piggybacked if result[0].step not in late]
         if turn.record.turn:
             slot.busy = True
-            self._reporter.send(report, partial(self._turn_done, slot, riding))
+            self._reporter.send(report, partial(self._turn_done, slot, piggybacked))
         else:
             self._stir(slot)
 
-    def _turn_done(self, slot: _Slot, riding: list[Result], accepted: bool) -> None:
+    def _turn_done(self, slot: _Slot, piggybacked: list[Result], accepted: bool) -> None:
         slot.busy = slot.answering = False
         if slot.span is not None:
             slot.span.finish(accepted)
             slot.span = None
         if self._metrics is not None:
             self._metrics.turn_ended(accepted)
-        for _, done in riding:
+        for _, done in piggybacked:
             done(accepted)
         instance = slot.instance
         if accepted and instance is not None and not instance.ended:

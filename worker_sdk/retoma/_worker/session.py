@@ -50,7 +50,7 @@ class Terms:
     metrics: WorkerMetrics | None
 
 
-class Shift:
+class LeaseSession:
     def __init__(
         self, connection: Connection, info: WorkerInfo, lease: float, terms: Terms
     ) -> None:

@@ -7,17 +7,19 @@ from typing import Any
 
 from retoma._authoring.signals import Signal
 from retoma._authoring.workflows import Workflow
+from retoma._payloads import wire
 from retoma._payloads.matching import Matcher
 from retoma._payloads.wire import body_of
 from retoma._replay.instance import Instance
 from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.rejections import mismatch
+from retoma._replay.specs import SignalSpec
 from retoma._shared.errors import InvalidPayload, QueryFailed
 from retoma.v1.history_pb2 import Payload
 
 
 def check(
-    scratch: Instance, signal: Signal[Any], payload: Payload, matches: Matcher | None = None
+    scratch: Instance, signal: SignalSpec, payload: Payload, matches: Matcher | None = None
 ) -> bool:
     """Run the type's validators as a turn would. Raises `InvalidPayload` if they refuse.
 
@@ -29,7 +31,7 @@ def check(
     def read() -> None:
         try:
             value = signal._decode(body_of(payload))
-            fits = matches is None or matches(payload.json, value)
+            fits = matches is None or matches(wire.text_of(payload), value)
             outcomes.append(bool(fits) or mismatch(signal.name))
         except InvalidPayload as refusal:
             # A default that draws a random value cannot be made outside a turn.
@@ -49,7 +51,7 @@ def check(
     return outcome
 
 
-def current_signal(instance: Instance, name: str) -> Signal[Any] | None:
+def current_signal(instance: Instance, name: str) -> SignalSpec | None:
     """Return the `Signal` with which the code would first read a signal that came now."""
     mailbox = instance.mailbox
     if receivers := mailbox.open_receivers(name):
@@ -57,7 +59,7 @@ def current_signal(instance: Instance, name: str) -> Signal[Any] | None:
     return mailbox.handlers[name].signal if name in mailbox.handlers else None
 
 
-def mentioned_signal(workflow: Workflow[..., Any], name: str) -> Signal[Any] | None:
+def mentioned_signal(workflow: Workflow[..., Any], name: str) -> SignalSpec | None:
     """Return the one global `Signal` of this name that the workflow's own body mentions."""
     code, scope = getattr(workflow.fn, "__code__", None), getattr(workflow.fn, "__globals__", {})
     values = [scope.get(word) for word in _names_in(code)] if code else []

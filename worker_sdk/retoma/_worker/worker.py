@@ -19,7 +19,7 @@ from retoma._shared.errors import DeadlineExceeded, InvalidArgument, Unavailable
 from retoma._shared.names import check_name
 from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.registry import Registry
-from retoma._worker.session import Shift, Terms
+from retoma._worker.session import LeaseSession, Terms
 
 _log = structlog.get_logger("retoma.worker")
 
@@ -81,7 +81,7 @@ class Worker:
         self._verify = verify
         self._metrics_address = str(metrics or "")
         self._clock = Clock()
-        self._shift: Shift | None = None
+        self._session: LeaseSession | None = None
 
     async def run(self) -> None:
         await self._serve(None)
@@ -119,16 +119,16 @@ class Worker:
             while True:
                 impatient = joined is not None and not joined.done()
                 lease = await self._join(impatient)
-                shift = self._shift = Shift(self._connection, self._info, lease, terms)
+                session = self._session = LeaseSession(self._connection, self._info, lease, terms)
                 if joined is not None and not joined.done():
                     joined.set_result(None)
                 try:
-                    await asyncio.shield(shift.over)
+                    await asyncio.shield(session.over)
                 except asyncio.CancelledError:
-                    await shift.drain(self._grace)
+                    await session.drain(self._grace)
                     raise
                 finally:
-                    await shift.close()
+                    await session.close()
                 _log.warning("the lease has ended: dropping all work, and joining again")
 
     async def _open(self, stack: AsyncExitStack) -> Context:

@@ -13,8 +13,7 @@ from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolDenied
 from pydantic_ai.durable_exec import ExternalEventError, ExternalEventWaiter
 
 from retoma import Signal, run_info, step, uuid4
-from retoma._authoring.signals import LONGEST_PROMPT
-from retoma._payloads.failures import clip
+from retoma._authoring.integration import LONGEST_PROMPT, clip
 
 _NEVER_CUT = 200
 

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic_ai.messages import ModelResponse
 
 from retoma import ActivityError, FatalError, Retry, activity_info
-from retoma._shared.durations import seconds
+from retoma._authoring.integration import seconds
 from retoma.pydantic_ai._error_codec import adapter_for, describe, rebuild
 
 _DETAILS = "fell_back"

@@ -27,12 +27,16 @@ from pydantic_ai.models import Model, ModelResolutionContext, infer_model
 from pydantic_ai.tools import AgentDepsT
 
 from retoma import FatalError, emit, now, run_info, uuid4
-from retoma._authoring.activities import AttemptSettings, _with
-from retoma._authoring.signals import optional_seconds
-from retoma._replay.context import require_instance
-from retoma._replay.loop.event_loop import IN_PLACE, WorkflowFault
-from retoma._shared.durations import Duration
-from retoma._shared.names import check_name
+from retoma._authoring.integration import (
+    IN_PLACE,
+    AttemptSettings,
+    Duration,
+    WorkflowFault,
+    check_name,
+    optional_seconds,
+    require_instance,
+    with_settings,
+)
 from retoma.pydantic_ai._asking import HookWaiter, ask_for_approvals
 from retoma.pydantic_ai._providers import (
     FALLBACK_PREFIX,
@@ -88,7 +92,9 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
         self._model_steps: AttemptSettings = model_steps or {}
         self._tool_steps: AttemptSettings = tool_steps or {}
         for settings in (self._model_steps, self._tool_steps):
-            _with(None, dict(settings))  # a wrong setting fails here, and not in the first run
+            with_settings(
+                None, dict(settings)
+            )  # a wrong setting fails here, and not in the first run
         self._approvers = [approvers] if isinstance(approvers, str) else list(approvers)
         self._approval_expires = optional_seconds(approval_expires, "approval_expires")
         self._own_handler = event_stream_handler

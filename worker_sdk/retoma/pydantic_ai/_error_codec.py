@@ -20,8 +20,7 @@ from pydantic_ai import messages
 from pydantic_ai.usage import RequestUsage, RunUsage
 from pydantic_core import to_jsonable_python
 
-from retoma._payloads.failures import clip
-from retoma._replay.loop.event_loop import WorkflowFault
+from retoma._authoring.integration import WorkflowFault, clip
 
 # A failure's details hold 256,000 bytes, which a chain of fallbacks shares.
 _LARGEST = 60_000

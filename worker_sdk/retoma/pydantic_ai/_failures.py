@@ -16,8 +16,7 @@ from pydantic_ai.exceptions import (
 from pydantic_core import to_jsonable_python
 
 from retoma import ActivityError, FatalError, RetomaError, Retry, RetryableError
-from retoma._authoring.retry import policy_of
-from retoma._payloads.failures import clip
+from retoma._authoring.integration import clip, policy_of
 from retoma.pydantic_ai._error_codec import describe, from_pydantic_ai, rebuild
 
 # Keys of a failure's details: the whole error, and the summary that 0.1.0 writes and reads.

@@ -14,7 +14,7 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
-from retoma._replay.loop.event_loop import WorkflowLoop
+from retoma._authoring.integration import WorkflowLoop
 
 # Begins the id of a fallback's model instance that the application did not list in `models`.
 FALLBACK_PREFIX = "unlisted:"

@@ -26,7 +26,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from retoma import emit, remaining
-from retoma._shared.durations import describe
+from retoma._authoring.integration import describe
 from retoma.pydantic_ai._chains import Chain
 from retoma.pydantic_ai._providers import client_held_open
 from retoma.pydantic_ai._replies import (

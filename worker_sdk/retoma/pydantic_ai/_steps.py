@@ -23,10 +23,7 @@ from pydantic_ai.exceptions import ModelAPIError, ModelTimeoutError, UserError
 from pydantic_ai.toolsets import ToolsetTool
 
 from retoma import ActivityError, activity_info, remaining, step
-from retoma._authoring.activities import AttemptSettings
-from retoma._replay.context import require_instance
-from retoma._replay.loop.event_loop import WorkflowFault
-from retoma._shared.durations import seconds
+from retoma._authoring.integration import AttemptSettings, WorkflowFault, require_instance, seconds
 from retoma.pydantic_ai._chains import Answers, Chain, MovedOn, next_step
 from retoma.pydantic_ai._failures import error_in, for_step, summarized_error_in
 from retoma.pydantic_ai._providers import FALLBACK_PREFIX, opened_by_0_1_0

@@ -7,7 +7,7 @@ import sys
 from contextvars import ContextVar
 from functools import lru_cache
 
-from retoma._replay.context import WORKFLOW_ONLY
+from retoma._authoring.integration import WORKFLOW_ONLY
 
 
 def keep_out_of_steps(capability: object) -> None:

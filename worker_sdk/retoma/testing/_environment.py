@@ -102,7 +102,7 @@ class Environment:
         def worker_idle() -> bool:
             if worker._serving.done():
                 raise RetomaError("the worker has stopped") from worker._serving.exception()
-            shift = worker._shift
+            shift = worker._session
             return shift is not None and shift.idle and shift.id in engine.dispatcher.sessions
 
         self._time = Timekeeper(store, api, worker_idle, self._patience)

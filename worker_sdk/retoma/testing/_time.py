@@ -22,7 +22,6 @@ _MOST_SKIPS = 10_000
 # A scheduled run may be what ends a wait, but a schedule comes due for ever.
 _MOST_FIRINGS = 100
 _MOST_NAMED = 3
-_WORK = (lanes.TURN, lanes.INLINE, lanes.ACTIVITY)
 
 
 class Timekeeper:
@@ -80,7 +79,7 @@ class Timekeeper:
                 self._fail_waits(await self._report("Nothing is due, so this would wait for ever."))
 
     async def _only_schedules_are_due(self) -> bool:
-        others = [part for part in self._engine.timed if part is not self._engine.schedules]
+        others = [part for part in self._engine.services if part is not self._engine.schedules]
         return min([await part.next_due() for part in others]) == inf
 
     async def _fire_for_waits(self, due: float) -> None:
@@ -163,8 +162,7 @@ class Timekeeper:
             return False
         # Work that waits for a limit is in its gate's lane, and has its own as its home.
         home = Item.FromString(body).home or lanes.home_of(lane)
-        kind = home.partition(lanes.SEPARATOR)[0]
-        return kind in _WORK and not self._engine.dispatcher.serving(home)
+        return lanes.kind_of(home) in lanes.WORK and not self._engine.dispatcher.serving(home)
 
     async def _report(self, problem: str, keys: list[bytes] | None = None) -> str:
         runs = self._store.runs.tables.runs

@@ -748,6 +748,7 @@ class RunDescription(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     FIRST_RECORD_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
+    UNSERVED_FIELD_NUMBER: _builtins.int
     explanation: _builtins.str
     """One sentence on what the run waits for, or why it is blocked or has ended."""
     records: _builtins.int
@@ -761,6 +762,8 @@ class RunDescription(_message.Message):
     """The record with which the current generation begins."""
     chunks: _builtins.int
     """The last offset in the run's streams."""
+    unserved: _builtins.bool
+    """The run waits for work that no live worker serves. `explanation` says which."""
     @_builtins.property
     def run(self) -> Global___RunSummary: ...
     @_builtins.property
@@ -791,10 +794,11 @@ class RunDescription(_message.Message):
         generation: _builtins.int = ...,
         first_record: _builtins.int = ...,
         chunks: _builtins.int = ...,
+        unserved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "result", b"result", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["args", b"args", "chunks", b"chunks", "execution", b"execution", "explanation", b"explanation", "failure", b"failure", "first_record", b"first_record", "generation", b"generation", "now", b"now", "pending", b"pending", "records", b"records", "result", b"result", "run", b"run", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["args", b"args", "chunks", b"chunks", "execution", b"execution", "explanation", b"explanation", "failure", b"failure", "first_record", b"first_record", "generation", b"generation", "now", b"now", "pending", b"pending", "records", b"records", "result", b"result", "run", b"run", "unserved", b"unserved", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

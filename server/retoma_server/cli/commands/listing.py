@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from retoma._client.client import status_number
-from retoma._client.views import status_of
 from retoma._shared.durations import describe, seconds
+from retoma._shared.enums import status_number, status_of
 from retoma._shared.errors import InvalidArgument
 from retoma.v1.run_service_pb2 import Approval, ApprovalsRequest, ListRequest, RunSummary
 from retoma_server.cli.connecting import LOCAL, Connect

@@ -6,8 +6,9 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from retoma._client.client import answer_id
-from retoma._client.views import status_of
+from retoma._shared.enums import status_of
 from retoma._shared.errors import AlreadySent
+from retoma._shared.protocol import is_closed
 from retoma.v1 import run_service_pb2 as service
 from retoma.v1.history_pb2 import STATUS_COMPLETED, STATUS_FAILED, STATUS_TIMED_OUT
 from retoma_server.cli.connecting import LOCAL, Connect
@@ -160,5 +161,5 @@ async def _stop(connect: Connect, method: str, id: str, reason: str) -> str | No
         before = (await call("Describe", request)).run.status
         await call(method, service.CancelRequest(id=id, reason=reason, request_id=token_hex(12)))
         after = (await call("Describe", request)).run.status
-    too_late = before >= STATUS_COMPLETED or after in _OWN_ENDINGS
+    too_late = is_closed(before) or after in _OWN_ENDINGS
     return status_of(after) if too_late else None

@@ -5,8 +5,10 @@ from secrets import token_hex
 
 from cyclopts import App
 
-from retoma._client.schedules import Overlap, overlap_of, schedule_request
+from retoma._client.schedules import schedule_request
 from retoma._client.starting import start_request
+from retoma._payloads import wire
+from retoma._shared.enums import Overlap, overlap_of
 from retoma._shared.names import check_name
 from retoma.v1.run_service_pb2 import (
     ListSchedulesRequest,
@@ -138,7 +140,7 @@ def _print(described: ScheduleDescription, json: bool) -> None:
         print_json(_document(described))
         return
     schedule = described.schedule
-    args = shorten(", ".join(arg.json or "(bytes)" for arg in schedule.args), 200)
+    args = shorten(", ".join(wire.text_of(arg) or "(bytes)" for arg in schedule.args), 200)
     counts = f"{described.started} started, {described.skipped} skipped, {described.missed} missed"
     rows: dict[str, Cell] = {
         "Schedule": schedule.id,

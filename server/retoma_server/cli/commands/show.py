@@ -7,7 +7,8 @@ from cyclopts import Parameter
 
 from retoma._client.connection import Connection
 from retoma._shared.errors import RunNotFound
-from retoma.v1.history_pb2 import STATUS_BLOCKED, STATUS_COMPLETED
+from retoma._shared.protocol import is_closed
+from retoma.v1.history_pb2 import STATUS_BLOCKED
 from retoma.v1.run_service_pb2 import HistoryRequest, RunDescription, RunRequest
 from retoma_server.cli.connecting import LOCAL, Connect
 from retoma_server.cli.options import Json
@@ -92,7 +93,7 @@ async def _follow(history: _History, report: Report, json: bool) -> RunDescripti
     else:
         report.header()
         report.timeline(history.timeline.rows, _FOLLOW_WIDTHS)
-    while described.run.status < STATUS_COMPLETED:
+    while not is_closed(described.run.status):
         await asyncio.sleep(_FOLLOW_PAUSE)
         request = RunRequest(id=history.id)
         described = await history.connection.call("Describe", request, forever=True)
@@ -108,7 +109,7 @@ async def _follow(history: _History, report: Report, json: bool) -> RunDescripti
 
 def is_stuck(described: RunDescription) -> bool:
     """Whether the run will get nowhere until somebody starts or fixes a worker."""
-    return described.run.status == STATUS_BLOCKED or "Nobody is polling" in described.explanation
+    return described.run.status == STATUS_BLOCKED or described.unserved
 
 
 def _print_rows(rows: list[Row]) -> None:

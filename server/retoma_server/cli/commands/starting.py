@@ -10,8 +10,8 @@ from cyclopts import Parameter
 
 from retoma._client.connection import Connection
 from retoma._client.starting import start_request
-from retoma._client.views import status_of
 from retoma._shared.durations import seconds
+from retoma._shared.enums import status_of
 from retoma._shared.errors import InvalidArgument, RetomaError
 from retoma.v1.history_pb2 import STATUS_COMPLETED
 from retoma.v1.run_service_pb2 import ForkRequest, RunRequest, StartResponse

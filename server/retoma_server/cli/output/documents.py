@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from retoma._client.views import kind_of, status_of
+from retoma._shared.enums import kind_of, status_of
 from retoma.v1 import run_service_pb2 as service
 from retoma.v1.history_pb2 import Failure, Rejection
 from retoma_server.cli.output.tree import Node

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from retoma._client.views import kind_of, status_of
 from retoma._shared.durations import describe
+from retoma._shared.enums import kind_of, status_of
 from retoma.v1.history_pb2 import STATUS_BLOCKED, Failure
 from retoma.v1.run_service_pb2 import PendingStep, RunDescription
 from retoma_server.cli.output.screen import Cell, Screen, clock, state

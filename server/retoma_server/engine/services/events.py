@@ -5,15 +5,17 @@ import json
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from retoma._payloads import wire
 from retoma._shared.errors import RunNotFound, Unavailable
 from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import Message
 from retoma_server.core import events
 from retoma_server.core.events import Published
-from retoma_server.engine.committer import Committer
 from retoma_server.engine.jobs import Job
+from retoma_server.engine.runtime import Runtime
+from retoma_server.engine.service import Service
 from retoma_server.engine.tasks import log
-from retoma_server.store.events import EventStore, Waiting
+from retoma_server.store.events import Waiting
 
 _PAGE = 500
 # An event that is this old and not spread has been left by its server.
@@ -45,26 +47,30 @@ def woken_by(stored: Event) -> int:
     return max(0, stored.number - 1)
 
 
-class Events:
+class Events(Service):
     """Wakes the waits that a published event fits, and finds earlier events for a new wait."""
 
-    def __init__(self, store: EventStore, committer: Committer) -> None:
-        self._store = store
-        self._committer = committer
-        self._spreading: set[bytes] = set()
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._store = runtime.store.events
+        self._committer = runtime.committer
+        self._fanning_out: set[bytes] = set()
         self._unfinished: dict[bytes, _Progress] = {}
 
-    async def spread(self, namespace: str, published: Published) -> Count:
+    def start(self) -> None:
+        self._runtime.tasks.every(2 * self._runtime.config.heartbeat, self.recover)
+
+    async def fan_out(self, namespace: str, published: Published) -> Count:
         """Wake every wait that a stored event fits, and say how many. Harmless to repeat.
 
         What cannot be done now is left to `recover`, and no later event overtakes this one.
         """
         woken = self._unfinished.setdefault(published.id, _Progress(published.at)).woken
-        self._spreading.add(published.id)
+        self._fanning_out.add(published.id)
         try:
             for pause in (*_PAUSES, None):
                 try:
-                    await self._spread(namespace, published, woken)
+                    await self._fan_out(namespace, published, woken)
                     count = await self._record(published, len(woken), done=True)
                 except Unavailable:
                     if pause is None:
@@ -81,28 +87,30 @@ class Events:
             except Unavailable:
                 return Count(len(woken), is_stored=False)
         finally:
-            self._spreading.discard(published.id)
+            self._fanning_out.discard(published.id)
 
     async def look_back(self, run: bytes, message: Message) -> None:
         look = message.look_back
         found = await self._store.first(message.namespace, run, look)
-        command = events.LookedBack(message.step, message.claim, look, found)
-        await self._committer.apply(Job(run, command))
+        operation = events.LookedBack(message.step, message.claim, look, found)
+        await self._committer.apply(Job(run, operation))
 
-    async def recover(self, now: float) -> None:
+    async def recover(self) -> None:
+        """Finish the events that a server stored and did not fan out."""
+        now = self._runtime.clock.now()
         # Page by page, so that events which keep failing hide no later one.
         after = 0.0
-        while left := await self._store.unspread(now - _ABANDONED_AFTER, after):
+        while left := await self._store.not_fanned_out(now - _ABANDONED_AFTER, after):
             after = max(published.at for _, published in left)
             for namespace, published in left:
-                if published.id not in self._spreading:
-                    await self.spread(namespace, published)
+                if published.id not in self._fanning_out:
+                    await self.fan_out(namespace, published)
         for key in [key for key, it in self._unfinished.items() if it.at < now - _COUNT_KEPT]:
             del self._unfinished[key]
 
-    async def _spread(self, namespace: str, published: Published, woken: set[Waiting]) -> None:
+    async def _fan_out(self, namespace: str, published: Published, woken: set[Waiting]) -> None:
         name = published.event.name
-        fields = events.fields_of(json.loads(published.event.payload.json or "null"))
+        fields = events.fields_of(json.loads(wire.text_of(published.event.payload) or "null"))
         topic = events.topic_of(namespace, name)
         # One run that cannot be written must not keep the event from the others.
         errors: list[BaseException] = []
@@ -125,7 +133,7 @@ class Events:
     async def _record(self, published: Published, woken: int, *, done: bool) -> Count:
         """Store a count with the event unless it has one, and return the one that it has."""
         count = Event(number=woken + 1).SerializeToString()  # zero would not be written
-        stored = await self._store.spread(published.id, count, done)
+        stored = await self._store.fan_out(published.id, count, done)
         return Count(woken if stored is None else woken_by(stored), is_stored=True)
 
     async def _wake(

@@ -18,13 +18,15 @@ from retoma.v1.storage_pb2 import Message
 from retoma_server.core import children, signals, steps
 from retoma_server.core.blocking import Stall
 from retoma_server.core.cancel import Cancel
-from retoma_server.core.decision import Command
+from retoma_server.core.decision import Operation
+from retoma_server.core.run import Changes, Run
 from retoma_server.core.starting import Create
-from retoma_server.engine.committer import Committer
 from retoma_server.engine.jobs import UNSTORABLE_PAUSE, Job
+from retoma_server.engine.runtime import Runtime
+from retoma_server.engine.service import Service
 from retoma_server.engine.services.events import Events
-from retoma_server.engine.tasks import RETRY_PAUSE, Tasks, log
-from retoma_server.store.base import Found, RunStore
+from retoma_server.engine.tasks import RETRY_PAUSE, log
+from retoma_server.store.base import Found
 
 # A message this old has been left by its server, or will soon be.
 _ABANDONED_AFTER = 2.0
@@ -40,11 +42,14 @@ _SUBJECTS = {
 }
 
 
-class Courier:
-    def __init__(self, store: RunStore, committer: Committer, tasks: Tasks, events: Events) -> None:
-        self._store = store
-        self._committer = committer
-        self._tasks = tasks
+class OutboxRelay(Service):
+    """Applies each committed message to the run that it is for, and then deletes it."""
+
+    def __init__(self, runtime: Runtime, events: Events) -> None:
+        self._runtime = runtime
+        self._store = runtime.store.runs
+        self._committer = runtime.committer
+        self._tasks = runtime.tasks
         self._events = events
         self._routes: dict[tuple[bytes, str], deque[tuple[int, Message]]] = {}
         self._known: set[tuple[bytes, int]] = set()
@@ -56,6 +61,12 @@ class Courier:
 
     def start(self) -> None:
         self._delete_soon = self._tasks.when(self._delete, chore=True)
+        self._runtime.effects.on_undelivered = self.carry
+        self._tasks.every(self._runtime.config.heartbeat, self._recover)
+
+    def on_commit(self, run: Run, changes: Changes) -> None:
+        if changes.messages:
+            self.carry(run.key, changes.messages, fresh=True)
 
     @property
     def busy(self) -> bool:
@@ -77,7 +88,8 @@ class Courier:
                 self._tasks.spawn(self._serve(route))
             self._routes[route].append((number, message))
 
-    async def recover(self, now: float) -> None:
+    async def _recover(self) -> None:
+        now = self._runtime.clock.now()
         for sender, number, body in await self._store.undelivered(now - _ABANDONED_AFTER):
             self.carry(sender, [(number, Message.FromString(body))])
 
@@ -140,18 +152,18 @@ class Courier:
                 return
 
     async def _apply(self, sender: bytes, number: int, message: Message) -> None:
-        command: Command[object]
+        operation: Operation[object]
         match message.WhichOneof("body"):
             case "start":
                 await self._start(message)
                 return
             case "outcome":
-                command = children.ChildEnded(sender, message.outcome, message.at)
+                operation = children.ChildEnded(sender, message.outcome, message.at)
             case "cancel":
-                command = Cancel(message.cancel, message.at)
+                operation = Cancel(message.cancel, message.at)
             case "signal":
                 signal, receipt = message.signal, f"m:{sender.hex()}:{number}"
-                command = signals.Send(signal.name, signal.payload, receipt, signal.actor)
+                operation = signals.Send(signal.name, signal.payload, receipt, signal.actor)
             case _:
                 raise RetomaError("this server does not know its kind, and must be upgraded")
         target = message.target
@@ -159,9 +171,9 @@ class Courier:
             if (found := await self._store.find(message.namespace, message.target_id)) is None:
                 raise RunNotFound(f"no run has the id {message.target_id!r}")
             target = found.key
-            if isinstance(command, signals.Send) and self.check_signal is not None:
-                await self.check_signal(message.namespace, found, command)
-        await self._committer.apply(Job(target, command, size=message.ByteSize()))
+            if isinstance(operation, signals.Send) and self.check_signal is not None:
+                await self.check_signal(message.namespace, found, operation)
+        await self._committer.apply(Job(target, operation, size=message.ByteSize()))
 
     async def _start(self, message: Message) -> None:
         create = Create(message.start.start, inherited=message.start.state)

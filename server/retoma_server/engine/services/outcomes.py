@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from retoma._shared.errors import RunNotFound, Unavailable
+from retoma._shared.protocol import is_closed
 from retoma.v1.history_pb2 import STATUS_COMPLETED, STATUS_TIMED_OUT, Record
 from retoma.v1.run_service_pb2 import RunOutcome
-from retoma.v1.storage_pb2 import RunState
+from retoma.v1.storage_pb2 import Hints, RunState
 from retoma_server.core.run import Changes, Run
-from retoma_server.engine.tasks import Tasks
-from retoma_server.store.base import RunStore
+from retoma_server.engine.runtime import CUT_OFF, Runtime
+from retoma_server.engine.service import Occasion, Service
 
 Waiter = asyncio.Future[RunOutcome]
 
@@ -25,14 +26,17 @@ def outcome_of(state: RunState, last: Record | None) -> RunOutcome:
     return RunOutcome(id=state.id, status=state.status, failure=closed.failure)
 
 
-class Outcomes:
-    def __init__(self, store: RunStore) -> None:
-        self._store = store
+class Outcomes(Service):
+    """Keeps the callers who wait for each run, and tells them how it ended."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._store = runtime.store.runs
         self._waiters: dict[bytes, list[Waiter]] = {}
         self._unchecked: set[bytes] = set()
 
-    def start(self, tasks: Tasks) -> None:
-        self._check_soon = tasks.when(self._check)
+    def start(self) -> None:
+        self._check_soon = self._runtime.tasks.when(self._check)
 
     def __len__(self) -> int:
         return len(self._waiters)
@@ -50,7 +54,21 @@ class Outcomes:
             if not waiters:
                 del self._waiters[key]
 
-    def settled(self, run: Run, changes: Changes) -> None:
+    def on_hint(self, hints: Hints) -> None:
+        if hints.settled:
+            self.check(set(hints.settled))
+
+    def rescan(self, occasion: Occasion) -> None:
+        if self._runtime.cut_off and occasion is Occasion.HEARTBEAT:
+            self.fail_all(CUT_OFF)
+        elif occasion is not Occasion.MEMBERSHIP:
+            self.check()
+
+    def on_commit(self, run: Run, changes: Changes) -> None:
+        if not run.settled:
+            return
+        if self._runtime.membership.peers:
+            self._runtime.hints.send(Hints(settled=[run.key]))
         if run.key in self._waiters:
             self._tell(run.key, outcome_of(run.state, changes.records[-1] if run.closed else None))
 
@@ -68,7 +86,7 @@ class Outcomes:
             self._check_soon()
 
     async def read(self, key: bytes, state: RunState) -> RunOutcome:
-        if state.status < STATUS_COMPLETED:
+        if not is_closed(state.status):
             return outcome_of(state, None)
         if not (last := await self._store.history(key, state.records - 1, state.records)):
             raise RunNotFound(f"run {state.id!r} has been deleted")

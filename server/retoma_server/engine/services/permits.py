@@ -4,21 +4,18 @@ import asyncio
 from functools import partial
 from math import inf
 
-from retoma._shared.clock import Clock
 from retoma.v1.storage_pb2 import Hints
 from retoma_server.core import lanes, permits
+from retoma_server.core.lanes import LaneKind
 from retoma_server.core.placement import Admit
 from retoma_server.core.run import Changes, Run
-from retoma_server.engine.committer import Committer
-from retoma_server.engine.dispatch import Dispatcher
-from retoma_server.engine.hints import HintSender
 from retoma_server.engine.jobs import Job
-from retoma_server.engine.tasks import Tasks
-from retoma_server.store.permits import PermitStore
+from retoma_server.engine.runtime import Runtime
+from retoma_server.engine.service import Occasion, Service
 
-_GATES = 200
+_LANES = 200
 _EACH = 25
-# Gates are read in the order of their names, but may share a limit or workers. So this many
+# Lanes are read in the order of their names, but may share a limit or workers. So this many
 # waiters are gathered before the oldest are served.
 _COMPARED = 50_000
 # How soon to look again when the permits may be there but the workers are full.
@@ -27,32 +24,48 @@ _SWEEP_EVERY = 60
 _MOST_WATCHED = 100_000
 
 
-class Gatekeeper:
-    def __init__(
-        self,
-        store: PermitStore,
-        clock: Clock,
-        committer: Committer,
-        dispatcher: Dispatcher,
-        hints: HintSender,
-    ) -> None:
-        self._store = store
-        self._clock = clock
-        self._committer = committer
-        self._dispatcher = dispatcher
-        self._hints = hints
+class PermitGranter(Service):
+    """Finds the attempts that wait for permits, and admits those that their limits allow."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._store = runtime.store.permits
+        self._clock = runtime.clock
+        self._committer = runtime.committer
+        self._dispatcher = runtime.dispatcher
+        self._hints = runtime.hints
         # The steps admitted here, by run. A change to one may have freed a slot.
         self._admitted: dict[bytes, set[int]] = {}
         self._alarm: asyncio.TimerHandle | None = None
-        self._pulses = 0
         # When a rate that holds somebody up next has room.
         self._next_due = inf
 
-    def start(self, tasks: Tasks) -> None:
-        self.look_soon = tasks.when(self._look)
+    def start(self) -> None:
+        self.look_soon = self._runtime.tasks.when(self._look)
+        self._runtime.tasks.every(_SWEEP_EVERY * self._runtime.config.heartbeat, self._sweep)
 
-    def changed(self, run: Run, changes: Changes) -> None:
-        """Slots freed through another server are found at the next pulse instead."""
+    def on_commit(self, run: Run, changes: Changes) -> None:
+        self._watch_slots(run, changes)
+        if any(lanes.kind_of(item.lane) is LaneKind.PERMIT for item in changes.items.values()):
+            self._announce()
+
+    def on_hint(self, hints: Hints) -> None:
+        if LaneKind.PERMIT in hints.lanes and self._dispatcher.sessions:
+            self.look_soon()
+
+    def rescan(self, occasion: Occasion) -> None:
+        if occasion in (Occasion.HEARTBEAT, Occasion.TIME_SKIPPED) and self._dispatcher.sessions:
+            self.look_soon()
+
+    async def next_due(self) -> float:
+        return self._next_due
+
+    def _announce(self) -> None:
+        self.look_soon()
+        self._hints.send(Hints(lanes=[LaneKind.PERMIT]))
+
+    def _watch_slots(self, run: Run, changes: Changes) -> None:
+        """Slots freed through another server are found at the next heartbeat instead."""
         if not self._admitted or (steps := self._admitted.get(run.key)) is None:
             return
         ended = {step for step in steps if not (item := run.items.get(step)) or not item.worker}
@@ -60,33 +73,22 @@ class Gatekeeper:
             steps -= ended
             if not steps:
                 del self._admitted[run.key]
-            self.look_soon()
-            self._hints.send(Hints(lanes=[lanes.GATE]))
+            self._announce()
 
-    async def pulse(self) -> None:
-        self._pulses += 1
-        if self._dispatcher.sessions:
-            self.look_soon()
-        if not self._pulses % _SWEEP_EVERY:
-            await self._store.sweep()
-            if len(self._admitted) > _MOST_WATCHED:
-                self._admitted.clear()
-
-    async def next_due(self) -> float:
-        return self._next_due
-
-    async def catch_up(self) -> None:
-        self.look_soon()
+    async def _sweep(self) -> None:
+        await self._store.sweep()
+        if len(self._admitted) > _MOST_WATCHED:
+            self._admitted.clear()
 
     async def _look(self) -> None:
         after, due = "", inf
         waiters: list[permits.Waiter] = []
-        while page := await self._store.waiting(after, _GATES, _EACH):
+        while page := await self._store.waiting(after, _LANES, _EACH):
             if len(waiters) >= _COMPARED:
                 due, waiters = min(due, await self._admit(waiters)), []
             waiters += page
             names = {waiter.item.gate for waiter in page}
-            if len(names) < _GATES:
+            if len(names) < _LANES:
                 break
             after = max(names)
         if waiters:

@@ -1,6 +1,7 @@
 """Deleting what has outlived the retention period, a small batch at a time."""
 
-from retoma_server.engine.engine import Engine
+from retoma_server.engine.runtime import Runtime
+from retoma_server.engine.service import Service
 
 _RUNS = 250
 _ROWS = 2000
@@ -10,29 +11,36 @@ _SHORTEST_PAUSE = 0.05
 _RECEIPTS_LAST = 24 * 3600.0
 
 
-def enforce(engine: Engine, period: float) -> None:
-    pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, period / 4))
-    engine.tasks.every(pause, lambda: sweep(engine, period))
+class Retention(Service):
+    """Sweeps away the runs, histories and keys that are older than `period` seconds."""
+
+    def __init__(self, runtime: Runtime, period: float) -> None:
+        self._runtime = runtime
+        self._period = period
+
+    def start(self) -> None:
+        pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, self._period / 4))
+        self._runtime.tasks.every(pause, lambda: sweep(self._runtime, self._period))
 
 
-async def sweep(engine: Engine, period: float) -> None:
+async def sweep(runtime: Runtime, period: float) -> None:
     """Goes on until nothing is left, so it keeps up with any rate that Postgres can."""
-    store, more = engine.store.retention, True
+    store, more = runtime.store.retention, True
     while more:
-        now = engine.clock.now()
+        now = runtime.clock.now()
         # Also with an infinite period, runs deleted on request may have left records.
         before = max(0.0, now - period)
         more = await store.expire_runs(before, _RUNS) == _RUNS
         more |= await store.trim_history(before, _ROWS) == _ROWS
         # Events go first, or a run that lost its receipt for one would see it again.
         before = min(before, now - _RECEIPTS_LAST)
-        if await engine.store.events.forget(before, _ROWS) == _ROWS:
+        if await runtime.store.events.forget(before, _ROWS) == _ROWS:
             more = True
         else:
             more |= await store.expire_receipts(before, _ROWS) == _ROWS
 
 
-async def finish_deletions(engine: Engine) -> None:
+async def finish_deletions(runtime: Runtime) -> None:
     """Delete what deleted runs have left of their histories."""
-    while await engine.store.retention.trim_history(0.0, _ROWS) == _ROWS:
+    while await runtime.store.retention.trim_history(0.0, _ROWS) == _ROWS:
         pass

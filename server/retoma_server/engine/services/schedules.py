@@ -6,22 +6,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 
-from retoma._shared.clock import Clock
 from retoma._shared.errors import RunNotFound, ScheduleNotFound, Unavailable
 from retoma.v1.storage_pb2 import Hints, ScheduleState
 from retoma_server.core import schedules
-from retoma_server.engine.catalog import WORKFLOW, Catalog
-from retoma_server.engine.committer import Committer
-from retoma_server.engine.hints import HintSender
+from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.jobs import Job
-from retoma_server.engine.tasks import Tasks, log
+from retoma_server.engine.runtime import Runtime
+from retoma_server.engine.service import Occasion, Service
+from retoma_server.engine.tasks import log
 from retoma_server.store import keys
-from retoma_server.store.base import Store
 from retoma_server.store.schedules import ScheduleRow
 
 _AT_ONCE = 20
 # An alarm and hints keep a server on time. It looks this often in case a hint was lost.
-_LOOK_PULSES = 5
+_LOOK_HEARTBEATS = 5
 # A schedule that cannot be fired is put off for this long, so that it holds up no other.
 _PAUSE_AFTER_FAILURE = 30.0
 
@@ -36,22 +34,28 @@ class _Copy:
     version: bytes | None = None
 
 
-class Scheduler:
-    def __init__(
-        self, store: Store, clock: Clock, committer: Committer, catalog: Catalog, hints: HintSender
-    ) -> None:
-        self._store = store
-        self._clock = clock
-        self._committer = committer
-        self._catalog = catalog
-        self._hints = hints
+class Scheduler(Service):
+    """Edits schedules for the API, and starts their runs when they are due."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._store = runtime.store
+        self._clock = runtime.clock
+        self._committer = runtime.committer
+        self._catalog = runtime.catalog
+        self._hints = runtime.hints
         self._alarm: asyncio.TimerHandle | None = None
 
-    def start(self, tasks: Tasks, pulse: float) -> None:
+    def start(self) -> None:
+        tasks = self._runtime.tasks
         self._look_soon = tasks.when(self._look)
-        tasks.every(_LOOK_PULSES * pulse, self.catch_up)
+        tasks.every(_LOOK_HEARTBEATS * self._runtime.config.heartbeat, self._remind)
 
-    def hear(self, hints: Hints) -> None:
+    def rescan(self, occasion: Occasion) -> None:
+        if occasion is Occasion.TIME_SKIPPED:
+            self._look_soon()
+
+    def on_hint(self, hints: Hints) -> None:
         if hints.schedules:
             self._look_soon()
 
@@ -59,7 +63,7 @@ class Scheduler:
         soonest = await self._store.schedules.soonest(1)
         return soonest[0][0] if soonest else inf
 
-    async def catch_up(self) -> None:
+    async def _remind(self) -> None:
         self._look_soon()
 
     # What the API calls

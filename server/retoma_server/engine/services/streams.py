@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from retoma.v1.history_pb2 import Chunk
 from retoma.v1.storage_pb2 import Chunks, Hints
 from retoma_server.core.run import Changes, Run
-from retoma_server.engine.hints import HintSender
-from retoma_server.engine.tasks import Tasks
+from retoma_server.engine.runtime import Runtime
+from retoma_server.engine.service import Occasion, Service
 from retoma_server.store.streams import PAGE_BYTES, StreamStore
 
 
@@ -58,14 +58,17 @@ class Follower:
         self._position = max(self._position, chunks[-1].offset)
 
 
-class Followers:
-    def __init__(self, store: StreamStore, hints: HintSender) -> None:
-        self._store = store
-        self._hints = hints
+class Followers(Service):
+    """Keeps the readers of each run's streams, and passes new chunks to them."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._store = runtime.store.streams
+        self._hints = runtime.hints
         self._by_run: dict[bytes, list[Follower]] = {}
 
-    def start(self, tasks: Tasks) -> None:
-        self._check_soon = tasks.when(self._check)
+    def start(self) -> None:
+        self._check_soon = self._runtime.tasks.when(self._check)
 
     def __len__(self) -> int:
         return len(self._by_run)
@@ -82,21 +85,22 @@ class Followers:
             if not followers:
                 del self._by_run[key]
 
-    def changed(self, run: Run, changes: Changes) -> None:
+    def on_commit(self, run: Run, changes: Changes) -> None:
+        if not changes.chunks:
+            return
         self._hints.send(Hints(streamed=[run.key]))
         if followers := self._by_run.get(run.key):
             size = sum(chunk.ByteSize() for chunk in changes.chunks)
             for follower in followers:
                 follower.offer(changes.chunks, size)
 
-    def hear(self, hints: Hints) -> None:
+    def on_hint(self, hints: Hints) -> None:
         for key in hints.streamed:
             for follower in self._by_run.get(key, ()):
                 follower.fall_behind()
 
-    def check(self) -> None:
-        """Find what a lost hint, or a commit whose outcome was unknown, has left unread."""
-        if self._by_run:
+    def rescan(self, occasion: Occasion) -> None:
+        if self._by_run and occasion is not Occasion.MEMBERSHIP:
             self._check_soon()
 
     async def _check(self) -> None:

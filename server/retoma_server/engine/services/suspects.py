@@ -6,37 +6,54 @@ Suspects wait in lanes of their own, so that one which cannot start yet holds up
 import asyncio
 from operator import attrgetter
 
+from retoma.v1.storage_pb2 import Hints
 from retoma_server.core import lanes
+from retoma_server.core.lanes import LaneKind
 from retoma_server.core.placement import Claim
-from retoma_server.engine.committer import Committer
-from retoma_server.engine.dispatch import Dispatcher
+from retoma_server.core.run import Changes, Run
 from retoma_server.engine.jobs import Job
-from retoma_server.engine.tasks import Tasks
-from retoma_server.store.base import Store
+from retoma_server.engine.runtime import Runtime
+from retoma_server.engine.service import Service
 
+# It looks this often in case a hint was lost.
+_LOOK_HEARTBEATS = 10
 _MOST_LANES = 200
 _MOST_CLAIMS = 256
 _SHORTEST_PAUSE = 0.02
 _LONGEST_PAUSE = 0.2
 
 
-class Probation:
+class Suspects(Service):
     """Looks at the suspects' lanes when asked to, and then often until they are empty."""
 
-    def __init__(self, store: Store, committer: Committer, dispatcher: Dispatcher) -> None:
-        self._store = store
-        self._committer = committer
-        self._dispatcher = dispatcher
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._store = runtime.store
+        self._committer = runtime.committer
+        self._dispatcher = runtime.dispatcher
         self._alarm: asyncio.TimerHandle | None = None
         self._pause = _SHORTEST_PAUSE
 
-    def start(self, tasks: Tasks) -> None:
-        self.look_soon = tasks.when(self._look)
+    def start(self) -> None:
+        self.look_soon = self._runtime.tasks.when(self._look)
+        self._runtime.tasks.every(_LOOK_HEARTBEATS * self._runtime.config.heartbeat, self._remind)
+
+    def on_commit(self, run: Run, changes: Changes) -> None:
+        if any(lanes.kind_of(item.lane) is LaneKind.SUSPECT for item in changes.items.values()):
+            self.look_soon()
+            self._runtime.hints.send(Hints(lanes=[LaneKind.SUSPECT]))
+
+    def on_hint(self, hints: Hints) -> None:
+        if LaneKind.SUSPECT in hints.lanes:
+            self.look_soon()
+
+    async def _remind(self) -> None:
+        self.look_soon()
 
     async def _look(self) -> None:
         if not self._dispatcher.sessions:
             return
-        backlogs = await self._store.overview.backlogs(lanes.of_suspects(""), _MOST_LANES, 1)
+        backlogs = await self._store.stats.backlogs(lanes.of_suspects(""), _MOST_LANES, 1)
         self._pause, waiting = min(_LONGEST_PAUSE, 2 * self._pause), False
         for backlog in sorted(backlogs, key=attrgetter("oldest")):
             if self._dispatcher.serving(lanes.home_of(backlog.lane)):

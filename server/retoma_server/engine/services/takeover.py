@@ -2,45 +2,42 @@
 
 import asyncio
 
-from retoma._shared.clock import Clock
 from retoma.v1.worker_service_pb2 import WorkerInfo
 from retoma_server.core.leases import TakeBack
 from retoma_server.core.suspects import QUIET_SECONDS, Death
-from retoma_server.engine.committer import Committer
-from retoma_server.engine.dispatch import Dispatcher
 from retoma_server.engine.jobs import Job
-from retoma_server.engine.membership import Directory, version_of
-from retoma_server.engine.metrics import Metrics
+from retoma_server.engine.membership import version_of
+from retoma_server.engine.runtime import Runtime
+from retoma_server.engine.service import Occasion, Service
 from retoma_server.engine.tasks import log
-from retoma_server.store.base import Holding, Member, Store
+from retoma_server.store.base import Holding, Member
 
 # An ended member is swept for this many leases: a server that has not heard may still give it work.
 _SWEPT_LEASES = 5
 
 
-class Takeover:
+class Takeover(Service):
     """Takes back what ended members hold, and names the work that is found to kill workers."""
 
-    def __init__(
-        self,
-        store: Store,
-        clock: Clock,
-        lease: float,
-        directory: Directory,
-        dispatcher: Dispatcher,
-        committer: Committer,
-        metrics: Metrics,
-    ) -> None:
-        self._store = store
-        self._clock = clock
-        self._lease = lease
-        self._directory = directory
-        self._dispatcher = dispatcher
-        self._committer = committer
-        self._metrics = metrics
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._store = runtime.store
+        self._clock = runtime.clock
+        self._lease = runtime.config.lease
+        self._membership = runtime.membership
+        self._dispatcher = runtime.dispatcher
+        self._committer = runtime.committer
+        self._metrics = runtime.metrics
 
-    async def sweep(self) -> None:
-        swept = [member for member in self._directory.ended if await self.take_back(member)]
+    def start(self) -> None:
+        self._sweep_soon = self._runtime.tasks.when(self._sweep)
+
+    def rescan(self, occasion: Occasion) -> None:
+        if occasion is Occasion.MEMBERSHIP and self._membership.ended:
+            self._sweep_soon()
+
+    async def _sweep(self) -> None:
+        swept = [member for member in self._membership.ended if await self.take_back(member)]
         long_ago = self._clock.now() - _SWEPT_LEASES * self._lease
         if old := [member.id for member in swept if member.expires_at < long_ago]:
             await self._store.members.forget(old)

@@ -3,15 +3,12 @@
 import asyncio
 from math import inf
 
-from retoma._shared.clock import Clock
 from retoma_server.core.decide import Tick
 from retoma_server.core.run import Changes, Run
-from retoma_server.engine.committer import Committer
 from retoma_server.engine.jobs import Job
-from retoma_server.engine.membership import Directory
-from retoma_server.engine.metrics import Metrics
+from retoma_server.engine.runtime import Runtime
+from retoma_server.engine.service import Service
 from retoma_server.engine.services.wheel import TimerWheel
-from retoma_server.store.base import RunStore
 
 _HORIZON = 3.0
 _SCAN_LIMIT = 5000
@@ -24,25 +21,24 @@ _FULL_SCAN_EVERY = 30
 _TICK = Tick()
 
 
-class Timers:
-    def __init__(
-        self,
-        store: RunStore,
-        clock: Clock,
-        committer: Committer,
-        directory: Directory,
-        metrics: Metrics,
-    ) -> None:
-        self._store = store
-        self._clock = clock
-        self._committer = committer
-        self._directory = directory
-        self.wheel = TimerWheel(clock, self._fire, metrics.timer_lateness.observe)
-        self._late = metrics.timer_lateness.observe
+class Timers(Service):
+    """Keeps the timers of the next few seconds in a wheel, and fires them."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._store = runtime.store.runs
+        self._clock = runtime.clock
+        self._committer = runtime.committer
+        self._membership = runtime.membership
+        self._late = runtime.metrics.timer_lateness.observe
+        self.wheel = TimerWheel(runtime.clock, self._fire, self._late)
         self._after = self._fired_at = 0.0
         self._scans = 0
 
-    def changed(self, run: Run, changes: Changes) -> None:
+    def start(self) -> None:
+        self._runtime.tasks.every(self._runtime.config.heartbeat, self.scan)
+
+    def on_commit(self, run: Run, changes: Changes) -> None:
         horizon = self._clock.now() + _HORIZON
         for step, item in changes.items.items():
             if 0 < (due := item.due) < horizon:
@@ -64,7 +60,7 @@ class Timers:
             for due, key, step in rows:
                 if key not in overdue:
                     # What the wheel has just fired is still stored until its commit.
-                    mine = due > self._fired_at and self._directory.is_mine(key)
+                    mine = due > self._fired_at and self._membership.is_mine(key)
                     self.wheel.offer(key, step, due if mine else due + _TAKEOVER)
             self.wheel.wind()
             if overdue:
@@ -78,10 +74,7 @@ class Timers:
         rows = await self._store.due(0.0, inf, 1)
         return rows[0][0] if rows else inf
 
-    async def catch_up(self) -> None:
-        await self.scan()
-
     def _fire(self, runs: set[bytes]) -> None:
         self._fired_at = self._clock.now()
         for key in runs:
-            self._committer.submit(Job(key, _TICK, patient=True))
+            self._committer.submit(Job(key, _TICK, may_speculate=True))

@@ -11,25 +11,23 @@ from retoma_server.store.memory.clock import SkippableClock
 from retoma_server.store.memory.events import MemoryEvents
 from retoma_server.store.memory.members import MemoryMembers
 from retoma_server.store.memory.permits import MemoryPermits
-from retoma_server.store.memory.query_relay import MemoryQuestions
+from retoma_server.store.memory.query_relay import MemoryQueryRelay
 from retoma_server.store.memory.refusals import check_arguments
 from retoma_server.store.memory.retention import MemoryRetention
 from retoma_server.store.memory.runs import MemoryRuns
 from retoma_server.store.memory.schedules import MemorySchedules
-from retoma_server.store.memory.stats import MemoryOverview
+from retoma_server.store.memory.stats import MemoryStats
 from retoma_server.store.memory.streams import MemoryStreams
-from retoma_server.store.memory.survey import MemorySurvey
 from retoma_server.store.memory.tokens import MemoryTokens
 
 check_arguments(
     MemoryEvents,
     MemoryMembers,
-    MemoryOverview,
+    MemoryStats,
     MemoryPermits,
-    MemoryQuestions,
+    MemoryQueryRelay,
     MemoryRuns,
     MemorySchedules,
-    MemorySurvey,
     MemoryTokens,
 )
 
@@ -42,11 +40,10 @@ class MemoryStore:
         self.events = MemoryEvents(self.runs.tables, clock)
         self.permits = MemoryPermits(self.runs.tables, clock)
         self.members = MemoryMembers(clock)
-        self.questions = MemoryQuestions(clock)
-        self.survey = MemorySurvey(self.runs)
+        self.query_relay = MemoryQueryRelay(clock)
         self.tokens = MemoryTokens(clock)
         self.retention = MemoryRetention(self.runs.tables)
-        self.overview = MemoryOverview(self.runs)
+        self.stats = MemoryStats(self.runs)
         self.schedules = MemorySchedules()
         self._listeners: list[Callable[[bytes], None]] = []
 

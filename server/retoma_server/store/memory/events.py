@@ -7,7 +7,7 @@ from math import inf
 from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import LookBack
 from retoma_server.core.events import Published
-from retoma_server.core.lanes import SEPARATOR
+from retoma_server.core.lanes import shape_of
 from retoma_server.store.events import Kept, NewEvent, Waiting
 from retoma_server.store.memory.clock import SkippableClock
 from retoma_server.store.memory.tables import Tables
@@ -50,32 +50,34 @@ class MemoryEvents:
         )
 
     async def first(self, namespace: str, run: bytes, look: LookBack) -> Published | None:
-        receipts = self._tables.runs[run].receipts if run in self._tables.runs else {}
+        dedupe_keys = self._tables.runs[run].dedupe_keys if run in self._tables.runs else {}
         for row in self._rows.values():
             if (
                 (row.new.namespace, row.new.name) == (namespace, look.name)
                 and look.since <= row.at <= (look.until or inf)
                 and set(look.terms) <= set(row.new.terms)
-                and look.receipt + row.new.id.hex() not in receipts
+                and look.receipt + row.new.id.hex() not in dedupe_keys
             ):
                 return row.published()
         return None
 
     async def shapes(self, topic: str) -> list[str]:
         lanes = (lane for lane, _ in self._waits() if lane.startswith(topic))
-        return list({lane.rpartition(SEPARATOR)[0]: lane for lane in lanes}.values())
+        return list({shape_of(lane): lane for lane in lanes}.values())
 
     async def waits(self, lane: str, after: Waiting | None, limit: int) -> list[Waiting]:
         found = (wait for name, wait in self._waits() if name == lane)
         return sorted(wait for wait in found if after is None or wait > after)[:limit]
 
-    async def spread(self, event: bytes, defaults: bytes = b"", done: bool = True) -> Event | None:
+    async def fan_out(self, event: bytes, defaults: bytes = b"", done: bool = True) -> Event | None:
         if (row := self._rows.get(event)) is None:
             return None
         row.spread, row.new = row.spread or done, row.new._replace(body=defaults + row.new.body)
         return row.published().event
 
-    async def unspread(self, before: float, after: float = 0.0) -> list[tuple[str, Published]]:
+    async def not_fanned_out(
+        self, before: float, after: float = 0.0
+    ) -> list[tuple[str, Published]]:
         rows = (row for row in self._rows.values() if not row.spread and after < row.at < before)
         return [(row.new.namespace, row.published()) for row in rows]
 

@@ -35,7 +35,7 @@ class MemoryMembers:
         if (row := self._members.get(member)) is not None and not row.ended:
             self._members[member] = row._replace(ended=True, graceful=graceful)
 
-    async def pulse(
+    async def heartbeat(
         self, server: str, lease: float, *, reap: bool
     ) -> tuple[float, bool, list[Member]]:
         now, own = self._now(), self._members.pop(server, None)

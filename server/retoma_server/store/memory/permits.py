@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from retoma.v1.storage_pb2 import Item
-from retoma_server.core.lanes import GATE
+from retoma_server.core.lanes import LaneKind
 from retoma_server.core.permits import Grants, Permit, Usage, Waiter
 from retoma_server.store.memory.clock import SkippableClock
 from retoma_server.store.memory.tables import Tables
@@ -20,7 +20,7 @@ class MemoryPermits:
         found: dict[str, list[tuple[float, bytes, bytes]]] = {}
         for key, run in self._tables.waiting.items():
             for item in run.items.values():
-                if item.lane and item.lane.startswith(GATE) and item.lane > after:
+                if item.lane and item.lane.startswith(LaneKind.PERMIT) and item.lane > after:
                     found.setdefault(item.lane, []).append((item.since, key, item.body))
         return [
             Waiter(key, Item.FromString(body))

@@ -15,7 +15,7 @@ class _Row:
     answer: bytes | None = None
 
 
-class MemoryQuestions:
+class MemoryQueryRelay:
     def __init__(self, clock: SkippableClock) -> None:
         self._clock = clock
         self._rows: dict[str, _Row] = {}

@@ -39,9 +39,11 @@ class MemoryRetention:
 
     async def expire_receipts(self, before: float, most: int) -> int:
         runs = self._tables.runs.values()
-        old = [(run, key) for run in runs for key, at in run.receipts.items() if at < before][:most]
+        old = [(run, key) for run in runs for key, at in run.dedupe_keys.items() if at < before][
+            :most
+        ]
         for run, key in old:
-            del run.receipts[key]
+            del run.dedupe_keys[key]
         return len(old)
 
     def _deletable(self, key: bytes) -> bool:

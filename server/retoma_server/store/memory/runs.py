@@ -16,10 +16,10 @@ from retoma_server.store.base import (
     Found,
     Holding,
     Hook,
-    Listed,
     Loaded,
     Queued,
 )
+from retoma_server.store.listing import Listed
 from retoma_server.store.memory.clock import SkippableClock
 from retoma_server.store.memory.refusals import require_storable
 from retoma_server.store.memory.tables import ItemRow, RunRow, Tables
@@ -136,7 +136,7 @@ class MemoryRuns:
 
 
 def _load(run: RunRow, wanted: Wanted, due_before: float) -> Loaded:
-    loaded = Loaded(run.version, run.body, receipts=wanted.receipts & run.receipts.keys())
+    loaded = Loaded(run.version, run.body, dedupe_keys=wanted.dedupe_keys & run.dedupe_keys.keys())
     first = set(nsmallest(FEW_ITEMS, (step for step in run.items if step > 0)))
     for step, item in sorted(run.items.items()):
         asked, due = step in wanted.steps, item.due is not None and item.due <= due_before

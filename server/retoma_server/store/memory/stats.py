@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from retoma.v1.storage_pb2 import Item
-from retoma_server.store.base import Listed
+from retoma_server.store.listing import Listed
 from retoma_server.store.memory.runs import MemoryRuns
-from retoma_server.store.stats import Backlog, Place
+from retoma_server.store.stats import Backlog, PinnedRuns, Place
 
 
-class MemoryOverview:
+class MemoryStats:
     def __init__(self, runs: MemoryRuns) -> None:
         self._runs = runs
 
@@ -38,3 +38,13 @@ class MemoryOverview:
     async def holdings(self, members: Collection[str], most_items: int) -> dict[str, int]:
         held = Counter(item.worker for _, _, item in self._runs.items())
         return {member: min(held[member], most_items) for member in members}
+
+    async def pinned(self, namespace: str) -> list[PinnedRuns]:
+        ids: dict[str, list[str]] = {}
+        for _, run in sorted(self._runs.tables.runs.items()):
+            if run.namespace == namespace and run.build and run.closed_at is None:
+                ids.setdefault(run.build, []).append(run.id)
+        return [PinnedRuns(build, len(names), names[0]) for build, names in ids.items()]
+
+    async def oldest_transaction(self) -> float:
+        return 0.0  # each call is atomic, so none is ever open

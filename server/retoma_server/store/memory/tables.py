@@ -42,7 +42,7 @@ class RunRow:
     # (last offset, body), in order.
     chunks: list[tuple[int, bytes]] = field(default_factory=list)
     # When each was written.
-    receipts: dict[str, float] = field(default_factory=dict)
+    dedupe_keys: dict[str, float] = field(default_factory=dict)
     generations: dict[int, float] = field(default_factory=dict)
 
 
@@ -72,28 +72,32 @@ class Tables:
                 run = self.runs.get(owner.run)
                 committed.taken.setdefault(key, {})[token] = run.id if run else ""
                 lost.add(key)
-        for key, expected, *_ in (*rows.old, *rows.read):
+        for key, expected in (*((row.run, row.expected) for row in rows.old), *rows.read):
             if key not in self.runs or self.runs[key].version != expected:
                 lost.add(key)
-        opened = [row[2:4] for row in rows.hooks if row[4] is None and row[0] not in lost]
+        opened = [
+            (r.namespace, r.token) for r in rows.hooks if r.ending is None and r.run not in lost
+        ]
         if len(set(opened)) < len(opened):
             raise Rejected("two runs in one commit took the same hook token")
 
     def _write_headers(self, rows: Rows, lost: set[bytes]) -> None:
-        for key, _, *columns in rows.old:
-            if key not in lost:
-                run = self.runs[key]
-                run.version, run.closed_at, run.status, run.settled, run.build, run.body = columns
-        for key, *columns, labels, body, build in rows.new:
-            columns += [json.loads(labels or "{}"), body, build]
-            run = RunRow(*columns)
+        for old in rows.old:
+            if old.run not in lost:
+                run = self.runs[old.run]
+                run.version, run.build, run.body = old.version, old.build, old.body
+                run.closed_at, run.status, run.settled = old.closed_at, old.status, old.settled
+        for new in rows.new:
+            columns = new._asdict() | {"labels": json.loads(new.labels or "{}")}
+            key, run = columns.pop("run"), RunRow(**columns)
             if key in lost or key in self.runs or (run.namespace, run.id) in self.ids:
                 lost.add(key)
             else:
                 self.runs[key], self.ids[run.namespace, run.id] = run, key
 
     def _write_parts(self, rows: Rows, lost: set[bytes], now: float) -> None:
-        runs = {row[0]: self.runs[row[0]] for row in (*rows.old, *rows.new) if row[0] not in lost}
+        changed = [row.run for row in rows.old] + [row.run for row in rows.new]
+        runs = {key: self.runs[key] for key in changed if key not in lost}
         for key, number, body in rows.records:
             if key in runs:
                 runs[key].history[number] = body
@@ -103,9 +107,9 @@ class Tables:
         for key, step in rows.dropped:
             if key in runs:
                 runs[key].items.pop(step, None)
-        for key, step, *columns in rows.items:
-            if key in runs:
-                item, former = ItemRow(*columns), runs[key].items.get(step)
+        for row in rows.items:
+            if (key := row.run) in runs:
+                item, former = ItemRow(*row[2:]), runs[key].items.get(step := row.step)
                 if item.input is None and former is not None:
                     item.input = former.input
                 runs[key].items[step] = item
@@ -118,9 +122,9 @@ class Tables:
         for key, number, body in rows.messages:
             if key in runs:
                 self.outbox[key, number] = now, body
-        for key, receipt in rows.receipts:
+        for key, receipt in rows.dedupe_keys:
             if key in runs:
-                runs[key].receipts[receipt] = now
+                runs[key].dedupe_keys[receipt] = now
         for key, until in rows.generations:
             if key in runs:
                 runs[key].generations[until] = now

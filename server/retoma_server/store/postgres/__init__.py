@@ -7,13 +7,12 @@ from retoma_server.store.postgres.database import Database
 from retoma_server.store.postgres.events import PostgresEvents
 from retoma_server.store.postgres.members import PostgresMembers
 from retoma_server.store.postgres.permits import PostgresPermits
-from retoma_server.store.postgres.query_relay import PostgresQuestions
+from retoma_server.store.postgres.query_relay import PostgresQueryRelay
 from retoma_server.store.postgres.retention import PostgresRetention
 from retoma_server.store.postgres.runs import PostgresRuns
 from retoma_server.store.postgres.schedules import PostgresSchedules
-from retoma_server.store.postgres.stats import PostgresOverview
+from retoma_server.store.postgres.stats import PostgresStats
 from retoma_server.store.postgres.streams import PostgresStreams
-from retoma_server.store.postgres.survey import PostgresSurvey
 from retoma_server.store.postgres.tokens import PostgresTokens
 
 _CHANNEL = "retoma"
@@ -27,11 +26,10 @@ class PostgresStore:
         self.events = PostgresEvents(database)
         self.permits = PostgresPermits(database)
         self.members = PostgresMembers(database)
-        self.questions = PostgresQuestions(database)
-        self.survey = PostgresSurvey(database)
+        self.query_relay = PostgresQueryRelay(database)
         self.tokens = PostgresTokens(database)
         self.retention = PostgresRetention(database)
-        self.overview = PostgresOverview(database)
+        self.stats = PostgresStats(database)
         self.schedules = PostgresSchedules(database)
 
     async def notify(self, hint: bytes) -> None:

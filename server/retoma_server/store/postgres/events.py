@@ -44,11 +44,13 @@ class PostgresEvents:
         start = after or (0.0, b"", 0)
         return [Waiting(*row) for row in await self._fetch("event_waits", lane, *start, limit)]
 
-    async def spread(self, event: bytes, defaults: bytes = b"", done: bool = True) -> Event | None:
+    async def fan_out(self, event: bytes, defaults: bytes = b"", done: bool = True) -> Event | None:
         rows = await self._fetch("event_spread", event, defaults, done)
         return Event.FromString(rows[0][0]) if rows else None
 
-    async def unspread(self, before: float, after: float = 0.0) -> list[tuple[str, Published]]:
+    async def not_fanned_out(
+        self, before: float, after: float = 0.0
+    ) -> list[tuple[str, Published]]:
         rows = await self._fetch("unspread_events", before, after)
         return [(row[0], _published(row)) for row in rows]
 

@@ -19,7 +19,7 @@ class PostgresMembers:
     async def leave(self, member: str, *, graceful: bool) -> None:
         await self._fetch("leave", member, graceful)
 
-    async def pulse(
+    async def heartbeat(
         self, server: str, lease: float, *, reap: bool
     ) -> tuple[float, bool, list[Member]]:
         rows = await self._fetch("pulse", server, lease, reap, urgent=True)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from retoma_server.store.postgres.database import Database
 
 
-class PostgresQuestions:
+class PostgresQueryRelay:
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
 

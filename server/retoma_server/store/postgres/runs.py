@@ -17,11 +17,11 @@ from retoma_server.store.base import (
     Found,
     Holding,
     Hook,
-    Listed,
     Loaded,
     Queued,
 )
 from retoma_server.store.keys import first_key_at
+from retoma_server.store.listing import Listed
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.rows import rows_of
 
@@ -51,8 +51,8 @@ class PostgresRuns:
             [rows.whole for rows in wanted.values()],
             [key for key, rows in wanted.items() for _ in rows.steps],
             [step for rows in wanted.values() for step in rows.steps],
-            [key for key, rows in wanted.items() for _ in rows.receipts],
-            [receipt for rows in wanted.values() for receipt in rows.receipts],
+            [key for key, rows in wanted.items() for _ in rows.dedupe_keys],
+            [receipt for rows in wanted.values() for receipt in rows.dedupe_keys],
             due_before,
             FEW_ITEMS,
             SMALL_INPUT,
@@ -75,7 +75,7 @@ class PostgresRuns:
             elif part == b"o":
                 run.outbox[number] = body
             else:
-                run.receipts.add(body.decode())
+                run.dedupe_keys.add(body.decode())
         return runs
 
     async def find(self, namespace: str, run_id: str) -> Found | None:

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 
 from retoma.v1.storage_pb2 import Item
-from retoma_server.store.base import Listed
+from retoma_server.store.listing import Listed
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.postgres.runs import listed
-from retoma_server.store.stats import Backlog, Place
+from retoma_server.store.stats import Backlog, PinnedRuns, Place
 
 
-class PostgresOverview:
+class PostgresStats:
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
 
@@ -28,3 +28,9 @@ class PostgresOverview:
 
     async def holdings(self, members: Collection[str], most_items: int) -> dict[str, int]:
         return {row[0]: row[1] for row in await self._fetch("holdings", list(members), most_items)}
+
+    async def pinned(self, namespace: str) -> list[PinnedRuns]:
+        return [PinnedRuns(*row) for row in await self._fetch("pinned_runs", namespace)]
+
+    async def oldest_transaction(self) -> float:
+        return float((await self._fetch("oldest_transaction"))[0][0])

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from retoma._payloads import wire
 from retoma._shared.errors import DeadlineExceeded, InvalidPayload, RetomaError, Unavailable
 from retoma.v1.history_pb2 import Event, Payload, Rejection
 from retoma_server.api.checks import Checks
@@ -69,7 +70,7 @@ def of_error(
     if unreadable:
         # Nothing was sent, but the other fields' reasons need not wait for the next try.
         try:
-            checks.payload(Payload(json=text), "the answer", schema)
+            checks.payload(wire.of_text(text), "the answer", schema)
         except InvalidPayload as misfit:
             feedback.add(form, (it for it in misfit._problems if it[0]))
     elif isinstance(error, InvalidPayload) and error._problems:
@@ -85,8 +86,8 @@ def of_rejection(rejection: Rejection, form: Form, reader: str) -> Feedback:
     """Fill in an answer that was accepted unchecked, and that a validator then refused."""
     feedback = Feedback()
     if rejection.HasField("answer"):
-        feedback.given = form.fill(rejection.answer.json)
-        if not _is_same(Payload(json=form.draft(feedback.given)[0]), rejection.answer):
+        feedback.given = form.fill(wire.text_of(rejection.answer))
+        if not _is_same(wire.of_text(form.draft(feedback.given)[0]), rejection.answer):
             feedback.answer = rejection.answer
     feedback.add(form, ((it.path, it.reason) for it in rejection.problems))
     if not rejection.problems:
@@ -116,7 +117,7 @@ def of_repeat(earlier: Event, given: Mapping[str, str], did: str = "answered thi
         did = "approved this" if verdict else "rejected this"
         said_all = not isinstance(whole, dict) or len(whole) == 1
     text = f"You already {did}. That cannot be changed"
-    if (sent := earlier.payload.json) and not said_all:
+    if (sent := wire.text_of(earlier.payload)) and not said_all:
         # The controls may have been edited since, so they do not show what the run got.
         text += f". The run got {sent[:_LONGEST_SHOWN]}{'…' * (len(sent) > _LONGEST_SHOWN)}"
     return Notice(text, "warn")
@@ -124,19 +125,19 @@ def of_repeat(earlier: Event, given: Mapping[str, str], did: str = "answered thi
 
 def _is_same(one: Payload, other: Payload) -> bool:
     """Whether two payloads hold the same value, if a null counts as a field that is left out."""
-    return bool(one.data == other.data and _value(one) == _value(other))
+    return bool(wire.bytes_of(one) == wire.bytes_of(other) and _value(one) == _value(other))
 
 
 def _value(payload: Payload) -> Any:
     try:
         return json.loads(
-            payload.json,
+            wire.text_of(payload),
             parse_int=_number,
             parse_float=_number,
             object_pairs_hook=lambda pairs: {key: it for key, it in pairs if it is not None},
         )
     except (ValueError, RecursionError):
-        return payload.json
+        return wire.text_of(payload)
 
 
 def _number(text: str) -> tuple[str]:

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field, replace
 
+from retoma._payloads import wire
 from retoma._shared.errors import Unavailable
 from retoma.v1.history_pb2 import Failure, Payload
 from retoma.v1.run_service_pb2 import HistoryRequest, RunDescription
@@ -75,9 +76,9 @@ def _lighten(row: Row) -> None:
 
 
 def _beginning(payload: Payload) -> Payload:
-    if payload.HasField("data"):
-        return Payload(data=b"", encoding=payload.encoding)
-    return Payload(json=payload.json[: LONGEST_KEPT + 1])
+    if wire.is_opaque(payload):
+        return wire.of_bytes(b"", encoding=payload.encoding)
+    return wire.of_text(wire.text_of(payload)[: LONGEST_KEPT + 1])
 
 
 def _copy(failure: Failure) -> Failure:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
+from retoma._payloads import wire
 from retoma._shared.errors import HookClosed, InvalidPayload, RunClosed, RunNotFound, Unavailable
 from retoma.v1.history_pb2 import Event, Payload
 from retoma.v1.run_service_pb2 import (
@@ -90,7 +91,7 @@ async def answer(visit: Visit) -> web.Response:
 
 
 async def _deliver(visit: Visit, given: Mapping[str, str], card: Card) -> Notice:
-    payload = Payload(json=card.form.read(given))
+    payload = wire.of_text(card.form.read(given))
     try:
         await _send(visit, card.asked, payload, given.get("request", ""))
     except (HookClosed, RunClosed) as closed:
@@ -114,15 +115,14 @@ async def _repeated(visit: Visit, given: Mapping[str, str], earlier: Event) -> w
 
 async def _too_late(visit: Visit, given: Mapping[str, str]) -> Notice:
     """Say what became of a question that is closed, and that this form did not answer."""
-    engine, shown = visit.api.engine, _shown(given)
-    found = await engine.find(visit.caller.namespace, shown.run_id)
-    run = await engine.store.runs.get(found.key)
-    if run is None or 0 < shown.since < run.state.created_at - _CLOCK_SLACK:
+    shown = _shown(given)
+    created_at = await visit.api.created_at(visit.caller, shown.run_id)
+    if created_at is None or 0 < shown.since < created_at - _CLOCK_SLACK:
         return _deleted(given)  # and another run may have taken its id
     if shown.token or shown.signal:
         try:
             # No question takes an empty payload, so this call can only be refused.
-            await _send(visit, shown, Payload(json=""), "")
+            await _send(visit, shown, wire.of_text(""), "")
         except (HookClosed, RunClosed) as closed:
             return _not_used(str(closed))
         except InvalidPayload:

@@ -4,8 +4,9 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from retoma._client.views import status_of
+from retoma._payloads import wire
 from retoma._shared.durations import describe
+from retoma._shared.enums import status_of
 from retoma.v1.history_pb2 import Payload
 from retoma_server.views import json_text
 
@@ -47,9 +48,9 @@ def utc(seconds: float, form: str = "%Y-%m-%dT%H:%M:%SZ") -> str:
 
 
 def shown(payload: Payload, longest: int) -> Shown:
-    if payload.HasField("data"):
+    if wire.is_opaque(payload):
         return Shown(f"Opaque bytes{payload.encoding and f' of {payload.encoding}'} ", True)
-    text = payload.json or "null"
+    text = wire.text_of(payload) or "null"
     return Shown(json_text.indented(text[:longest]), len(text) > longest)
 
 

@@ -2,13 +2,11 @@
 
 from aiohttp import web
 
-from retoma._client.client import status_number
-from retoma._client.views import RunStatus
 from retoma._shared.durations import seconds
+from retoma._shared.enums import RunStatus, status_number
 from retoma._shared.errors import InvalidArgument, NotFound
 from retoma.v1.run_service_pb2 import ListRequest, RunPage
 from retoma_server.api.statuses import http_status
-from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.web.console.visit import Page, Tab, Visit
 from retoma_server.web.rest.reading import read_labels, read_time
 
@@ -24,7 +22,7 @@ async def show(visit: Visit) -> web.Response:
     workflows: list[str] = []
     try:
         page = await visit.call("List", _request(visit))
-        workflows = visit.api.engine.catalog.names(visit.caller.namespace, WORKFLOW)
+        workflows = visit.api.workflow_names(visit.caller)
     except (InvalidArgument, NotFound) as error:
         problem, status = str(error), http_status(error)
     return visit.render(
@@ -54,7 +52,7 @@ def _request(visit: Visit) -> ListRequest:
     if before := query.get("before"):
         request.created_before = read_time(before, "the latest start")
     if within := query.get("within"):
-        earliest = visit.api.engine.clock.now() - seconds(within, "the time span")
+        earliest = visit.api.now() - seconds(within, "the time span")
         request.created_after = max(request.created_after, earliest)
     return request
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from aiohttp import web
 
-from retoma._client.schedules import overlap_of
+from retoma._shared.enums import overlap_of
 from retoma._shared.errors import RunExists
 from retoma.v1.run_service_pb2 import ListSchedulesRequest, ScheduleId, TriggerScheduleRequest
 from retoma_server.web.console.visit import Notice, Page, Tab, Visit

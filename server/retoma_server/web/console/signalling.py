@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from aiohttp import web
 
+from retoma._payloads import wire
 from retoma._shared.errors import InvalidArgument
-from retoma.v1.history_pb2 import Payload
 from retoma.v1.run_service_pb2 import SignalRequest
 from retoma_server.api.channels import as_refusal
 from retoma_server.api.statuses import http_status
-from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.web.console import feedback
 from retoma_server.web.console.feedback import Feedback
 from retoma_server.web.console.forms import Form, digest
@@ -30,7 +29,7 @@ class Offer(NamedTuple):
 async def signal(visit: Visit) -> web.Response:
     described = await describe(visit)
     run = described.run
-    known = visit.api.engine.catalog.get(visit.caller.namespace, WORKFLOW, run.workflow)
+    known = visit.api.workflow(visit.caller, run.workflow)
     schemas = dict(known.signals) if known else {}
     schemas |= {it.signal: it.schema for it in described.waits if it.signal not in schemas}
     offers = {name: Offer(it, Form(it, name), digest(it)) for name, it in sorted(schemas.items())}
@@ -75,14 +74,18 @@ async def _send(visit: Visit, run_id: str, given: Mapping[str, str], offer: Offe
             f"signal {name!r:.100} has changed since this form was opened, so its fields may mean "
             "something else: go back, reload the page and fill it in again"
         )
-    payload = Payload(json=offer.form.read(given))
+    payload = wire.of_text(offer.form.read(given))
     request = SignalRequest(
         id=run_id, name=name, payload=payload, request_id=request_id, refuse_repeat=True
     )
     await visit.call("Signal", request)
     # Another press on this very form may have come first, and then this one was dropped.
     stored = await answering.earlier(visit.caller, run_id, request_id)
-    if stored and stored.name and (stored.name, stored.payload.json) != (name, payload.json):
+    if (
+        stored
+        and stored.name
+        and (stored.name, wire.text_of(stored.payload)) != (name, wire.text_of(payload))
+    ):
         return feedback.of_repeat(stored, given, "sent this")
     return Notice(f"Signal {name} was sent")
 

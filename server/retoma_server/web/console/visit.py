@@ -108,7 +108,7 @@ class Visit:
         page = templates().get_template(template)
         text = page.render(
             visit=self,
-            now=self.api.engine.clock.now(),
+            now=self.api.now(),
             notice=notice,
             tone=tone,
             nonce=token_hex(8),

@@ -25,6 +25,7 @@ _SCALARS: dict[str, Schema] = {
     "schema": {"type": ["object", "boolean"], "description": "A JSON Schema."},
     "time": {"type": ["string", "null"], "format": "date-time"},
     "duration": {"type": "number"},
+    "number": {"type": "number"},
     "integer": {"type": "integer"},
     "boolean": {"type": "boolean"},
     "bytes": {"type": "string", "contentEncoding": "base64"},

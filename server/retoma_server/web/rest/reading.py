@@ -8,11 +8,11 @@ from typing import Any
 
 from aiohttp import web
 
+from retoma._payloads import wire
 from retoma._shared.calls import request_id_for
 from retoma._shared.durations import seconds
 from retoma._shared.errors import InvalidArgument, PayloadTooLarge
 from retoma._shared.methods import METHODS
-from retoma.v1.history_pb2 import Payload
 from retoma_server.api.checks import suggestion
 from retoma_server.views import json_text
 from retoma_server.views.json_fields import enum_names, is_list, is_map, sort_of
@@ -30,7 +30,7 @@ async def read_request(route: Route, request: web.Request) -> Any:
     values: dict[str, Any] = {**named, **_from_query(route, request)}
     if route.body and (text := json_text.decode(await read_body(request))):
         if route.body == "payload":
-            values["payload"] = Payload(json=text)
+            values["payload"] = wire.of_text(text)
         else:
             values |= _from_body(route, text)
     if route.takes_key and (key := printable(request.headers.get(KEY_HEADER, ""))):
@@ -121,9 +121,9 @@ def _from_body(route: Route, text: str) -> dict[str, Any]:
             if raw != "null":
                 values[name] = _typed(field, raw)
         elif not is_list(field):
-            values[name] = Payload(json=raw)
+            values[name] = wire.of_text(raw)
         elif raw.startswith("["):
-            values[name] = [Payload(json=each) for each in json_text.parts(raw)]
+            values[name] = [wire.of_text(each) for each in json_text.parts(raw)]
         elif raw != "null":
             raise InvalidArgument(f"{name} must be a list with a value for each parameter")
     return values

@@ -102,3 +102,9 @@ def located(message: str, stack: str) -> str:
     # If the application is itself installed, its line is the outermost.
     own = [line for line in lines if not _is_library(line.split('"')[1])] or lines[:1]
     return f"{message} ({own[-1]})" if own else message
+
+
+def last_line(stack: str) -> str:
+    """Return the innermost frame of a formatted stack, as `File "...", line 1, in f`."""
+    lines = [line.strip() for line in stack.splitlines() if line.lstrip().startswith("File ")]
+    return lines[-1] if lines else ""

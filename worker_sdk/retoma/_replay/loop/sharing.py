@@ -10,17 +10,12 @@ import gc
 import sys
 from asyncio import _get_running_loop
 from collections.abc import Iterable
-from contextvars import ContextVar
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import Any, NoReturn, cast
 
+from retoma._replay.attempt import current_activity
 from retoma._replay.loop.base import RepeatableLoop, WorkflowFault
 from retoma._replay.loop.frames import await_chain, calling_frames, format_user_frames, located
-
-if TYPE_CHECKING:
-    from retoma._replay.context import ActivityInfo
-
-current_activity: "ContextVar[ActivityInfo | None]" = ContextVar("retoma_activity", default=None)
 
 _REMEDY = (
     "Make it inside the workflow. To limit work across runs, give the activity "

@@ -1,0 +1,123 @@
+"""The parts of a server that every service and every API call is built on."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from secrets import token_hex
+from typing import TypeVar, cast
+
+from retoma._shared.clock import Clock
+from retoma._shared.errors import Overloaded, RetomaError, RunNotFound, Unavailable
+from retoma_server.core.decision import Operation
+from retoma_server.engine.cache import RunCache
+from retoma_server.engine.catalog import Catalog
+from retoma_server.engine.committer import Committer
+from retoma_server.engine.config import Config
+from retoma_server.engine.database_errors import DatabaseErrors
+from retoma_server.engine.dispatch import Dispatcher
+from retoma_server.engine.effects import Effects
+from retoma_server.engine.hints import HintSender
+from retoma_server.engine.jobs import Job
+from retoma_server.engine.membership import Membership
+from retoma_server.engine.metrics import Metrics
+from retoma_server.engine.service import Service
+from retoma_server.engine.tasks import Tasks
+from retoma_server.engine.world import ServerWorld
+from retoma_server.store.base import Found, Store
+
+T = TypeVar("T")
+
+STOPPING = "the server is shutting down: call another, or try again shortly"
+CUT_OFF = "the server has lost its database: call another, or try again shortly"
+
+
+class Runtime:
+    """Holds the store, the commit loop and the workers, and applies operations to runs."""
+
+    def __init__(self, store: Store, config: Config, clock: Clock) -> None:
+        self.store = store
+        self.config = config
+        self.limits = config.limits
+        self.clock = clock
+        self.id = f"{socket.gethostname()}-{os.getpid()}-{token_hex(4)}"
+        self.tasks = Tasks()
+        self.metrics = Metrics()
+        self.database_errors = DatabaseErrors(self.metrics)
+        self.cache = RunCache(config.cache_size)
+        self.catalog = Catalog(store.members)
+        self.membership = Membership(store.members, clock, config, self.id)
+        self.hints = HintSender(store, self.membership)
+        self.dispatcher = Dispatcher(store.runs, clock, self.membership, self.hints)
+        self.services: list[Service] = [self.dispatcher]
+        self.effects = Effects(self.services, self.dispatcher, self.hints, self.metrics)
+        world = ServerWorld(config, clock, self.membership, self.dispatcher)
+        self.new_key = world.new_key
+        self.committer = Committer(store.runs, clock, self.cache, world, self.effects)
+        # A stopping server's callers have not left: they are about to call another.
+        self.stopping = False
+        # The last heartbeat did not reach the database.
+        self.outage = False
+
+    def apply(
+        self,
+        key: bytes,
+        operation: Operation[T],
+        *,
+        namespace: str = "",
+        size: int = 0,
+        may_speculate: bool = False,
+    ) -> "asyncio.Future[T]":
+        """Apply an operation to a run. The future resolves once the decision is committed.
+
+        Cancelling the wait does not stop it.
+        """
+        job = Job(key, operation, namespace=namespace, size=size, may_speculate=may_speculate)
+        return cast("asyncio.Future[T]", self.committer.apply(job))
+
+    def check_staying(self) -> None:
+        if self.stopping:
+            raise Unavailable(STOPPING)
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether this server has lost the database, while others may still have it."""
+        return self.outage and bool(self.membership.peers)
+
+    def check_connected(self) -> None:
+        if self.cut_off:
+            raise Unavailable(CUT_OFF)
+
+    def admit(self) -> None:
+        """Refuse new work while too much waits. Work that finishes runs is never refused."""
+        self.check_staying()
+        if self.committer.backlog >= self.config.max_backlog:
+            self.metrics.overloaded.inc()
+            raise Overloaded(
+                f"the server has {self.committer.backlog:,} commands waiting, and admits "
+                f"{self.config.max_backlog:,}: try again shortly"
+            )
+
+    async def find(self, namespace: str, run_id: str) -> Found:
+        found = await self.store.runs.find(namespace, run_id)
+        if found is None:
+            raise RunNotFound(f"no run has the id {run_id!r}: `retoma runs` lists those there are")
+        return found
+
+    async def by_id(self, namespace: str, run_id: str, act: Callable[[Found], Awaitable[T]]) -> T:
+        """Like `act(await find(...))`, and saves a read if the run is cached.
+
+        The cached run may have been deleted elsewhere, and its id used again. Then `act` is
+        refused, having changed nothing, and is called once more.
+        """
+        if (cached := self.cache.find(namespace, run_id)) is None:
+            return await act(await self.find(namespace, run_id))
+        try:
+            return await act(cached)
+        except Unavailable:
+            raise
+        except RetomaError:
+            if (found := await self.find(namespace, run_id)).key == cached.key:
+                raise
+        self.cache.drop(cached.key)
+        return await act(found)

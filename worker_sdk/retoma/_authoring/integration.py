@@ -1,0 +1,31 @@
+"""All that an adapter for an agent framework may use, beside the public `retoma` package.
+
+Adapters reach into the SDK only through here, so the rest can change without reading them.
+"""
+
+from retoma._authoring.activities import AttemptSettings, with_settings
+from retoma._authoring.retry import policy_of
+from retoma._authoring.signals import LONGEST_PROMPT
+from retoma._payloads.failures import clip
+from retoma._replay.context import WORKFLOW_ONLY, require_instance
+from retoma._replay.loop.event_loop import IN_PLACE, WorkflowFault, WorkflowLoop
+from retoma._shared.durations import Duration, describe, optional_seconds, seconds
+from retoma._shared.names import check_name
+
+__all__ = [
+    "IN_PLACE",
+    "LONGEST_PROMPT",
+    "WORKFLOW_ONLY",
+    "AttemptSettings",
+    "Duration",
+    "WorkflowFault",
+    "WorkflowLoop",
+    "check_name",
+    "clip",
+    "describe",
+    "optional_seconds",
+    "policy_of",
+    "require_instance",
+    "seconds",
+    "with_settings",
+]

@@ -1,0 +1,60 @@
+"""What replay needs to know of the things that users define.
+
+`Workflow`, `Signal` and a worker's registry are in higher layers, and fit these protocols.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from retoma._payloads.codec import Codec
+from retoma._payloads.signature import Signature
+from retoma._replay.origins import Origin
+
+
+class SignalSpec(Protocol):
+    """A signal's name and type."""
+
+    name: str
+    # What messages call its payload.
+    _what: str
+
+    @property
+    def _codec(self) -> Codec: ...
+
+    @property
+    def _schema(self) -> str: ...
+
+    def _decode(self, data: bytes) -> Any: ...
+
+
+class WorkflowSpec(Protocol):
+    """A workflow's function, and the settings that bear on its replay."""
+
+    name: str
+    _origin: Origin
+    _signature: Signature
+    # The seconds that cleanup gets after a cancel.
+    _cleanup: float
+    _pinned: bool
+    # What messages call its result.
+    _result: str
+
+    @property
+    def fn(self) -> Callable[..., Any]: ...
+
+    @property
+    def _signals(self) -> Mapping[str, SignalSpec]: ...
+
+
+class Served(Protocol):
+    """A worker's workflows and activities, by name."""
+
+    @property
+    def workflows(self) -> Mapping[str, Any]: ...
+
+    @property
+    def activities(self) -> Mapping[str, Any]: ...
+
+    @property
+    def queue(self) -> str:
+        """The one queue on which it serves them all, if it was given one."""

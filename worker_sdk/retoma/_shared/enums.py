@@ -1,0 +1,39 @@
+"""The protocol's enums, under the names by which users know their values."""
+
+from enum import StrEnum
+from typing import Literal, cast
+
+from retoma._shared.errors import InvalidArgument
+from retoma.v1 import history_pb2 as history
+from retoma.v1 import run_service_pb2 as service
+
+Overlap = Literal["skip", "allow", "replace"]
+
+
+class RunStatus(StrEnum):
+    RUNNING = "running"
+    BLOCKED = "blocked"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    TIMED_OUT = "timed_out"
+    TERMINATED = "terminated"
+
+
+def status_of(number: "history.Status.ValueType") -> RunStatus:
+    return RunStatus(history.Status.Name(number).removeprefix("STATUS_").lower())
+
+
+def kind_of(number: "history.Kind.ValueType") -> str:
+    known = number in history.Kind.values()
+    return history.Kind.Name(number).removeprefix("KIND_").lower() if known else f"kind_{number}"
+
+
+def status_number(status: str) -> "history.Status.ValueType":
+    if status not in tuple(RunStatus):
+        raise InvalidArgument(f"{status!r} is not a status: choose from {', '.join(RunStatus)}")
+    return history.Status.Value(f"STATUS_{status.upper()}")
+
+
+def overlap_of(schedule: service.ScheduleRequest) -> Overlap:
+    return cast(Overlap, service.Overlap.Name(schedule.overlap).removeprefix("OVERLAP_").lower())
