@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import signal
 import warnings
 
 import asyncpg
@@ -74,3 +75,8 @@ async def processes(database_url, tmp_path):
     """Starts real server and worker processes. Nothing is started yet."""
     async with Processes(database_url, tmp_path) as processes:
         yield processes
+
+
+def pytest_configure():
+    # A shell ignores SIGINT in background jobs, and the processes that tests interrupt would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)

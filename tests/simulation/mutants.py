@@ -217,7 +217,7 @@ def unreadable_signals_dropped():
 @planted
 def defaults_made_again():
     """A default that is made at run time is made anew on each replay."""
-    return patch.object(reading, "may_fill", lambda _: False)
+    return patch.object(reading, "complete", lambda *_: None)
 
 
 @planted

@@ -110,7 +110,7 @@ class _Duplex:
                 weather.dice.random() * _LONGEST_DELAY, lambda: self._arrive_stale(_copy(message))
             )
             # A waiting call is there twice only if its caller has tried again.
-            if self._method == "WorkerSession":
+            if self._method == "Session":
                 self._break()
         self._send("up", lambda it: self._channel.take(Caller(), _copy(it)), message)
 
@@ -154,7 +154,7 @@ class _Duplex:
         with suppress(Unavailable):
             while True:
                 message = _copy(await self._channel.next())
-                if self._method == "WorkerSession" and any(map(_is_rejection, message.replies)):
+                if self._method == "Session" and any(map(_is_rejection, message.replies)):
                     return
                 self._send("down", self._received.put_nowait, message)
 

@@ -10,7 +10,7 @@ from tests.support.rows import commit, new_run
 
 
 def gate(name):
-    return lanes.SEPARATOR.join((LaneKind.PERMIT, name))
+    return lanes.prefix(LaneKind.PERMIT) + name
 
 
 async def test_each_gate_gives_its_oldest_waiters(store):

@@ -136,6 +136,7 @@ class Answering:
             request_id=request_id,
             key=key,
             refuse_repeat=request.refuse_repeat,
+            require_same=request.require_same,
         )
 
     def _line_up(self, run: _RunName) -> tuple[asyncio.Future[None] | None, Callable[[], None]]:

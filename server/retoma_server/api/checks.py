@@ -11,12 +11,14 @@ from retoma._payloads import wire
 from retoma._shared.errors import InvalidArgument, InvalidPayload
 from retoma._shared.names import check_name
 from retoma._shared.protocol import STUB
-from retoma.v1.history_pb2 import CHECK_NOTHING, CHECK_SCHEMA, CHECK_TYPE, Payload
+from retoma.v1.history_pb2 import CHECK_NOTHING, CHECK_TYPE, Payload
 from retoma.v1.worker_service_pb2 import Definition, Parameter
-from retoma_server.api.schemas import OPAQUE, fits
+from retoma_server.api.schemas import OPAQUE, fits, stamp_for
 from retoma_server.core.oversize import too_large
 from retoma_server.core.quotas import Limits
 from retoma_server.core.retry import LONGEST_PAUSE
+
+_LONGEST_ORIGIN = 1000
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -33,6 +35,10 @@ class Checks:
 
     def optional_name(self, value: str, what: str) -> str:
         return value and self.name(value, what)
+
+    def origin(self, value: str) -> str:
+        """Check where a function is defined. The SDK writes that, so no setting may refuse it."""
+        return value and check_name(value, "the origin", _LONGEST_ORIGIN)
 
     def labels(self, labels: Mapping[str, str]) -> None:
         if len(labels) > self._limits.labels:
@@ -97,7 +103,9 @@ class Checks:
             payload.name = "" if is_rest else parameter.name
             if payload.checked != CHECK_TYPE:
                 described = parameter.schema and not wire.is_opaque(payload)
-                payload.checked = CHECK_SCHEMA if described else CHECK_NOTHING
+                payload.checked = (
+                    stamp_for(payload, parameter.schema) if described else CHECK_NOTHING
+                )
 
     def signal_name(self, name: str, known: Definition | None) -> None:
         """A workflow that declares no signals takes any."""

@@ -2,12 +2,12 @@
 
 from retoma._payloads import wire
 from retoma._shared.errors import AlreadySent, InvalidPayload, Unavailable
-from retoma.v1.history_pb2 import Event
+from retoma.v1.history_pb2 import Event, Payload
 from retoma.v1.run_service_pb2 import PublishRequest, PublishResponse
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.api.validating import Validating
-from retoma_server.core import events
+from retoma_server.core import events, repeats
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.services.events import woken_by
 from retoma_server.store.events import NewEvent
@@ -26,7 +26,7 @@ class Publishing:
         given_key = checks.optional_name(request.key, "the event's key")
         request_id = checks.optional_name(request.request_id, "the request id")
         key = f"k:{given_key}" if given_key else f"r:{request_id}" if request_id else None
-        payload = request.payload if request.HasField("payload") else wire.of_text("true")
+        payload = _payload_of(request)
         try:
             document = await self._validating.event(namespace, name, payload)
         except InvalidPayload:
@@ -51,6 +51,9 @@ class Publishing:
         if key is None or (kept := await store.find(caller.namespace, request.name, key)) is None:
             return None
         first = kept.published.event
+        given = repeats.fingerprint(_payload_of(request))
+        if request.require_same and given != repeats.fingerprint(first.payload):
+            raise repeats.other_values()
         same_call = request.request_id and request.request_id == first.request_id
         if request.refuse_repeat and request.key and not same_call:
             raise AlreadySent(
@@ -73,3 +76,7 @@ class Publishing:
                 "was: repeat the call with the same key"
             )
         return PublishResponse(woken=count.woken)
+
+
+def _payload_of(request: PublishRequest) -> Payload:
+    return request.payload if request.HasField("payload") else wire.of_text("true")

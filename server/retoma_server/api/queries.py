@@ -4,12 +4,13 @@ import asyncio
 from time import monotonic
 
 from retoma._shared.errors import QueryFailed, Unavailable
+from retoma.v1.history_pb2 import STATUS_BLOCKED
 from retoma.v1.run_service_pb2 import QueryRequest, QueryResponse
 from retoma.v1.storage_pb2 import RunState
 from retoma.v1.worker_service_pb2 import Activation, Question
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
-from retoma_server.core import lanes
+from retoma_server.core import lanes, suspects
 from retoma_server.core.lanes import LaneKind
 from retoma_server.core.reading import Backlog
 from retoma_server.engine.engine import Engine
@@ -40,6 +41,11 @@ class Queries:
         give_up_at = monotonic() + _PATIENCE
         while True:
             state, where = await self._caught_up(found.key)
+            if suspects.is_suspect(state) and state.status == STATUS_BLOCKED:
+                raise QueryFailed(
+                    f"run {state.id!r} is blocked because its code kills workers, which a query "
+                    "would run again: deploy a fix first"
+                )
             question = Question(name=name, state=where, holder=state.holder)
             lane = lanes.of_code(LaneKind.TURN, state)
             answer = await engine.query_relay.ask(caller.namespace, question, lane, _PATIENCE)

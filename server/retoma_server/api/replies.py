@@ -16,10 +16,10 @@ from typing import Any, Protocol, TypeVar
 from google.protobuf.message import Message
 
 from retoma._payloads import wire
-from retoma._shared.errors import AlreadySent
 from retoma.v1.history_pb2 import Event
 from retoma.v1.run_service_pb2 import CancelRequest, DeleteRequest, ScheduleId, ScheduleRequest
 from retoma_server.api.caller import Caller
+from retoma_server.core import repeats
 from retoma_server.engine.engine import Engine
 from retoma_server.store.events import NewEvent
 
@@ -79,10 +79,7 @@ class _Call:
         if kept is None:
             return None
         if kept.published.event.request_id != self._content:
-            raise AlreadySent(
-                "this idempotency key was used before with other values, so this call was "
-                "dropped: give it a key of its own"
-            )
+            raise repeats.other_values()
         return wire.bytes_of(kept.published.event.payload)
 
     async def keep(self, reply: bytes) -> bytes:

@@ -39,7 +39,7 @@ ALLOWED: dict[str, frozenset[str]] = {
     "ListSchedules": _READING,
     "Approvals": _ANYBODY,
     # Each call on the stream is authorised by itself.
-    "WorkerSession": _ANYBODY,
+    "Session": _ANYBODY,
     "Join": _WORKING,
     "Renew": _WORKING,
     "Poll": _WORKING,

@@ -128,7 +128,7 @@ class Scheduling:
             overlap=request.overlap or service.OVERLAP_SKIP,
             queue=checks.optional_name(request.queue, "the queue"),
             labels=request.labels,
-            origin=checks.optional_name(request.origin, "the origin"),
+            origin=checks.origin(request.origin),
         )
         if request.HasField("deadline"):
             wanted.deadline = checks.seconds(request.deadline, "the deadline")

@@ -7,8 +7,11 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from retoma._payloads import wire
 from retoma._payloads.checking import VALIDATORS, Misfit, Problems, SchemaCheck
+from retoma._payloads.decimals import overlong_numbers
 from retoma._shared.errors import InvalidPayload
+from retoma.v1.history_pb2 import CHECK_SCHEMA, CHECK_WHOLE_SCHEMA, Check, Payload
 
 # Stands for a payload of opaque bytes, which no schema describes.
 OPAQUE = object()
@@ -20,6 +23,19 @@ _REQUIRED = "Field required"
 def needs_worker(schema: str) -> bool:
     """Whether a value that fits the schema may still be refused by the type's own validators."""
     return bool(schema) and (f'"{VALIDATORS}"' in schema or not _check(schema).is_usable)
+
+
+def in_doubt(payload: Payload, schema: str) -> bool:
+    """Whether the worker could reject this payload although it fits the schema."""
+    if needs_worker(schema) or wire.is_opaque(payload):
+        return True
+    return '"decimal"' in schema and bool(overlong_numbers(wire.raw_body(payload)))
+
+
+def stamp_for(payload: Payload, schema: str) -> "Check.ValueType":
+    """Say how much it proves that the payload fits this schema."""
+    is_whole = _check(schema).has_rules and not in_doubt(payload, schema)
+    return CHECK_WHOLE_SCHEMA if is_whole else CHECK_SCHEMA
 
 
 def fits(value: Any, schema: str, what: str) -> None:

@@ -36,6 +36,8 @@ class _Create(Create):
     """Creates a run for a call, and records which call that was."""
 
     request_id: str = ""
+    # The arguments as the caller gave them, before each was stamped with its parameter's name.
+    as_sent: Sequence[Payload] = ()
 
     def apply(self, decision: Decision) -> bool:
         created = Create.apply(self, decision)
@@ -166,7 +168,7 @@ class Starting:
             workflow=workflow,
             queue=queue or (known.queue if known is not None else "default"),
             args=request.args,
-            origin=checks.optional_name(request.origin, "the origin"),
+            origin=checks.origin(request.origin),
             actor=caller.name,
             namespace=caller.namespace,
             trace=checks.optional_name(request.trace, "the trace context"),
@@ -177,6 +179,7 @@ class Starting:
         delay = checks.seconds(request.delay, "the delay")
         # A generated id follows from the request id, which then need not be stored.
         create = _Create(start, delay=delay, request_id=request.id and request_id)
+        create.as_sent = request.args
         if request.HasField("deadline"):
             create.budget = checks.seconds(request.deadline, "the deadline")
         if request.HasField("abandon_after") and not request.abandon_after < 0:
@@ -192,7 +195,9 @@ class Starting:
             given = request.HasField("signal_payload")
             payload = request.signal_payload if given else wire.of_text("true")
             receipt = request_id and repeats.receipt_of(request_id)
-            create.signal = signals.Send(request.signal, payload, receipt, caller.name)
+            create.signal = signals.Send(
+                request.signal, payload, receipt, caller.name, require_same=True
+            )
             await self._validating.first_signal(start, create.signal)
             misfit = misfit or create.signal.refusal
         if misfit is not None and not (request.id or request_id):
@@ -207,7 +212,9 @@ class Starting:
         stored = existing.start
         if stored.workflow != start.workflow:
             raise misfit or _taken(start.id, f"workflow {stored.workflow}")
-        if stored.fork.source_id != start.fork.source_id or not _same(stored.args, start.args):
+        # A deploy may have reordered the parameters since this very call was first made.
+        is_same = _same(stored.args, start.args) or _same(stored.args, create.as_sent or start.args)
+        if stored.fork.source_id != start.fork.source_id or not is_same:
             raise misfit or _taken(start.id, "another input")
         if (send := create.signal) is not None:
             # This run may be waiting for another type than a new one would read.

@@ -9,10 +9,10 @@ from pydantic_core import from_json
 from retoma._payloads import wire
 from retoma._payloads.wire import body_of
 from retoma._shared.errors import HookClosed, InvalidArgument, InvalidPayload
-from retoma.v1.history_pb2 import CHECK_NOTHING, CHECK_SCHEMA, CHECK_TYPE, Payload, Start
+from retoma.v1.history_pb2 import CHECK_NOTHING, CHECK_TYPE, Payload, Start
 from retoma.v1.worker_service_pb2 import Question, Validation
 from retoma_server.api.checks import Checks
-from retoma_server.api.schemas import OPAQUE, fits, needs_worker
+from retoma_server.api.schemas import OPAQUE, fits, in_doubt, needs_worker, stamp_for
 from retoma_server.core import hooks, lanes, signals
 from retoma_server.core.lanes import Lane, LaneKind
 from retoma_server.core.reading import Addressee
@@ -55,7 +55,7 @@ class Validating:
             value = self._parse(send.payload, what)
             if declared and not send.since and not self._has_builds(namespace):
                 _check_schema(send.payload, value, declared, what)
-                if not _is_in_doubt(send.payload, declared):
+                if not in_doubt(send.payload, declared):
                     return
             to = await self._engine.apply(found.key, signals.Preview(send))
             if to is not None:
@@ -82,7 +82,7 @@ class Validating:
         payload, what = answer.payload, f"the answer to hook {answer.token!r}"
         try:
             _check_schema(payload, self._parse(payload, what), to.schema, what)
-            if _is_in_doubt(payload, to.schema):
+            if in_doubt(payload, to.schema):
                 await self._ask_worker(namespace, answer.token, payload, to)
         except InvalidArgument as refusal:
             answer.refusal = refusal
@@ -93,8 +93,10 @@ class Validating:
         value = self._parse(payload, what)
         if (known := self._engine.catalog.get(namespace, SIGNAL, name)) is not None:
             _check_schema(payload, value, known.signals[name], what)
-            if _is_in_doubt(payload, known.signals[name]):
+            if in_doubt(payload, known.signals[name]):
                 await self._ask_about_event(namespace, name, payload)
+            if self._has_several_types(namespace, name):
+                payload.checked = CHECK_NOTHING  # so a reader of another type rejects it
         return OPAQUE if wire.is_opaque(payload) else value
 
     async def _ask_about_event(self, namespace: str, name: str, payload: Payload) -> None:
@@ -114,11 +116,13 @@ class Validating:
         schema = to.schema or declared
         _check_schema(payload, value, schema or "", what)
         if schema is not None:
-            doubt = _is_in_doubt(payload, schema)
+            doubt = in_doubt(payload, schema)
         else:
             # Another workflow's signal of this name may have another type, so this is only a hint.
             hint = self._engine.catalog.get(namespace, SIGNAL, send.name)
             doubt = hint is None or not _surely_fits(payload, value, hint.signals[send.name])
+            if hint is not None and not doubt and self._is_sole_type(namespace, to, send.name):
+                payload.checked = stamp_for(payload, hint.signals[send.name])
         # Only the worker knows whether unread inputs end a wait, and what its `match=` asks for.
         if doubt or to.wait:
             await self._ask_worker(namespace, send.name, payload, to)
@@ -141,6 +145,23 @@ class Validating:
             known = next((it for each in builds for it in each if it.name == workflow), known)
         return None if known is None else known.signals.get(signal)
 
+    def _has_several_types(self, namespace: str, signal: str) -> bool:
+        """Whether live workers know more than one type under this signal's name."""
+        schemas = {
+            signals[signal]
+            for worker in self._engine.membership.workers.values()
+            if worker.namespace == namespace
+            for signals in (worker.info.signals, *(it.signals for it in worker.info.workflows))
+            if signal in signals
+        }
+        return len(schemas) > 1
+
+    def _is_sole_type(self, namespace: str, to: Addressee, signal: str) -> bool:
+        """Whether the one type that is known under a name is in the addressee's own program."""
+        workers = self._engine.membership.workers.values()
+        is_own = any(to.lane in it.lanes and signal in it.info.signals for it in workers)
+        return is_own and not self._has_several_types(namespace, signal)
+
     def _has_builds(self, namespace: str) -> bool:
         """Whether live workers differ in build, so that a pinned run may have other types."""
         workers = self._engine.membership.workers.values()
@@ -160,7 +181,9 @@ class Validating:
         ]
 
     async def _ask_worker(self, namespace: str, name: str, payload: Payload, to: Addressee) -> None:
-        if not any(to.lane in worker.lanes for worker in self._validators(namespace)):
+        if to.is_suspect or not any(
+            to.lane in worker.lanes for worker in self._validators(namespace)
+        ):
             return
         validation = Validation(payload=payload, step=to.step, wait=to.wait, workflow=to.workflow)
         question = Question(name=name, state=to.where, holder=to.holder, validation=validation)
@@ -180,14 +203,9 @@ class Validating:
 def _check_schema(payload: Payload, value: object, schema: str, what: str) -> None:
     fits(value, schema, what)
     if schema:
-        payload.checked = CHECK_SCHEMA
+        payload.checked = stamp_for(payload, schema)
     if value is None and not needs_worker(schema):
         raise InvalidPayload(f"{what} is null, which is what a timeout returns: send a value")
-
-
-def _is_in_doubt(payload: Payload, schema: str) -> bool:
-    """Whether the worker could reject this payload although it fits the schema."""
-    return needs_worker(schema) or wire.is_opaque(payload)
 
 
 def _surely_fits(payload: Payload, value: object, schema: str) -> bool:
@@ -195,4 +213,4 @@ def _surely_fits(payload: Payload, value: object, schema: str) -> bool:
         fits(value, schema, "")
     except InvalidPayload:
         return False
-    return not _is_in_doubt(payload, schema)
+    return not in_doubt(payload, schema)

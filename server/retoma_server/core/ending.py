@@ -50,9 +50,11 @@ def end(
         for item in run.all_items():
             steps.withdraw(decision, item, why, force=terminated or bool(state.cancel_stage))
     for event in (*unread, *run.drain_inbox()):
-        if event.kind == KIND_SIGNAL:
+        is_answer = event.kind == KIND_RESULT and event.request_id
+        if event.kind == KIND_SIGNAL or is_answer:
+            name = f"the answer at step {event.step}" if is_answer else event.name
             decision.note(
-                Event(kind=KIND_UNREAD, name=event.name, payload=event.payload, actor=event.actor)
+                Event(kind=KIND_UNREAD, name=name, payload=event.payload, actor=event.actor)
             )
     decision.note(Event(kind=KIND_CLOSED, status=status, payload=result, failure=failure))
     state.status, state.closed_at = status, decision.now

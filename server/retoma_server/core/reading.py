@@ -7,7 +7,7 @@ from typing import NamedTuple
 from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import ITEM_KIND_WAITS, Item, RunState
 from retoma.v1.worker_service_pb2 import Activation
-from retoma_server.core import lanes, repeats
+from retoma_server.core import lanes, repeats, suspects
 from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.lanes import LaneKind
 from retoma_server.core.run import PAGE_SIZE, TURN, NotLoaded, Wanted
@@ -103,6 +103,8 @@ class Addressee:
     step: int = 0
     wait: int = 0
     since: float = 0.0
+    # Workers have died running its code, so it must not be replayed just to check a payload.
+    is_suspect: bool = False
 
 
 def addressee(
@@ -115,9 +117,8 @@ def addressee(
         if few:
             where.inputs.extend(sorted(whole_inbox(decision), key=lambda event: event.number))
     lane = lanes.of_code(LaneKind.TURN, state)
-    return Addressee(
-        state.workflow, lane, schema, state.holder, state.build, where, step, wait, since
-    )
+    reader = state.workflow, lane, schema, state.holder, state.build
+    return Addressee(*reader, where, step, wait, since, suspects.is_suspect(state))
 
 
 def position(key: bytes, state: RunState) -> Activation:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 
 from retoma._payloads import wire
-from retoma._shared.errors import HookClosed
+from retoma._shared.errors import AlreadySent, HookClosed
 from retoma.v1.history_pb2 import Payload
 from retoma_server.core.run import Run
 
@@ -71,3 +71,10 @@ class AnswerReceipts:
     def remember(self, run: Run) -> None:
         for receipt in [receipt for receipt in sorted(self.all()) if not run.has_seen(receipt)]:
             run.remember(receipt)
+
+
+def other_values() -> AlreadySent:
+    return AlreadySent(
+        "this idempotency key was used before with other values, so this call was dropped: "
+        "give it a key of its own"
+    )

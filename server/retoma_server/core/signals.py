@@ -41,9 +41,13 @@ class Send(Operation[None]):
     # The caller's key, of which `receipt` is made, and whether another call's use of it is refused.
     key: str = ""
     refuse_repeat: bool = False
+    # Whether a repeat of `receipt` is refused if it has another name or payload.
+    require_same: bool = False
     _answer: repeats.AnswerReceipts | None = field(init=False, default=None)
     # Says that this very call used the key.
     _own_key: str = field(init=False, default="")
+    # The first says that the key's content is remembered, and the second what it was.
+    _content: tuple[str, ...] = field(init=False, default=())
 
     def __post_init__(self) -> None:
         if self.since and self.request_id:
@@ -51,9 +55,12 @@ class Send(Operation[None]):
             self._answer = repeats.AnswerReceipts.of(self.request_id, question, answer)
         if self.key and self.request_id and self.refuse_repeat:
             self._own_key = f"c:{repeats.digest(self.key, self.request_id)}"
+        if self.key or (self.require_same and self.receipt):
+            content = repeats.digest(self.receipt, self.name, repeats.fingerprint(self.payload))
+            self._content = f"v:{repeats.digest(self.receipt)}", f"v:{content}"
 
     def wants(self) -> Wanted:
-        receipts = {self.receipt, self._own_key} - {""}
+        receipts = {self.receipt, self._own_key, *self._content} - {""}
         return Wanted(dedupe_keys=receipts | self._answer.all() if self._answer else receipts)
 
     def apply(self, decision: Decision) -> None:
@@ -62,7 +69,7 @@ class Send(Operation[None]):
         wait, run = self.admit(decision), decision.run
         if self._answer is not None:
             self._answer.remember(run)
-        for receipt in (self.receipt, self._own_key):
+        for receipt in (self.receipt, self._own_key, *self._content):
             if receipt and receipt not in run.dedupe_keys:
                 run.remember(receipt)
         event = Event(kind=KIND_SIGNAL, name=self.name, payload=self.payload, actor=self.actor)
@@ -80,6 +87,8 @@ class Send(Operation[None]):
             return True
         if not self.receipt or not run.has_seen(self.receipt):
             return False
+        if self.require_same and [*map(run.has_seen, self._content)] == [True, False]:
+            raise repeats.other_values()
         if self.key and self.refuse_repeat:
             raise AlreadySent(
                 f"run {run_id!r} has already had a signal with the key {self.key!r}, so this one "

@@ -8,7 +8,7 @@ time, and in the end alone. Only a suspect that dies alone is held to be the cau
 from dataclasses import dataclass
 from math import ceil
 
-from retoma.v1.storage_pb2 import ITEM_KIND_TURN, Item, Suspicion
+from retoma.v1.storage_pb2 import ITEM_KIND_TURN, Item, RunState, Suspicion
 
 # A worker that is to try a suspect alone gets no other work, and this long to finish what it has.
 QUIET_SECONDS = 5.0
@@ -46,3 +46,8 @@ def accuse(suspicion: Suspicion, item: Item, death: Death) -> bool:
         suspicion.group = ceil(min(suspicion.group or death.held, death.held) / parts)
     needed = 1 if death.held == 1 else 2 if death.recent == 1 else _MOST_DEATHS_ALONE
     return was_alone and suspicion.deaths_alone >= needed
+
+
+def is_suspect(state: RunState) -> bool:
+    """Whether several workers have died while they ran this run's code."""
+    return state.suspicion.group > 0

@@ -64,6 +64,8 @@ class Answered:
         """Ask of each wait once, oldest first: a plain signal is taken to answer the first."""
         if wait.since in self.addressed:
             return True
+        if wait.selective and wait.number:
+            return False  # only the worker can tell, and it is asked
         self.others[wait.signal] -= 1
         return self.others[wait.signal] >= 0
 

@@ -34,11 +34,17 @@ class Catalog:
             (namespace, kind, name): Definition.FromString(body)
             for namespace, kind, name, body in await self._store.definitions()
         }
+        stored = dict(definitions)
         for worker in sorted(live, key=lambda worker: worker.member.joined_at):
             if not worker.info.retiring:
                 for (kind, name), definition in _definitions_of(worker.info).items():
                     definitions[worker.namespace, kind, name] = definition
         self._definitions = definitions
+        # Stored too, so that a rollback still holds once those workers have stopped.
+        for (namespace, kind, name), winner in definitions.items():
+            if stored.get((namespace, kind, name)) != winner:
+                body = winner.SerializeToString(deterministic=True)
+                await self._store.define(namespace, {(kind, name): body})
 
 
 def _definitions_of(worker: WorkerInfo) -> dict[tuple[str, str], Definition]:

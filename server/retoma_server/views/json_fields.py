@@ -64,7 +64,7 @@ _HIDDEN = {
     "Record": {"reads", "draws"},
     "ScheduleRequest": {"origin", "request_id"},
     "Start": {"origin", "defaults"},
-    "Wait": {"number"},
+    "Wait": {"number", "selective"},
 }
 _WHOLE = ("Wait", "Rejection", "Problem")
 _SORTS: dict[int, Sort] = {

@@ -100,14 +100,14 @@ async def test_two_servers_that_spread_one_event_give_one_reply(served):
     run = await waiting(served, 1)
     other = await served.connect(await served.server())
     store, woken, overtaken = served.main.engine.store.events, asyncio.Event(), asyncio.Event()
-    spread = store.spread
+    spread = store.fan_out
 
     async def slow_to_finish(*args):
         woken.set()
         await overtaken.wait()
         return await spread(*args)
 
-    store.spread = slow_to_finish
+    store.fan_out = slow_to_finish
     first = asyncio.create_task(served.client.publish(tick, 1, key="k"))
     await woken.wait()
     second = await other.publish(tick, 1, key="k")
@@ -116,7 +116,7 @@ async def test_two_servers_that_spread_one_event_give_one_reply(served):
     assert await run.result() == [1]
 
 
-@pytest.mark.parametrize("failing", [["shapes"], ["shapes", "spread"]])
+@pytest.mark.parametrize("failing", [["shapes"], ["shapes", "fan_out"]])
 async def test_a_publish_that_was_cut_short_keeps_its_reply(served, failing):
     await served.worker(collects)
     run = await waiting(served, 1)
@@ -125,7 +125,7 @@ async def test_a_publish_that_was_cut_short_keeps_its_reply(served, failing):
     def fail_throughout_the_first_call(name):
         async def statement(*args):
             tries.append(name)
-            if tries.count(name) <= {"shapes": 4, "spread": 1}[name]:
+            if tries.count(name) <= {"shapes": 4, "fan_out": 1}[name]:
                 raise Unavailable("the connection was cut")
             return await getattr(type(store), name)(store, *args)
 

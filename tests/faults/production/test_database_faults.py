@@ -10,6 +10,7 @@ import pytest
 import retoma
 from retoma_server.embedded import EmbeddedPostgres
 from retoma_server.engine.config import Config
+from retoma_server.engine.service import Service
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.postgres.statements import STATEMENTS
 from tests.faults.production.common import (
@@ -123,7 +124,12 @@ async def test_a_dropped_listener_comes_back(cluster, database_url):
         assert len(await _end_sessions(connection, "LISTEN%")) == 2
     assert await here.client.execute(doubling, 4) == 8
     heard = []
-    there.engine.on_hints.append(heard.append)
+
+    class Listening(Service):
+        def on_hint(self, hints):
+            heard.append(hints)
+
+    there.engine.add(Listening())
 
     async def hears():
         await here.client.start("unserved")

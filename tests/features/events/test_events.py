@@ -92,13 +92,13 @@ async def test_an_event_whose_server_failed_before_waking_anybody_still_arrives(
     await served.worker(reviews)
     run = await served.client.start(reviews, {"order.id": "A"}, 1, timeout)
     events = served.main.engine.events
-    spread = events.spread
+    spread = events.fan_out
 
     async def fail_once(*args):
-        events.spread = spread
+        events.fan_out = spread
         return Count(0, is_stored=False)
 
-    events.spread = fail_once
+    events.fan_out = fail_once
     if timeout > 60:
         await run.signal(go)
         await until_explained(run, "event 'reviewed'")

@@ -6,7 +6,7 @@ from retoma_server.engine.services import permits
 
 
 async def test_keys_that_share_a_limit_are_served_oldest_first_however_many(monkeypatch):
-    monkeypatch.setattr(permits, "_GATES", 2)
+    monkeypatch.setattr(permits, "_LANES", 2)
     served = []
 
     @activity(limits=[Concurrency("all", 1), Concurrency("each", 1, key=str)])

@@ -1,5 +1,6 @@
 """A result that has been paid for is kept, where nothing is lost by that."""
 
+import dataclasses
 from collections import Counter
 from decimal import Decimal
 from typing import Any, Literal
@@ -8,9 +9,10 @@ import numpy
 import pytest
 from anthropic.types import Message, MessageParam, TextBlock, ToolUseBlock
 from openai.types.chat import ChatCompletion
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from retoma import Retry, RunFailed, activity, workflow
+from retoma._payloads.codec import codec_for
 
 
 class Verdict(BaseModel):
@@ -105,3 +107,27 @@ async def test_anthropics_usual_loop_passes_its_content_back(app):
     text, use = requests[-1][3]["content"]
     assert (type(text), type(use), use.input) == (TextBlock, ToolUseBlock, {"order": "a"})
     assert requests[-1][4]["content"][0]["tool_use_id"] == "t1"
+
+
+@dataclasses.dataclass
+class Page:
+    text: str
+
+    def __post_init__(self):
+        self._words = None  # a memo
+
+
+class Aliased(BaseModel):
+    order_id: int = Field(alias="orderId")
+
+
+def memoised():
+    page = Page("a b")
+    page._words = 2
+    return page
+
+
+@pytest.mark.parametrize(("kind", "value"), [(Page, memoised()), (Aliased, {"orderId": 1})])
+def test_a_memo_or_an_alias_costs_no_result(kind, value):
+    codec = codec_for(kind).for_results
+    assert codec.decode(codec.encode(value, "it"), "it") in (Page("a b"), Aliased(orderId=1))

@@ -18,7 +18,17 @@ def sdk_breakages(old_folder, new_folder):
     )
     # `buf breaking` holds the generated package.
     del old.members["v1"]
-    return [breakage.explain() for breakage in griffe.find_breaking_changes(old, new)]
+    found = griffe.find_breaking_changes(old, new)
+    return [breakage.explain() for breakage in found if not only_moved(breakage)]
+
+
+def only_moved(breakage):
+    """Whether a class's bases are all still there, in other private modules."""
+    if breakage.kind is not griffe.BreakageKind.CLASS_REMOVED_BASE:
+        return False
+    kept = {base.name for base in breakage.obj.mro()}
+    kept |= {str(base).rpartition(".")[2] for base in breakage.obj.bases}
+    return {str(base).rpartition(".")[2] for base in breakage.old_value} <= kept
 
 
 def proto_breakages(old_folder, new_folder):

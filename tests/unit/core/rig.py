@@ -26,7 +26,7 @@ class Rig:
         self.limits = limits or Limits()
         self.run = Run(key, RunState())
         self.now, self.worker, self.chance = START, "w", 0.0
-        self.worker_messages, self.history = [], []
+        self.mail, self.history = [], []
         self._reports = 0
         self.apply(Create(Start(id=id, workflow="flow", queue="default", namespace="default")))
 
@@ -42,7 +42,7 @@ class Rig:
     def apply(self, command):
         decision = Decision(self.run, self, self.now)
         result = decide(decision, command)
-        self.worker_messages += [mail for _, mail in decision.worker_messages]
+        self.mail += [mail for _, mail in decision.worker_messages]
         self.wrote = self.run.changes is not None
         if self.wrote and self._commits:
             self.history += [e for record in self.run.changes.records for e in record.events]
@@ -86,7 +86,7 @@ class Rig:
 
     @property
     def tasks(self):
-        return [mail for mail in self.worker_messages if isinstance(mail, Task)]
+        return [mail for mail in self.mail if isinstance(mail, Task)]
 
 
 def activity(step, **options):

@@ -88,6 +88,8 @@ class Activity(Generic[P, R]):
         self._is_method = _is_method(fn)
         # For a method: the object that `fn` is bound to, if it is bound.
         self._receiver: object = None
+        # The subclass through which an inherited method was reached.
+        self._owner = ""
         self._signature = signature
         self._origin = Origin(fn, name, named)
         self._limits = limits
@@ -101,9 +103,15 @@ class Activity(Generic[P, R]):
     @overload
     def __get__(self, receiver: object, owner: type | None = None) -> "Activity[P, R]": ...
     def __get__(self, receiver: object, owner: type | None = None) -> "Activity[..., R]":
-        if receiver is None or not self._is_method or self._receiver is not None:
+        if not self._is_method or self._receiver is not None:
             return self
-        return self._bound_to(receiver, self.fn.__get__(receiver, owner))
+        found: Activity[..., R] = self
+        if receiver is not None:
+            found = self._bound_to(receiver, self.fn.__get__(receiver, owner))
+        if owner is not None and not any(each is self for each in vars(owner).values()):
+            found = copy.copy(found)
+            found._owner = owner.__name__
+        return found
 
     def _bound_to(self, receiver: object, fn: Callable[..., Any]) -> "Activity[..., R]":
         bound = copy.copy(self)
@@ -142,6 +150,8 @@ class Activity(Generic[P, R]):
         except InvalidPayload as error:
             raise at_call(error, instance) from None
         self._origin.stamp(arguments, instance.workflow._origin)
+        if self._owner:
+            arguments.owner = self._owner
         options = self._options
         if self._limits:
             options = with_limits(options, self._limits, *self._signature.in_full(args, kwargs))

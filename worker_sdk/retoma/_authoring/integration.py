@@ -6,8 +6,11 @@ Adapters reach into the SDK only through here, so the rest can change without re
 from retoma._authoring.activities import AttemptSettings, with_settings
 from retoma._authoring.retry import policy_of
 from retoma._authoring.signals import LONGEST_PROMPT
+from retoma._payloads.codec import codec_for
+from retoma._payloads.encoded import Encoded
 from retoma._payloads.failures import clip
 from retoma._replay.context import WORKFLOW_ONLY, require_instance
+from retoma._replay.filling import with_missing
 from retoma._replay.loop.event_loop import IN_PLACE, WorkflowFault, WorkflowLoop
 from retoma._shared.durations import Duration, describe, optional_seconds, seconds
 from retoma._shared.names import check_name
@@ -18,14 +21,17 @@ __all__ = [
     "WORKFLOW_ONLY",
     "AttemptSettings",
     "Duration",
+    "Encoded",
     "WorkflowFault",
     "WorkflowLoop",
     "check_name",
     "clip",
+    "codec_for",
     "describe",
     "optional_seconds",
     "policy_of",
     "require_instance",
     "seconds",
+    "with_missing",
     "with_settings",
 ]

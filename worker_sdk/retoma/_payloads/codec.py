@@ -21,10 +21,15 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import SchemaSerializer, SchemaValidator, from_json, to_json
 
 from retoma._payloads import schemas, unvalidated
-from retoma._payloads.annotations import with_iterables_as_lists, with_readable_typed_dicts
+from retoma._payloads.annotations import (
+    map_schemas,
+    with_iterables_as_lists,
+    with_readable_typed_dicts,
+)
 from retoma._payloads.checking import CORE_CONFIG, Misfit, SchemaCheck, read_laxly
 from retoma._payloads.coercion import coerced
 from retoma._payloads.comparing import Comparison, container_traits
+from retoma._payloads.decimals import rounded_decimal
 from retoma._payloads.encoded import Encoded
 from retoma._payloads.roundtrip import (
     MAX_DEPTH,
@@ -103,6 +108,26 @@ class Codec:
         twin._is_result = True
         return twin
 
+    @cached_property
+    def timeless(self) -> "Codec":
+        """This codec without checks such as `FutureDatetime`, for a value that has passed them."""
+        if not self._has_key("now_op"):
+            return self
+        core = map_schemas(self._core, lambda it: {k: v for k, v in it.items() if k != "now_op"})
+        twin = copy.copy(self)
+        # Without the flag, pydantic would take each model's own validator in place of this schema.
+        twin._validate = SchemaValidator(core, CORE_CONFIG, _use_prebuilt=False).validate_json
+        return twin
+
+    @cached_property
+    def _has_decimal(self) -> bool:
+        return self._has_key("type", "decimal")
+
+    def _has_key(self, key: str, value: str | None = None) -> bool:
+        found: list[dict[str, Any]] = []
+        map_schemas(self._core, lambda it: found.append(it) or it)  # type: ignore[func-returns-value]
+        return any(key in it and value in (None, it[key]) for it in found)
+
     def encode(self, value: Any, what: str) -> bytes:
         kind = type(value)
         try:
@@ -125,6 +150,18 @@ class Codec:
         raise InvalidPayload(_diagnose(value, failure).explain(what))
 
     def decode(self, data: bytes, what: str) -> Any:
+        value = self._decode(data, what)
+        is_suspect = self._has_decimal and not _follows_first_semantics()
+        if is_suspect and (number := rounded_decimal(data, value)):
+            reason = "Input should be in quotes, since a JSON number this long is rounded"
+            refusal = InvalidPayload(
+                f'{what} does not fit {self._name} ({reason}): send "{number}"'
+            )
+            refusal._problems = (((), reason),)
+            raise refusal
+        return value
+
+    def _decode(self, data: bytes, what: str) -> Any:
         try:
             if type(data) is Encoded and data.traits:
                 return self._parse_with(data, from_json(data.traits))

@@ -43,7 +43,10 @@ def _is_lossless(given: Any, made: Any) -> bool:
         return True
     if isinstance(given, Mapping):
         if isinstance(made, BaseModel) or dataclasses.is_dataclass(made):
-            made = {name: item for name, item in parts_of(made) if name in given}
+            fields = getattr(type(made), "__pydantic_fields__", {})
+            names = {name: it.alias for name, it in fields.items() if it.alias in given}
+            named = ((names.get(name, name), item) for name, item in parts_of(made))
+            made = {name: item for name, item in named if name in given}
         if not isinstance(made, dict) or given.keys() != made.keys():
             return False
         keys = {key: key for key in made}

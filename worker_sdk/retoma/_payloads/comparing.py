@@ -225,6 +225,8 @@ class Comparison:
             is_cache = isinstance(getattr(type(sent), name, None), cached_property)
             if name in fields or is_cache or str(name).startswith("__"):
                 continue
+            if self._is_result and name in twins and str(name).startswith("_"):
+                continue  # the class's own business, such as a memo, and not worth a paid result
             if name in twins:
                 pairs.append((name, item))
             else:

@@ -8,9 +8,15 @@ class Encoded(bytes):
 
     traits = ""
     name = ""
+    by_keyword = False
     checked: "Check.ValueType" = CHECK_UNSPECIFIED
 
 
 def as_encoded(data: bytes) -> Encoded:
     """Return `data` in a form whose fields can be set, keeping those that it has."""
     return data if isinstance(data, Encoded) else Encoded(data)
+
+
+def checked_of(data: bytes) -> "Check.ValueType":
+    """Return what a value was found to fit before it was stored."""
+    return data.checked if isinstance(data, Encoded) else CHECK_UNSPECIFIED

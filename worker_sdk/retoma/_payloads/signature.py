@@ -4,6 +4,7 @@ import inspect
 import typing
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from retoma._payloads.codec import Codec, brief, codec_for
@@ -28,7 +29,8 @@ class Parameter(NamedTuple):
     encoded_default: Encoded | None
 
     def decode(self, data: bytes) -> Any:
-        return self.codec.decode(data, self.what)
+        """Decode an argument that a typed call has checked already."""
+        return self.codec.timeless.decode(data, self.what)
 
 
 class Call(list[bytes]):
@@ -38,8 +40,10 @@ class Call(list[bytes]):
     defaults: Sequence[Encoded] = ()
     # The arguments that are only defaults, which fill a gap before a later argument.
     implied: Collection[str] = ()
-    # Which function the caller means: see `_origins`.
+    # Which function the caller means: see `origins`.
     origin = ""
+    # The class on which an inherited method was called.
+    owner = ""
 
 
 class _Shape(NamedTuple):
@@ -68,6 +72,7 @@ class Signature:
         self._fn = fn
         self._name = name
         self._method = method
+        self._is_decorated = hasattr(fn, "__wrapped__")
 
     @cached_property
     def result(self) -> Codec:
@@ -86,7 +91,7 @@ class Signature:
 
     def encode_args(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         shape = self._shape
-        call = Call()
+        call, by_position = Call(), len(args)
         if kwargs or not shape.fewest <= len(args) <= shape.positional:
             args, call.implied = self._bind(args, kwargs)
         slots = shape.fixed if len(args) <= len(shape.fixed) else self._slots(len(args))
@@ -94,18 +99,25 @@ class Signature:
             parameter = slots[index]
             data = as_encoded(parameter.codec.encode(value, parameter.what))
             data.name, data.checked = parameter.label, CHECK_TYPE
+            if index >= by_position:
+                data.by_keyword = True
             call.append(data)
         if len(args) < len(slots):
             call.defaults = [p.encoded_default for p in slots[len(args) :] if p.encoded_default]
         return call
 
     def decode_args(
-        self, payloads: Sequence[bytes], defaults: Iterable[bytes] = (), *, from_stub: bool = False
+        self,
+        payloads: Sequence[bytes],
+        defaults: Iterable[bytes] = (),
+        *,
+        from_stub: bool = False,
+        read: Callable[[Parameter, bytes], Any] = Parameter.decode,
     ) -> tuple[list[Any], dict[str, Any]]:
         """Turn payloads, and the defaults that the caller relied on, into a call's arguments."""
         slots = self.assign(payloads, from_stub=from_stub)
-        values = [slots[index].decode(data) for index, data in enumerate(payloads)]
-        return self.arrange(slots, values, {name_of(data): data for data in defaults})
+        values = list(map(read, slots, payloads))
+        return self.arrange(payloads, slots, values, {name_of(data): data for data in defaults})
 
     def assign(self, payloads: Sequence[bytes], *, from_stub: bool = False) -> list[Parameter]:
         """Find each payload's parameter: by name if it has one, and otherwise by position.
@@ -133,11 +145,21 @@ class Signature:
         return [parameter for parameter in self._shape.fixed if parameter.name not in given]
 
     def arrange(
-        self, slots: Sequence[Parameter], values: Sequence[Any], defaults: dict[str, bytes]
+        self,
+        payloads: Sequence[bytes],
+        slots: Sequence[Parameter],
+        values: Sequence[Any],
+        defaults: dict[str, bytes],
     ) -> tuple[list[Any], dict[str, Any]]:
         """Put each value where the function takes it. `defaults` override the function's own."""
         shape = self._shape
-        if slots == shape.fixed and len(slots) == shape.positional:
+        # A decorator may look for an argument among the keywords.
+        keywords = self._is_decorated and {
+            slot.name
+            for slot, data in zip(slots, payloads, strict=True)
+            if isinstance(data, Encoded) and data.by_keyword and not slot.positional_only
+        }
+        if not keywords and slots == shape.fixed and len(slots) == shape.positional:
             return list(values), {}
         pairs = list(zip(slots, values, strict=True))
         given = {slot.name: value for slot, value in pairs if slot is not shape.rest}
@@ -149,6 +171,8 @@ class Signature:
             elif parameter.default is inspect.Parameter.empty:
                 raise self._bad_call(f"missing a required argument: {parameter.name!r}")
         positional = shape.fixed[: shape.positional]
+        if keywords and not rest:
+            positional = list(takewhile(lambda it: it.name not in keywords, positional))
         while positional and not rest and positional[-1].name not in given:
             positional.pop()
         args = [given.pop(parameter.name, parameter.default) for parameter in positional]

@@ -51,6 +51,8 @@ def write(payload: Payload, data: bytes) -> None:
     payload.json = data  # type: ignore[assignment]
     if type(data) is Encoded:
         payload.traits, payload.name, payload.checked = data.traits, data.name, data.checked
+        if data.by_keyword:
+            payload.by_keyword = True
 
 
 def payload_of(data: bytes) -> Payload:
@@ -68,6 +70,7 @@ def body_of(payload: Payload) -> bytes:
         return data
     encoded = Encoded(data)
     encoded.traits, encoded.name, encoded.checked = payload.traits, payload.name, payload.checked
+    encoded.by_keyword = payload.by_keyword
     return encoded
 
 

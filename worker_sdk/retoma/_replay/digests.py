@@ -25,9 +25,9 @@ def packed(arguments: list[bytes]) -> bytes:
     """Serialize a command's arguments, with what a call has beside them."""
     if not isinstance(arguments, Call):
         return pack(arguments)
-    if not arguments.defaults:
+    if not arguments.defaults and not arguments.owner:
         return pack(arguments, arguments.origin)
-    more = Arguments()
+    more = Arguments(owner=arguments.owner)
     for data in arguments.defaults:
         write(more.defaults.add(), data)
     # Two serialized messages, one after the other, read as their union.

@@ -31,7 +31,7 @@ def filled(sent: bytes, filling: Payload) -> bytes:
     """Return the text that was sent, completed by its filling."""
     if filling.encoding != _PARTS:
         return body_of(filling)
-    text = Encoded(to_json(_union(from_json(sent), from_json(wire.text_of(filling)))))
+    text = Encoded(to_json(with_missing(from_json(sent), from_json(wire.text_of(filling)))))
     text.traits = filling.traits
     return text
 
@@ -43,26 +43,26 @@ def complete(
 
     Returns the value as later reads will give it and its new filling, or None if nothing was added.
     """
-    whole = _dump(codec, value)
+    whole = dump(codec, value)
     if whole is None or whole == read:
         return None
     document, given = from_json(whole), from_json(read)
     if document == given:
         return None
-    union = _union(given, document)
-    if union == given and _is_repeatable(codec, decode, read, whole):
+    union = with_missing(given, document)
+    if union == given and is_repeatable(codec, decode, read, whole):
         return None  # it is only spelled in another way
     exact = None
     with suppress(InvalidPayload):
         exact = codec.encode(value, "it")
-    if exact is None and _is_repeatable(codec, decode, read, whole):
+    if exact is None and is_repeatable(codec, decode, read, whole):
         return None  # a filling would forget which fields were unset
     parts = wire.of_text(to_json(_without(union, from_json(sent))).decode(), encoding=_PARTS)
     parts.traits = exact.traits if isinstance(exact, Encoded) else ""
     with suppress(InvalidPayload):
         again = decode(filled(sent, parts))
         # `==` sees through a secret's asterisks, and the text sees what `==` leaves out.
-        if _dump(codec, again) == whole and (exact is not None or again == value):
+        if dump(codec, again) == whole and (exact is not None or again == value):
             return again, parts
     if exact is None:
         raise Unrepeatable
@@ -71,7 +71,7 @@ def complete(
 
 def agrees(codec: Codec, value: Any, text: bytes) -> bool:
     """Whether a value has what the text has, in all fields that both know."""
-    whole = _dump(codec, value)
+    whole = dump(codec, value)
     return whole is not None and not difference(from_json(whole), from_json(text), shared_only=True)
 
 
@@ -90,27 +90,28 @@ def may_fill(codec: Codec) -> bool:
     return False
 
 
-def _dump(codec: Codec, value: Any) -> bytes | None:
+def dump(codec: Codec, value: Any) -> bytes | None:
+    """Return all of a value as JSON, with its defaults, or None if it cannot be written."""
     try:
         return codec._dump(value, round_trip=True, warnings=False, by_alias=True)
     except Exception:  # serializers are users' code
         return None
 
 
-def _is_repeatable(codec: Codec, decode: Callable[[bytes], Any], read: bytes, whole: bytes) -> bool:
+def is_repeatable(codec: Codec, decode: Callable[[bytes], Any], read: bytes, whole: bytes) -> bool:
     try:
-        return _dump(codec, decode(read)) == whole
+        return dump(codec, decode(read)) == whole
     except InvalidPayload:
         return False
 
 
-def _union(sent: Any, more: Any) -> Any:
+def with_missing(sent: Any, more: Any) -> Any:
     """Add the keys that `sent` lacks, at any depth. What it has stays as it is."""
     if isinstance(sent, dict) and isinstance(more, dict):
-        both = {key: _union(item, more.get(key)) for key, item in sent.items()}
+        both = {key: with_missing(item, more.get(key)) for key, item in sent.items()}
         return both | {key: item for key, item in more.items() if key not in sent}
     if isinstance(sent, list) and isinstance(more, list) and len(sent) == len(more):
-        return list(map(_union, sent, more))
+        return list(map(with_missing, sent, more))
     return sent
 
 

@@ -9,10 +9,11 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from retoma._payloads.codec import Codec
-from retoma._payloads.encoded import Encoded, as_encoded
+from retoma._payloads.encoded import as_encoded, checked_of
 from retoma._payloads.failures import clip
 from retoma._payloads.signature import Parameter, name_of
 from retoma._payloads.wire import body_of, payload_of
+from retoma._replay import drift
 from retoma._replay.filling import Unrepeatable, agrees, complete, filled, may_fill
 from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.rejections import rejection_for
@@ -21,7 +22,7 @@ from retoma._replay.state import State
 from retoma._shared.errors import InvalidPayload
 from retoma._shared.protocol import STUB, ReadKey, read_key
 from retoma.v1 import history_pb2 as history
-from retoma.v1.history_pb2 import KIND_SIGNAL, KIND_STARTED, Event, Failure, Rejection
+from retoma.v1.history_pb2 import KIND_SIGNAL, KIND_STARTED, Event, Failure, Payload, Rejection
 
 _REMEDY = "Deploy code that can read it, or bring the old code back. Nothing is lost."
 # Pydantic's own reasons, which unlike a validator's never quote the value.
@@ -29,6 +30,7 @@ _PLAIN_REASON = re.compile(
     r"(Field required|Extra inputs|Unexpected keyword|Moved: |\w+( \w+)? should )"
 )
 _UNREAD = object()
+_FULLY_CHECKED = (history.CHECK_TYPE, history.CHECK_WHOLE_SCHEMA)
 
 
 def unreadable(subject: str, error: InvalidPayload, stack: str = "") -> WorkflowFault:
@@ -50,10 +52,10 @@ def once_fitted(data: bytes, codec: Codec, *, presumed: bool) -> bool:
 
     Release 0.1.0 did not say what it had checked. `presumed` is whether it checked such schemas.
     """
-    checked = data.checked if isinstance(data, Encoded) else history.CHECK_UNSPECIFIED
+    checked = checked_of(data)
     if checked == history.CHECK_SCHEMA or (presumed and not checked):
         return not codec.fits_schema(data)
-    return checked == history.CHECK_TYPE
+    return checked in _FULLY_CHECKED
 
 
 # A step's result
@@ -87,6 +89,9 @@ def read_message(state: State, signal: SignalSpec, event: Event) -> Any:
     script, sent = state.script, body_of(event.payload)
     # The message that a turn was fed is the first that it can have rejected.
     marker = script.take_rejection(signal.name) if script and script.fed is event else None
+    now = state.now
+    if state.semantics >= 2 and event.kind == KIND_SIGNAL and event.at:
+        state.now = event.at  # so that a validator's verdict does not change while it is buffered
     try:
         value = _read(state, key, read, sent, signal._codec, signal._what)
         if marker is None:
@@ -96,6 +101,8 @@ def read_message(state: State, signal: SignalSpec, event: Event) -> Any:
         if marker is None:
             _require_bad_input(state, signal, event, error)
         rejection = rejection_for(error)
+    finally:
+        state.now = now
     read = _read_of(key)
     read.name = signal.name
     read.options.rejection.CopyFrom(rejection)
@@ -160,7 +167,7 @@ def read_input(state: State) -> tuple[list[Any], dict[str, Any]]:
             values.append(_read_argument(state, index, *culprit))
         culprit = None
         left_out = signature.left_out(slots)
-        arranged = signature.arrange(slots, values, _defaults(state, left_out))
+        arranged = signature.arrange(payloads, slots, values, _defaults(state, left_out))
     except InvalidPayload as error:
         if not _is_bad_input(state, payloads, culprit):
             _block(state, "This run's input was accepted", error)
@@ -218,15 +225,48 @@ def _is_bad_input(
 def _read(
     state: State, key: ReadKey, read: Event | None, sent: bytes, codec: Codec, what: str
 ) -> Any:
-    """Decode `sent` with the defaults that it had before, and keep any that are new."""
-    if read is None and not may_fill(codec):
-        return codec.decode(sent, what)
+    """Decode `sent` as it was decoded before, and record what a later replay will need for that."""
+    is_replay = state.script is not None
+    if is_replay or state.catching_up or checked_of(sent) in _FULLY_CHECKED:
+        codec = codec.timeless
+    filling = read.payload if read is not None and read.HasField("payload") else None
+    value, found = _read_filled(state, filling, sent, codec, what)
+    seen = "" if read is None else read.preview
+    # A result was written from its value, so only a default or a validator can make them differ.
+    if state.semantics >= 2 and (may_fill(codec) or key[0] != history.KIND_RESULT or seen):
+        before = seen.encode() or (sent if filling is None else filled(sent, filling))
+        if is_replay:
+            drift.require_same(codec, value, before, what)
+        elif (spelled := drift.spelling(codec, value, before)) is not None:
+            if key[0] == KIND_STARTED and _was_typed(state, sent):
+                drift.require_same(codec, value, before, what, only_renames=True)
+            seen = spelled.decode()
+    if found is not None or seen != ("" if read is None else read.preview):
+        read = _read_of(key)
+        read.preview = seen
+        if (payload := filling if found is None else found) is not None:
+            read.payload.CopyFrom(payload)
+        state.reads.add(read)
+    return value
+
+
+def _was_typed(state: State, argument: bytes) -> bool:
+    """Whether an argument was written from the type that the workflow had when it was called."""
+    return checked_of(argument) == history.CHECK_TYPE and state.start.origin != STUB
+
+
+def _read_filled(
+    state: State, filling: Payload | None, sent: bytes, codec: Codec, what: str
+) -> tuple[Any, Payload | None]:
+    """Decode `sent` with the defaults that it had before. Also return its filling if that grew."""
+    if filling is None and not may_fill(codec):
+        return codec.decode(sent, what), None
     # A default may be `retoma.uuid4`. Only this one decoding draws, live and on replay alike.
     before = state.dice.position() if state.dice else None
     try:
         value = codec.decode(sent, what)
     except InvalidPayload:
-        if read is None:
+        if filling is None:
             raise
         value = _UNREAD
     after = state.dice.position() if state.dice else None
@@ -238,19 +278,19 @@ def _read(
 
     try:
         text = sent
-        if read is not None:
-            text = filled(sent, read.payload)
+        if filling is not None:
+            text = filled(sent, filling)
             try:
                 value = decode(text)
             except InvalidPayload:
                 # After a rollback, the type may refuse a field that only the newer code filled in.
                 if value is _UNREAD or not agrees(codec, value, text):
                     raise
-                return value
+                return value, None
         found = complete(codec, decode, value, sent, text) if may_fill(codec) else None
     except Unrepeatable:
         if state.semantics < 2:
-            return value
+            return value, None
         state.loop.refuse(
             f"Reading {what} makes another value each time, which cannot be stored. Make the "
             "default in the workflow with retoma.uuid4() or now(), or have the sender give it."
@@ -258,12 +298,7 @@ def _read(
     finally:
         if state.dice is not None:
             state.dice.return_to(after)
-    if found is None:
-        return value
-    read = _read_of(key)
-    read.payload.CopyFrom(found[1])
-    state.reads.add(read)
-    return found[0]
+    return (value, None) if found is None else found
 
 
 def _read_of(key: ReadKey) -> Event:

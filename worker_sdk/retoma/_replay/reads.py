@@ -5,6 +5,8 @@ A *read* is an `Event` in `Record.reads`. It has the kind of the input that it i
 - a signal's `number` or a result's `step`, with a filling as `payload`, or `options.rejection`;
 - for the run's own input: an argument's place from 1 as `step`, with a filling; a parameter's
   `name`, with the default that it had; or only `parameters`, the names of unnamed arguments.
+
+If decoding respelled a value, `preview` has its JSON as the code saw it, for `drift` to compare.
 """
 
 from collections.abc import Iterable

@@ -20,6 +20,7 @@ class _Wait(NamedTuple):
     prompt: str
     until: float
     rejection: Rejection | None
+    selective: bool = False
 
 
 class Waits:
@@ -60,7 +61,9 @@ class Waits:
         if not mailbox.receivers and not (state.conditions and mailbox.handlers):
             return {}
         waits = {
-            (it.signal.name, it.number): _Wait(it.signal, it.prompt, it.until, it.rejection)
+            (it.signal.name, it.number): _Wait(
+                it.signal, it.prompt, it.until, it.rejection, it.matches is not None
+            )
             for it in mailbox.receivers
         }
         for _, future, prompt, until in state.conditions[:1]:
@@ -89,7 +92,7 @@ class Waits:
     def _write(self, page: protocol.Waits, number: int) -> None:
         state = self._state
         for key in self._pages.get(number, ()):
-            signal, prompt, until, rejection = self._told[key]
+            signal, prompt, until, rejection, selective = self._told[key]
             page.waits.add(
                 signal=signal.name,
                 prompt=prompt,
@@ -98,4 +101,5 @@ class Waits:
                 # A 0.1.0 worker may yet replay such a run, and it gives a signal to any wait.
                 number=key[1] if state.semantics >= 2 else 0,
                 rejection=rejection,
+                selective=selective,
             )

@@ -7,8 +7,11 @@ from typing import Any
 
 from retoma._authoring.activities import Activity, is_async
 from retoma._payloads.codec import Codec
+from retoma._payloads.signature import Parameter
 from retoma._payloads.wire import body_of
+from retoma._replay import drift
 from retoma._replay.context import WORKFLOW_ONLY
+from retoma._replay.filling import dump, is_repeatable, may_fill
 from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.reading import unreadable
 from retoma._replay.refusals import at_definition
@@ -64,13 +67,41 @@ def read_arguments(
         why := activity._origin.refusal(origin, registry.workflows)
     ):
         raise WorkflowFault(f"Step {step} cannot run. {why}")
+    _require_owner(activity, step, arguments.owner)
     values = [body_of(payload) for payload in arguments.values[:]]
     defaults = map(body_of, arguments.defaults[:])
+    read = partial(_read, from_stub=True) if origin == STUB else _read
     try:
-        return activity._signature.decode_args(values, defaults, from_stub=origin == STUB)
+        return activity._signature.decode_args(
+            values, defaults, from_stub=origin == STUB, read=read
+        )
     except InvalidPayload as error:
         # A workflow's typed call made it, so it was good input for the code that it was meant for.
         raise unreadable(f"The input of step {step} is recorded", error) from None
+
+
+def _read(parameter: Parameter, data: bytes, *, from_stub: bool = False) -> Any:
+    """Decode an argument, which must be the same on every attempt and have lost no field."""
+    codec, value = parameter.codec, parameter.decode(data)
+    if not may_fill(codec) or (whole := dump(codec, value)) is None or whole == data:
+        return value
+    if not from_stub:
+        drift.require_same(codec, value, data, parameter.what, only_renames=True)
+    if not is_repeatable(codec, parameter.decode, data, whole):
+        raise InvalidPayload(
+            f"{parameter.what} lacks a field whose default would be another on each attempt"
+        )
+    return value
+
+
+def _require_owner(activity: Activity[..., Any], step: int, owner: str) -> None:
+    kind = type(activity._receiver)
+    if owner and activity._receiver is not None and owner not in (c.__name__ for c in kind.__mro__):
+        raise WorkflowFault(
+            f"Step {step} cannot run. The call is for {owner}.{activity.name}, but this worker's "
+            f"object is of class {kind.__name__}. Give each class a queue of its own, or call the "
+            "method on a class that both derive from."
+        )
 
 
 async def _call_plain(call: Callable[[], Any]) -> Any:

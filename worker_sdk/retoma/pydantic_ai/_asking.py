@@ -9,11 +9,13 @@ from typing import Any, cast
 from uuid import uuid5
 
 from pydantic import BaseModel, JsonValue
-from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolDenied
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolApproved, ToolDenied
 from pydantic_ai.durable_exec import ExternalEventError, ExternalEventWaiter
+from pydantic_ai.messages import ToolCallPart
 
 from retoma import Signal, run_info, step, uuid4
-from retoma._authoring.integration import LONGEST_PROMPT, clip
+from retoma._authoring.integration import LONGEST_PROMPT, clip, with_missing
+from retoma.pydantic_ai._providers import opened_by_0_1_0
 
 _NEVER_CUT = 200
 
@@ -32,11 +34,15 @@ async def ask_for_approvals(
     agent: str, requests: DeferredToolRequests, expires: float | None, allow: Sequence[str]
 ) -> DeferredToolResults:
     """Each call is its own question, and all are open at once."""
+    # What each tool will receive, which may differ from what the model wrote.
+    calls = {call.tool_call_id: call for call in requests.approvals}
+    shown = {id: requests.validated_args.get(id, call.args) for id, call in calls.items()}
+    is_recorded = not opened_by_0_1_0()
+    if is_recorded:  # a default may be made at run time, or change before the answer comes
+        shown = await step(f"{agent}.approval", partial(_as_is, shown), result=Any)
     hooks = {}
     for call in requests.approvals:
-        # What the tool will receive, which may differ from what the model wrote.
-        args = requests.validated_args.get(call.tool_call_id, call.args)
-        prompt = _prompt(agent, call.tool_name, args)
+        prompt = _prompt(agent, call.tool_name, shown[call.tool_call_id])
         hooks[call.tool_call_id] = _approval.hook(
             _new_token(), prompt=prompt, expires=expires, allow=allow or None
         )
@@ -48,6 +54,8 @@ async def ask_for_approvals(
                 results.approvals[call_id] = ToolDenied("Nobody approved this call in time.")
             elif not decision.approved:
                 results.approvals[call_id] = ToolDenied(decision.comment or ToolDenied().message)
+            elif is_recorded and (full := _completed(calls[call_id], shown[call_id])) is not None:
+                results.approvals[call_id] = ToolApproved(override_args=full)
             else:
                 results.approvals[call_id] = True
             if hook.sender is not None and hook.sender.name:
@@ -59,8 +67,19 @@ async def ask_for_approvals(
     return results
 
 
+async def _as_is(value: Any) -> Any:
+    return value
+
+
+def _completed(call: ToolCallPart, shown: Any) -> dict[str, Any] | None:
+    """Return the model's arguments with the defaults that were shown, or None if it lacks none."""
+    written = call.args_as_dict()
+    full: dict[str, Any] = with_missing(written, shown)
+    return None if full == written else full
+
+
 def _prompt(agent: str, tool: str, args: Any) -> str:
-    """Long texts are cut first, so that they cannot push an amount or an address out of sight."""
+    """Long texts and lists are cut first, so that they cannot push an amount out of sight."""
     longest = LONGEST_PROMPT
     while True:
         shown = json.dumps(_shortened(args, longest), ensure_ascii=False)
@@ -74,7 +93,14 @@ def _shortened(value: Any, longest: int) -> Any:
     if isinstance(value, dict):
         return {key: _shortened(each, longest) for key, each in value.items()}
     if isinstance(value, list):
-        return [_shortened(each, longest) for each in value]
+        kept: list[Any] = []
+        room = longest
+        for each in value:
+            if room <= 0:
+                return [*kept, f"... and {len(value) - len(kept):,} more"]
+            kept.append(_shortened(each, longest))
+            room -= len(json.dumps(kept[-1], ensure_ascii=False))
+        return kept
     return clip(value, longest) if isinstance(value, str) else value
 
 

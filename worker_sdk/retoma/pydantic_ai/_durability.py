@@ -15,7 +15,6 @@ from pydantic_ai.capabilities import (
     WrapRunHandler,
 )
 from pydantic_ai.durable_exec import (
-    JSON_CODEC,
     BaseDurabilityCapability,
     DurabilityEngineSpec,
     conversation_id_from_run_id,
@@ -46,6 +45,7 @@ from retoma.pydantic_ai._providers import (
 )
 from retoma.pydantic_ai._replies import text_of
 from retoma.pydantic_ai._requests import for_attempt, model_attempt
+from retoma.pydantic_ai._results import ResultCodec
 from retoma.pydantic_ai._steps import METADATA_KEY, StepBackend, agent_retries
 from retoma.pydantic_ai._variables import keep_out_of_steps
 
@@ -62,7 +62,7 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
         engine_name="Retoma",
         durable_unit_noun="step",
         durable_container_noun="workflow",
-        codec=JSON_CODEC,
+        codec=ResultCodec(),
         serialization_failure=lambda error: FatalError(f"the result cannot be stored: {error}"),
         # Entering a toolset may connect, which workflow code cannot.
         toolset_lifecycles={
@@ -92,9 +92,7 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
         self._model_steps: AttemptSettings = model_steps or {}
         self._tool_steps: AttemptSettings = tool_steps or {}
         for settings in (self._model_steps, self._tool_steps):
-            with_settings(
-                None, dict(settings)
-            )  # a wrong setting fails here, and not in the first run
+            with_settings(None, dict(settings))  # so that a wrong one fails before any run
         self._approvers = [approvers] if isinstance(approvers, str) else list(approvers)
         self._approval_expires = optional_seconds(approval_expires, "approval_expires")
         self._own_handler = event_stream_handler

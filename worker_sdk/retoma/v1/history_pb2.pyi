@@ -35,6 +35,8 @@ class _CheckEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Check.ValueType
     """The JSON Schema of the receiver's type."""
     CHECK_TYPE: _Check.ValueType  # 3
     """The receiver's type itself, with its validators."""
+    CHECK_WHOLE_SCHEMA: _Check.ValueType  # 4
+    """The JSON Schema of a type that has no validators, and so all that the type asks."""
 
 class Check(_Check, metaclass=_CheckEnumTypeWrapper):
     """What a value was found to fit when it was accepted. Code that cannot read it later has changed,
@@ -49,6 +51,8 @@ CHECK_SCHEMA: Check.ValueType  # 2
 """The JSON Schema of the receiver's type."""
 CHECK_TYPE: Check.ValueType  # 3
 """The receiver's type itself, with its validators."""
+CHECK_WHOLE_SCHEMA: Check.ValueType  # 4
+"""The JSON Schema of a type that has no validators, and so all that the type asks."""
 Global___Check: _TypeAlias = Check  # noqa: Y015
 
 class _Status:
@@ -216,6 +220,7 @@ class Payload(_message.Message):
     TRAITS_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     CHECKED_FIELD_NUMBER: _builtins.int
+    BY_KEYWORD_FIELD_NUMBER: _builtins.int
     json: _builtins.str
     """JSON text. It is stored as sent, so large integers and key order survive."""
     data: _builtins.bytes
@@ -229,6 +234,8 @@ class Payload(_message.Message):
     name: _builtins.str
     """For an argument: the parameter that it was given for. Empty if only its position is known."""
     checked: Global___Check.ValueType
+    by_keyword: _builtins.bool
+    """For an argument: the caller gave it by keyword, which a decorator can tell."""
     def __init__(
         self,
         *,
@@ -238,10 +245,11 @@ class Payload(_message.Message):
         traits: _builtins.str = ...,
         name: _builtins.str = ...,
         checked: Global___Check.ValueType = ...,
+        by_keyword: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "data", b"data", "json", b"json"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "checked", b"checked", "data", b"data", "encoding", b"encoding", "json", b"json", "name", b"name", "traits", b"traits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "by_keyword", b"by_keyword", "checked", b"checked", "data", b"data", "encoding", b"encoding", "json", b"json", "name", b"name", "traits", b"traits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["json", "data"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
@@ -258,8 +266,11 @@ class Arguments(_message.Message):
     VALUES_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
     DEFAULTS_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
     origin: _builtins.str
     """Which function of that name the caller meant. Empty if the name alone identifies it."""
+    owner: _builtins.str
+    """For a method: the name of the class on which it was called, if that inherits the method."""
     @_builtins.property
     def values(self) -> _containers.RepeatedCompositeFieldContainer[Global___Payload]: ...
     @_builtins.property
@@ -274,10 +285,11 @@ class Arguments(_message.Message):
         values: _abc.Iterable[Global___Payload] | None = ...,
         origin: _builtins.str = ...,
         defaults: _abc.Iterable[Global___Payload] | None = ...,
+        owner: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "origin", b"origin", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "origin", b"origin", "owner", b"owner", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -910,6 +922,7 @@ class Wait(_message.Message):
     NUMBER_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
     REJECTION_FIELD_NUMBER: _builtins.int
+    SELECTIVE_FIELD_NUMBER: _builtins.int
     signal: _builtins.str
     prompt: _builtins.str
     until: _builtins.float
@@ -920,6 +933,8 @@ class Wait(_message.Message):
     """Tells this wait from the run's others, earlier and later. Zero from a 0.1.0 worker."""
     since: _builtins.float
     """When the server first stored it."""
+    selective: _builtins.bool
+    """It has a `match`, so a plain signal of its name need not answer it."""
     @_builtins.property
     def rejection(self) -> Global___Rejection:
         """The last signal that it was offered, if a validator refused that."""
@@ -934,10 +949,11 @@ class Wait(_message.Message):
         number: _builtins.int = ...,
         since: _builtins.float = ...,
         rejection: Global___Rejection | None = ...,
+        selective: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rejection", b"rejection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "prompt", b"prompt", "rejection", b"rejection", "schema", b"schema", "signal", b"signal", "since", b"since", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "prompt", b"prompt", "rejection", b"rejection", "schema", b"schema", "selective", b"selective", "signal", b"signal", "since", b"since", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -314,6 +314,7 @@ class SignalRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     REFUSE_REPEAT_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
+    REQUIRE_SAME_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     key: _builtins.str
@@ -326,6 +327,8 @@ class SignalRequest(_message.Message):
     """
     since: _builtins.float
     """From `Approvals`. If set, the signal is refused unless that very wait is still open."""
+    require_same: _builtins.bool
+    """Refuse the call as `AlreadySent` if its key was used for another name or payload."""
     @_builtins.property
     def payload(self) -> _history_pb2.Payload:
         """`true` if unset."""
@@ -340,10 +343,11 @@ class SignalRequest(_message.Message):
         request_id: _builtins.str = ...,
         refuse_repeat: _builtins.bool = ...,
         since: _builtins.float = ...,
+        require_same: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "name", b"name", "payload", b"payload", "refuse_repeat", b"refuse_repeat", "request_id", b"request_id", "since", b"since"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key", "name", b"name", "payload", b"payload", "refuse_repeat", b"refuse_repeat", "request_id", b"request_id", "require_same", b"require_same", "since", b"since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -412,6 +416,7 @@ class PublishRequest(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     REFUSE_REPEAT_FIELD_NUMBER: _builtins.int
+    REQUIRE_SAME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     key: _builtins.str
     """An event whose name and key were published before is dropped."""
@@ -421,6 +426,8 @@ class PublishRequest(_message.Message):
     """Refuse the call as `AlreadySent` if another call has used its key, where by default it is
     dropped and gets that call's reply. The same `request_id` is still the same call.
     """
+    require_same: _builtins.bool
+    """Refuse the call as `AlreadySent` if its key was used for another name or payload."""
     @_builtins.property
     def payload(self) -> _history_pb2.Payload:
         """`true` if unset."""
@@ -433,10 +440,11 @@ class PublishRequest(_message.Message):
         key: _builtins.str = ...,
         request_id: _builtins.str = ...,
         refuse_repeat: _builtins.bool = ...,
+        require_same: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "name", b"name", "payload", b"payload", "refuse_repeat", b"refuse_repeat", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "name", b"name", "payload", b"payload", "refuse_repeat", b"refuse_repeat", "request_id", b"request_id", "require_same", b"require_same"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -14,9 +14,9 @@ from retoma.v1.run_service_pb2 import Approval, ApprovalsRequest, ListRequest, R
 from retoma_server.cli.connecting import LOCAL, Connect
 from retoma_server.cli.options import Json, labels_of
 from retoma_server.cli.output import documents
+from retoma_server.cli.output.json_lines import print_json
 from retoma_server.cli.output.screen import Cell, Screen, clock, state
 from retoma_server.cli.output.terminal import note, shorten
-from retoma_server.cli.payloads import print_json
 from retoma_server.views.timeline import payload_text
 
 Limit = Annotated[int, Parameter(help="The most to list; 0 for all.")]

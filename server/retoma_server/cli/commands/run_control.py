@@ -14,8 +14,9 @@ from retoma.v1.history_pb2 import STATUS_COMPLETED, STATUS_FAILED, STATUS_TIMED_
 from retoma_server.cli.connecting import LOCAL, Connect
 from retoma_server.cli.environment import source_of
 from retoma_server.cli.options import Json, Value
+from retoma_server.cli.output.json_lines import print_json
 from retoma_server.cli.output.terminal import note, say
-from retoma_server.cli.payloads import print_json, read_payload
+from retoma_server.cli.payloads import read_payload
 
 RunId = Annotated[str, Parameter(help="The run's id.")]
 Key = Annotated[str, Parameter(help="A repeat with the same key is dropped.", show_default=False)]

@@ -21,9 +21,10 @@ from retoma_server.cli.commands.starting import Wait, _tell
 from retoma_server.cli.connecting import LOCAL, Connect
 from retoma_server.cli.options import Json, Value, labels_of
 from retoma_server.cli.output.documents import Document
+from retoma_server.cli.output.json_lines import print_json, timestamp
 from retoma_server.cli.output.screen import Cell, Screen, clock
 from retoma_server.cli.output.terminal import note, shorten
-from retoma_server.cli.payloads import print_json, read_payloads, timestamp
+from retoma_server.cli.payloads import read_payloads
 
 app = App(name="schedule", help="Start a workflow at the times of a cron expression.")
 

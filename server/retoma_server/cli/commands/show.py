@@ -13,10 +13,10 @@ from retoma.v1.run_service_pb2 import HistoryRequest, RunDescription, RunRequest
 from retoma_server.cli.connecting import LOCAL, Connect
 from retoma_server.cli.options import Json
 from retoma_server.cli.output import documents
+from retoma_server.cli.output.json_lines import print_json
 from retoma_server.cli.output.report import Report
 from retoma_server.cli.output.terminal import note, one_line, say
 from retoma_server.cli.output.tree import read_tree
-from retoma_server.cli.payloads import print_json
 from retoma_server.views.timeline import Row, Timeline
 
 _FOLLOW_PAUSE = 0.25

@@ -19,8 +19,9 @@ from retoma_server.cli.commands.show import is_stuck
 from retoma_server.cli.connecting import LOCAL, Connect
 from retoma_server.cli.environment import source_of
 from retoma_server.cli.options import Json, Value, labels_of
+from retoma_server.cli.output.json_lines import print_json
 from retoma_server.cli.output.terminal import complain, note, one_line, say
-from retoma_server.cli.payloads import print_json, read_payloads
+from retoma_server.cli.payloads import read_payloads
 from retoma_server.views.timeline import headline
 
 Wait = Annotated[

@@ -6,8 +6,8 @@ from typing import Any
 from retoma._shared.enums import kind_of, status_of
 from retoma.v1 import run_service_pb2 as service
 from retoma.v1.history_pb2 import Failure, Rejection
+from retoma_server.cli.output.json_lines import timestamp
 from retoma_server.cli.output.tree import Node
-from retoma_server.cli.payloads import timestamp
 from retoma_server.views.timeline import Row
 
 Document = dict[str, Any]

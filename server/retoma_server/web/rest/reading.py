@@ -33,9 +33,12 @@ async def read_request(route: Route, request: web.Request) -> Any:
             values["payload"] = wire.of_text(text)
         else:
             values |= _from_body(route, text)
-    if route.takes_key and (key := printable(request.headers.get(KEY_HEADER, ""))):
+    # A hook has no `key` field, but callers write `?key=` there as they do for a signal.
+    in_query = request.query.get("key", "") if route.method == "Resume" else ""
+    if route.takes_key and (key := printable(in_query or request.headers.get(KEY_HEADER, ""))):
         if "key" in route.fields:
-            values.setdefault("key", key)
+            if "key" not in values:
+                values |= {"key": key, "require_same": True}
         else:
             values["request_id"] = request_id_for(named, key)
     trace = request.headers.get("traceparent", "")

@@ -9,7 +9,15 @@ from retoma._shared.methods import METHODS
 PREFIX = "/api/v1"
 
 # These come from headers, or make sense only in gRPC.
-_NOT_GIVEN = ("request_id", "trace", "since", "origin", "refuse_repeat", "outstanding")
+_NOT_GIVEN = (
+    "request_id",
+    "trace",
+    "since",
+    "origin",
+    "refuse_repeat",
+    "require_same",
+    "outstanding",
+)
 # A repeated parameter reads better in the singular.
 _PARAMETERS = {"statuses": "status", "labels": "label"}
 

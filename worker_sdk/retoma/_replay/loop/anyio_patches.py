@@ -129,9 +129,16 @@ def _acquire_semaphore(loop: RepeatableLoop, stock: Any, semaphore: Any) -> Any:
         semaphore._waiters.takers = WeakSet()
     takers = semaphore._waiters.takers
     if not semaphore.value and any(each is not loop and not each.is_closed() for each in takers):
-        refuse_shared(loop, "anyio.Semaphore")
+        refuse_shared(loop, "anyio.Semaphore (as behind an agent's max_concurrency)")
     takers.add(loop)
     return stock(semaphore)
+
+
+def _acquire_capacity(loop: RepeatableLoop, stock: Any, limiter: Any, borrower: Any) -> Any:
+    holders = (each for each in limiter._borrowers if isinstance(each, asyncio.Task))
+    if not limiter.available_tokens and any(each.get_loop() is not loop for each in holders):
+        refuse_shared(loop, "anyio.CapacityLimiter")
+    return stock(limiter, borrower)
 
 
 def _run_in_thread(loop: RepeatableLoop, stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -168,6 +175,8 @@ def adapt_anyio() -> None:
         ("TaskGroup", "__aexit__", _exit_group),
         ("Lock", "acquire", _acquire_lock),
         ("Semaphore", "acquire", _acquire_semaphore),
+        ("Semaphore", "acquire_nowait", _acquire_semaphore),
+        ("CapacityLimiter", "acquire_on_behalf_of_nowait", _acquire_capacity),
         ("AsyncIOBackend", "run_sync_in_worker_thread", _run_in_thread),
     ):
         if (owner := getattr(backend, kind, None)) is not None:
