@@ -1,0 +1,26 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  ci:
+    runs-on: ubuntu-latest
+    # .ci/run installs Debian's packages. Ubuntu has Chromium only as a snap.
+    container:
+      image: python:3.11-bookworm
+      # Reaps the processes that the crash tests orphan.
+      options: --init
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          # The compatibility tests take the last release from the history.
+          fetch-depth: 0
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - run: .ci/run

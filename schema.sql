@@ -1,0 +1,625 @@
+-- The whole of Retoma's schema, for reading. Servers apply migrations/ and never this file;
+-- a test checks that both build the same schema, so change them together.
+
+CREATE SCHEMA retoma;
+
+-- The migrations that have been applied.
+CREATE TABLE retoma.migrations (
+    version    integer PRIMARY KEY,
+    name       text NOT NULL,
+    applied_at timestamptz NOT NULL DEFAULT now()
+);
+
+-- The database's clock, in seconds since the epoch.
+CREATE FUNCTION retoma.now() RETURNS double precision LANGUAGE sql VOLATILE
+RETURN date_part('epoch', clock_timestamp());
+
+-- ================================================================================================
+-- Runs
+-- ================================================================================================
+
+-- Runs and all that belongs to one. Times are seconds since the epoch on this database's clock.
+-- Columns named `body` hold protobuf messages from proto/retoma/v1; the other columns repeat
+-- what rows are found by. There are no foreign keys: every write hangs on the run's version check.
+
+CREATE TABLE retoma.runs (
+    -- The execution id: 16 bytes that begin with the time, and are never used again.
+    run        bytea PRIMARY KEY,
+    version    bigint NOT NULL,
+    created_at double precision NOT NULL,
+    closed_at  double precision,
+    status     smallint NOT NULL,
+    -- The outcome is known: the run has ended, or its deadline has passed.
+    settled    boolean NOT NULL,
+    namespace  text COLLATE "C" NOT NULL,
+    id         text COLLATE "C" NOT NULL,
+    workflow   text COLLATE "C" NOT NULL,
+    build      text COLLATE "C",
+    parent     bytea,
+    labels     jsonb,
+    body       bytea NOT NULL,
+    UNIQUE (namespace, id)
+) WITH (
+    -- Runs that start together step together. With room for new copies on their page, most
+    -- steps' updates stay out of the indexes.
+    fillfactor = 60
+);
+
+CREATE INDEX runs_by_status ON retoma.runs (namespace, status, run);
+CREATE INDEX runs_by_workflow ON retoma.runs (namespace, workflow, status, run);
+CREATE INDEX runs_by_end ON retoma.runs (closed_at) WHERE closed_at IS NOT NULL;
+CREATE INDEX runs_by_parent ON retoma.runs (parent, run) WHERE parent IS NOT NULL;
+CREATE INDEX runs_by_label ON retoma.runs USING gin (labels jsonb_path_ops) WHERE labels IS NOT NULL;
+CREATE INDEX runs_by_build ON retoma.runs (namespace, build)
+    WHERE build IS NOT NULL AND closed_at IS NULL;
+
+CREATE TABLE retoma.history (
+    number integer NOT NULL,
+    run    bytea NOT NULL,
+    body   bytea NOT NULL,
+    PRIMARY KEY (run, number)
+);
+
+-- Histories that `continue_as_new` left behind: the records from 1 up to `until`.
+CREATE TABLE retoma.generations (
+    ended_at double precision NOT NULL,
+    until    integer NOT NULL,
+    run      bytea NOT NULL,
+    PRIMARY KEY (run, until)
+);
+
+CREATE INDEX generations_by_end ON retoma.generations (ended_at);
+
+-- Streams. A row holds the chunks of one commit, the last of which has the offset `until`.
+CREATE TABLE retoma.chunks (
+    until bigint NOT NULL,
+    run   bytea NOT NULL,
+    body  bytea NOT NULL,
+    PRIMARY KEY (run, until)
+);
+
+-- What runs wait for: turns, activities, timers, children, hooks and attached callers.
+CREATE TABLE retoma.items (
+    step     bigint NOT NULL,
+    claim    bigint NOT NULL,
+    since    double precision NOT NULL,
+    due      double precision,
+    -- Until then, one server is handing this queued item out and the others leave it alone.
+    reserved double precision,
+    run      bytea NOT NULL,
+    lane     text COLLATE "C",
+    worker   text COLLATE "C",
+    body     bytea NOT NULL,
+    input    bytea,
+    PRIMARY KEY (run, step)
+) WITH (
+    -- Rows live for milliseconds beside others that wait for days, so vacuum by count, not share.
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 20000,
+    autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false
+);
+
+CREATE INDEX items_by_due ON retoma.items (due) WHERE due IS NOT NULL;
+CREATE INDEX items_by_lane ON retoma.items (lane, since) WHERE lane IS NOT NULL;
+CREATE INDEX items_by_worker ON retoma.items (worker) WHERE worker IS NOT NULL;
+
+CREATE TABLE retoma.inbox (
+    number bigint NOT NULL,
+    run    bytea NOT NULL,
+    body   bytea NOT NULL,
+    PRIMARY KEY (run, number)
+) WITH (vacuum_truncate = false);
+
+CREATE TABLE retoma.outbox (
+    number  bigint NOT NULL,
+    sent_at double precision NOT NULL,
+    run     bytea NOT NULL,
+    body    bytea NOT NULL,
+    PRIMARY KEY (run, number)
+) WITH (vacuum_truncate = false);
+
+CREATE INDEX outbox_by_age ON retoma.outbox (sent_at);
+
+-- The request ids and keys that a run has seen.
+CREATE TABLE retoma.receipts (
+    at  double precision NOT NULL,
+    run bytea NOT NULL,
+    key text COLLATE "C" NOT NULL,
+    PRIMARY KEY (run, key)
+);
+
+CREATE INDEX receipts_by_age ON retoma.receipts (at);
+
+-- The latest owner of each hook token. A closed hook stays, to tell late answers what happened.
+CREATE TABLE retoma.hooks (
+    step      bigint NOT NULL,
+    run       bytea NOT NULL,
+    namespace text COLLATE "C" NOT NULL,
+    token     text COLLATE "C" NOT NULL,
+    -- Null while the hook is open.
+    ending    text,
+    PRIMARY KEY (namespace, token)
+);
+
+CREATE INDEX hooks_by_run ON retoma.hooks (run);
+
+-- ================================================================================================
+-- Workers and servers
+-- ================================================================================================
+
+-- Workers and servers, each under a lease.
+CREATE TABLE retoma.members (
+    id         text COLLATE "C" PRIMARY KEY,
+    joined_at  double precision NOT NULL,
+    expires_at double precision NOT NULL,
+    -- Set once the lease is over for good. The row stays a while, until its work is handed on.
+    ended_at   double precision,
+    -- It said goodbye, so what it still holds never started.
+    graceful   boolean NOT NULL DEFAULT false,
+    -- Both null for a server.
+    namespace  text COLLATE "C",
+    body       bytea
+) WITH (fillfactor = 50);
+
+-- What workers have registered, kept after they are gone. The latest worker to join wins.
+CREATE TABLE retoma.definitions (
+    namespace text COLLATE "C" NOT NULL,
+    kind      text COLLATE "C" NOT NULL,
+    name      text COLLATE "C" NOT NULL,
+    body      bytea NOT NULL,
+    PRIMARY KEY (namespace, kind, name)
+);
+
+-- Queries on their way to a worker that polls another server. Rows live for milliseconds, and their
+-- askers repeat them, so they need not survive a crash.
+CREATE UNLOGGED TABLE retoma.questions (
+    posted_at double precision NOT NULL,
+    taken     boolean NOT NULL DEFAULT false,
+    id        text COLLATE "C" PRIMARY KEY,
+    lane      text COLLATE "C" NOT NULL,
+    question  bytea NOT NULL,
+    answer    bytea
+) WITH (vacuum_truncate = false);
+
+-- ================================================================================================
+-- Events
+-- ================================================================================================
+
+-- Published events, kept so that a wait which begins later can look back.
+CREATE TABLE retoma.events (
+    at        double precision NOT NULL,
+    -- False until every wait that the event fits has been woken.
+    spread    boolean NOT NULL DEFAULT false,
+    -- Begins with the time, as an execution id does.
+    id        bytea PRIMARY KEY,
+    namespace text COLLATE "C" NOT NULL,
+    name      text COLLATE "C" NOT NULL,
+    key       text COLLATE "C",
+    -- A hash of each field that a wait can match.
+    terms     bigint[] NOT NULL,
+    body      bytea NOT NULL
+);
+
+CREATE UNIQUE INDEX events_by_key ON retoma.events (namespace, name, key) WHERE key IS NOT NULL;
+CREATE INDEX events_by_time ON retoma.events (namespace, name, at);
+CREATE INDEX events_by_term ON retoma.events USING gin (terms) WITH (fastupdate = off);
+CREATE INDEX events_unspread ON retoma.events (at) WHERE NOT spread;
+
+-- ================================================================================================
+-- Shared limits
+-- ================================================================================================
+
+-- What attempts were granted under concurrency and rate limits.
+CREATE TABLE retoma.permits (
+    claim      bigint NOT NULL,
+    step       bigint NOT NULL,
+    cost       double precision NOT NULL,
+    -- Null for a concurrency slot.
+    expires_at double precision,
+    run        bytea NOT NULL,
+    key        text COLLATE "C" NOT NULL,
+    PRIMARY KEY (run, claim, key)
+);
+
+CREATE INDEX permits_by_key ON retoma.permits (key);
+
+-- Nothing releases a slot. It stops counting when its attempt is over, however that came about.
+CREATE FUNCTION retoma.is_void(permit retoma.permits) RETURNS boolean LANGUAGE sql VOLATILE
+RETURN CASE
+    WHEN permit.expires_at IS NOT NULL THEN permit.expires_at <= retoma.now()
+    ELSE NOT EXISTS (
+        SELECT FROM retoma.items i
+        WHERE i.run = permit.run AND i.step = permit.step AND i.claim = permit.claim
+          AND (i.worker IS NOT NULL OR i.lane IS NOT NULL)
+    )
+END;
+
+-- ================================================================================================
+-- Schedules
+-- ================================================================================================
+
+CREATE TABLE retoma.schedules (
+    -- When it next fires, or when a firing that its server left is taken over. Null while paused.
+    due       double precision,
+    -- Every write is conditional on it.
+    version   bytea NOT NULL,
+    namespace text COLLATE "C" NOT NULL,
+    id        text COLLATE "C" NOT NULL,
+    body      bytea NOT NULL,
+    PRIMARY KEY (namespace, id)
+);
+
+CREATE INDEX schedules_by_due ON retoma.schedules (due) WHERE due IS NOT NULL;
+
+-- ================================================================================================
+-- API tokens
+-- ================================================================================================
+
+-- A revoked token stays, so that its secret can never be bootstrapped again.
+CREATE TABLE retoma.tokens (
+    -- SHA-256 of the secret.
+    digest     bytea PRIMARY KEY,
+    created_at double precision NOT NULL,
+    revoked_at double precision,
+    namespace  text COLLATE "C" NOT NULL,
+    name       text COLLATE "C" NOT NULL,
+    role       text NOT NULL
+);
+
+CREATE UNIQUE INDEX tokens_by_name ON retoma.tokens (namespace, name) WHERE revoked_at IS NULL;
+
+-- ================================================================================================
+-- Committing and loading
+-- ================================================================================================
+
+-- The hot statements are functions so that their plans are cached behind a connection pooler too,
+-- and can be pinned: these tables start empty and grow fast, and a plan made for an empty table
+-- would scan the full one. For the same reason joins say `= ANY (ARRAY[x])` or use LATERAL: given a
+-- plain `=`, the planner walks the whole index of a table that was empty when last analysed.
+-- A second column says BETWEEN, since the planner may check a second `= ANY` row by row.
+
+-- The rows of a commit. Arrays of these cost the driver a fifth of what an array for each column does.
+CREATE TYPE retoma.new_run AS (
+    run bytea, version bigint, created_at float8, closed_at float8, status smallint, settled boolean,
+    namespace text, id text, workflow text, parent bytea, labels text, body bytea, build text
+);
+CREATE TYPE retoma.changed_run AS (
+    run bytea, expected bigint, version bigint, closed_at float8, status smallint, settled boolean,
+    build text, body bytea
+);
+CREATE TYPE retoma.new_item AS (
+    run bytea, step bigint, claim bigint, since float8, due float8, lane text, worker text,
+    body bytea, input bytea
+);
+CREATE TYPE retoma.new_hook AS (run bytea, step bigint, namespace text, token text, ending text);
+CREATE TYPE retoma.new_receipt AS (run bytea, key text);
+CREATE TYPE retoma.run_number AS (run bytea, number bigint);
+CREATE TYPE retoma.run_row AS (run bytea, number bigint, body bytea);
+CREATE TYPE retoma.run_span AS (run bytea, after bigint, until bigint);
+
+-- Commits a batch of decisions. An array with no rows is null. A run whose version has moved, or
+-- whose id is in use, is `lost`: none of its rows is written, and the others go ahead.
+CREATE FUNCTION retoma.commit(
+    new_runs retoma.new_run[], changed_runs retoma.changed_run[], read_runs retoma.run_number[],
+    new_records retoma.run_row[], dropped_items retoma.run_number[], new_items retoma.new_item[],
+    consumed retoma.run_span[], new_inputs retoma.run_row[], new_messages retoma.run_row[],
+    new_receipts retoma.new_receipt[], new_hooks retoma.new_hook[],
+    new_generations retoma.run_number[], new_chunks retoma.run_row[],
+
+    OUT lost bytea[], OUT taken_run bytea[], OUT taken_token text[], OUT taken_by text[],
+    OUT now float8
+) LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off
+AS $$
+DECLARE
+    written bigint;
+BEGIN
+    lost := '{}';
+    now := retoma.now();
+
+    IF new_hooks IS NOT NULL THEN
+        SELECT array_agg(h.run), array_agg(h.token), array_agg(coalesce(r.id, ''))
+        INTO taken_run, taken_token, taken_by
+        FROM unnest(new_hooks) h
+        JOIN retoma.hooks owner USING (namespace, token)
+        LEFT JOIN retoma.runs r ON r.run = owner.run
+        WHERE h.ending IS NULL AND owner.ending IS NULL AND owner.run <> h.run;
+        lost := coalesce(taken_run, '{}');
+    END IF;
+
+    -- The caller sorts these by run, and the nested loop locks them in that order. A version is
+    -- never reused, so a run that has the new one was written here.
+    IF changed_runs IS NOT NULL THEN
+        UPDATE retoma.runs r
+        SET version = c.version, closed_at = c.closed_at, status = c.status, settled = c.settled,
+            build = c.build, body = c.body
+        FROM unnest(changed_runs) c
+        WHERE r.run = c.run AND r.version = c.expected AND c.run <> ALL (lost);
+        GET DIAGNOSTICS written = ROW_COUNT;
+        IF written < cardinality(changed_runs) THEN
+            read_runs := read_runs
+                || ARRAY(SELECT (run, version)::retoma.run_number FROM unnest(changed_runs));
+        END IF;
+    END IF;
+
+    IF new_runs IS NOT NULL THEN
+        INSERT INTO retoma.runs (run, version, created_at, closed_at, status, settled,
+                                 namespace, id, workflow, parent, labels, body, build)
+        SELECT run, version, created_at, closed_at, status, settled,
+               namespace, id, workflow, parent, labels::jsonb, body, build
+        FROM unnest(new_runs) WHERE run <> ALL (lost)
+        ON CONFLICT DO NOTHING;
+        GET DIAGNOSTICS written = ROW_COUNT;
+        IF written < cardinality(new_runs) THEN
+            read_runs := read_runs
+                || ARRAY(SELECT (run, version)::retoma.run_number FROM unnest(new_runs));
+        END IF;
+    END IF;
+
+    -- A refusal or a duplicate writes nothing, but must not rest on a stale cache.
+    IF read_runs IS NOT NULL THEN
+        lost := lost || ARRAY(
+            SELECT c.run FROM unnest(read_runs) c
+            WHERE c.number IS DISTINCT FROM (SELECT version FROM retoma.runs WHERE run = c.run)
+        );
+    END IF;
+
+    IF new_records IS NOT NULL THEN
+        INSERT INTO retoma.history (run, number, body)
+        SELECT * FROM unnest(new_records) WHERE run <> ALL (lost);
+    END IF;
+
+    IF new_chunks IS NOT NULL THEN
+        INSERT INTO retoma.chunks (run, until, body)
+        SELECT * FROM unnest(new_chunks) WHERE run <> ALL (lost);
+    END IF;
+
+    IF dropped_items IS NOT NULL THEN
+        DELETE FROM retoma.items i USING unnest(dropped_items) d
+        WHERE i.run = ANY (ARRAY[d.run]) AND i.step BETWEEN d.number AND d.number
+          AND d.run <> ALL (lost);
+    END IF;
+
+    IF new_items IS NOT NULL THEN
+        INSERT INTO retoma.items AS i (run, step, claim, since, due, lane, worker, body, input)
+        SELECT * FROM unnest(new_items) WHERE run <> ALL (lost)
+        ON CONFLICT (run, step) DO UPDATE
+        SET claim = excluded.claim, since = excluded.since, due = excluded.due, reserved = NULL,
+            lane = excluded.lane, worker = excluded.worker, body = excluded.body,
+            input = coalesce(excluded.input, i.input);
+    END IF;
+
+    IF consumed IS NOT NULL THEN
+        DELETE FROM retoma.inbox i USING unnest(consumed) c
+        WHERE i.run = ANY (ARRAY[c.run]) AND i.number > c.after AND i.number <= c.until
+          AND c.run <> ALL (lost);
+    END IF;
+
+    IF new_inputs IS NOT NULL THEN
+        INSERT INTO retoma.inbox (run, number, body)
+        SELECT * FROM unnest(new_inputs) WHERE run <> ALL (lost);
+    END IF;
+
+    IF new_messages IS NOT NULL THEN
+        INSERT INTO retoma.outbox (run, number, body, sent_at)
+        SELECT *, now FROM unnest(new_messages) WHERE run <> ALL (lost);
+    END IF;
+
+    IF new_receipts IS NOT NULL THEN
+        INSERT INTO retoma.receipts (run, key, at)
+        SELECT *, now FROM unnest(new_receipts) WHERE run <> ALL (lost);
+    END IF;
+
+    IF new_hooks IS NOT NULL THEN
+        -- Two runs that race for a token both pass the check above. The second then breaks the
+        -- primary key, and finds the token taken when it is retried alone.
+        DELETE FROM retoma.hooks owner USING unnest(new_hooks) h
+        WHERE (owner.namespace, owner.token) = (h.namespace, h.token)
+          AND (owner.ending IS NOT NULL OR owner.run = h.run) AND h.run <> ALL (lost);
+        INSERT INTO retoma.hooks (run, step, namespace, token, ending)
+        SELECT * FROM unnest(new_hooks) WHERE ending IS NULL AND run <> ALL (lost);
+        INSERT INTO retoma.hooks (run, step, namespace, token, ending)
+        SELECT * FROM unnest(new_hooks) WHERE ending IS NOT NULL AND run <> ALL (lost)
+        ON CONFLICT DO NOTHING;
+    END IF;
+
+    IF new_generations IS NOT NULL THEN
+        INSERT INTO retoma.generations (run, until, ended_at)
+        SELECT *, now FROM unnest(new_generations) WHERE run <> ALL (lost);
+    END IF;
+END
+$$;
+
+-- Reads runs for the cache, all from one snapshot: the header, and only the rows that are needed.
+-- `part` is h (header), i (item), n (inbox), o (outbox) or r (receipt).
+CREATE FUNCTION retoma.load(
+    wanted_run bytea[], wanted_whole boolean[],
+    step_run bytea[], step_step bigint[],
+    receipt_run bytea[], receipt_key text[],
+    due_before float8, few_items integer, small_input integer, page_size integer, page_bytes integer
+) RETURNS TABLE (run bytea, part "char", number bigint, body bytea, input bytea)
+LANGUAGE plpgsql STABLE
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off
+AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
+    SELECT r.run, 'h'::"char", r.version, r.body, NULL::bytea
+    FROM unnest(wanted_run) w(run) JOIN retoma.runs r USING (run);
+
+    -- The first items in key order are the server's own, and for most runs all there are. The
+    -- `coalesce` keeps the search for due items within the run, off the index of all timers.
+    RETURN QUERY
+    SELECT w.run, 'i'::"char", i.step, i.body,
+           CASE WHEN octet_length(i.input) <= small_input THEN i.input END
+    FROM unnest(wanted_run, wanted_whole) w(run, whole), LATERAL (
+        (SELECT * FROM retoma.items WHERE run = w.run AND step <= 0)
+        UNION ALL
+        (SELECT * FROM retoma.items WHERE run = w.run AND step > 0
+         ORDER BY step LIMIT CASE WHEN NOT w.whole THEN few_items END)
+        UNION ALL
+        (SELECT * FROM retoma.items
+         WHERE run = w.run AND coalesce(due <= due_before, false) AND NOT w.whole)
+    ) i;
+
+    RETURN QUERY
+    SELECT i.run, 'i'::"char", i.step, i.body, i.input
+    FROM unnest(step_run, step_step) s(run, step),
+         LATERAL (SELECT * FROM retoma.items WHERE run = s.run AND step = s.step LIMIT 1) i;
+
+    RETURN QUERY
+    SELECT w.run, 'n'::"char", n.number, n.body, NULL::bytea
+    FROM unnest(wanted_run, wanted_whole) w(run, whole), LATERAL (
+        SELECT number, body,
+               sum(octet_length(body)) OVER (ORDER BY number) - octet_length(body) AS before
+        FROM retoma.inbox WHERE run = w.run
+        ORDER BY number LIMIT CASE WHEN NOT w.whole THEN page_size END
+    ) n
+    WHERE w.whole OR n.before < page_bytes;
+
+    RETURN QUERY
+    SELECT o.run, 'o'::"char", o.number, o.body, NULL::bytea
+    FROM unnest(wanted_run) w(run),
+         LATERAL (SELECT * FROM retoma.outbox WHERE run = w.run ORDER BY number) o
+    ORDER BY o.number;
+
+    RETURN QUERY
+    SELECT r.run, 'r'::"char", 0::bigint, convert_to(r.key, 'UTF8'), NULL::bytea
+    FROM unnest(receipt_run, receipt_key) k(run, key),
+         LATERAL (SELECT * FROM retoma.receipts WHERE run = k.run AND key = k.key LIMIT 1) r;
+END
+$$;
+
+-- Finds the oldest queued items of each lane. With `reserve_for`, other servers then skip them.
+CREATE FUNCTION retoma.queued(
+    lane_name text[], lane_after float8[], lane_room integer[], reserve_for float8
+) RETURNS TABLE (lane text, run bytea, step bigint, since float8)
+LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off
+AS $$
+#variable_conflict use_column
+DECLARE
+    moment float8 := retoma.now();
+BEGIN
+    IF reserve_for = 0 THEN
+        RETURN QUERY
+        SELECT l.name, i.run, i.step, i.since
+        FROM unnest(lane_name, lane_after, lane_room) l(name, after, room), LATERAL (
+            SELECT run, step, since FROM retoma.items
+            WHERE lane = l.name AND since >= l.after ORDER BY since LIMIT l.room
+        ) i;
+        RETURN;
+    END IF;
+    -- A reservation only saves work, so it need not wait for the disk.
+    PERFORM set_config('synchronous_commit', 'off', true);
+    -- Materialised, or the planner may run the subquery again and pass its limit.
+    RETURN QUERY
+    WITH found AS MATERIALIZED (
+        SELECT i.run, i.step
+        FROM unnest(lane_name, lane_after, lane_room) l(name, after, room), LATERAL (
+            SELECT run, step FROM retoma.items
+            WHERE lane = l.name AND since >= l.after AND (reserved IS NULL OR reserved < moment)
+            ORDER BY since LIMIT l.room FOR UPDATE SKIP LOCKED
+        ) i
+    )
+    UPDATE retoma.items i SET reserved = moment + reserve_for
+    FROM found WHERE i.run = ANY (ARRAY[found.run]) AND i.step BETWEEN found.step AND found.step
+    RETURNING i.lane COLLATE "default", i.run, i.step, i.since;
+END
+$$;
+
+-- ================================================================================================
+-- Retention
+-- ================================================================================================
+
+-- Deletes those of the given runs that have ended and owe nothing, and returns their keys.
+-- Every table with a `run` column belongs in here, and a test checks that.
+CREATE FUNCTION retoma.delete_runs(wanted bytea[]) RETURNS bytea[] LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off
+AS $$
+DECLARE
+    gone bytea[];
+    -- Records past these are left to `trim_history`, so that a huge run keeps the batch small.
+    first_records CONSTANT integer := 64;
+BEGIN
+    WITH deleted AS (
+        DELETE FROM retoma.runs r WHERE r.run = ANY (wanted) AND retoma.deletable(r) RETURNING r.run
+    )
+    SELECT coalesce(array_agg(run), '{}') INTO gone FROM deleted;
+
+    DELETE FROM retoma.history WHERE run = ANY (gone) AND number < first_records;
+    DELETE FROM retoma.generations WHERE run = ANY (gone);
+    INSERT INTO retoma.generations (run, until, ended_at)
+    SELECT g.run, 2147483647, '-infinity' FROM unnest(gone) g(run)
+    WHERE EXISTS (SELECT FROM retoma.history WHERE run = g.run AND number >= first_records);
+
+    DELETE FROM retoma.items WHERE run = ANY (gone);
+    DELETE FROM retoma.inbox WHERE run = ANY (gone);
+    DELETE FROM retoma.receipts WHERE run = ANY (gone);
+    DELETE FROM retoma.hooks WHERE run = ANY (gone);
+    DELETE FROM retoma.chunks WHERE run = ANY (gone);
+    RETURN gone;
+END
+$$;
+
+-- A run stays until its messages are delivered, and until the message that started it is
+-- known to be: delivered again, that would start it afresh.
+CREATE FUNCTION retoma.deletable(r retoma.runs) RETURNS boolean LANGUAGE sql STABLE
+RETURN r.closed_at IS NOT NULL
+    AND NOT EXISTS (SELECT FROM retoma.outbox o WHERE o.run = r.run)
+    -- The `+ 0` keeps this search within the parent, off the index of every run's messages.
+    AND NOT EXISTS (
+        SELECT FROM retoma.outbox o WHERE o.run = r.parent AND o.sent_at + 0 <= r.closed_at + 1
+    );
+
+-- Deletes a batch of the runs that ended before a time. Servers skip each other's batches.
+CREATE FUNCTION retoma.expire_runs(before float8, most integer) RETURNS integer LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET jit = off
+AS $$
+BEGIN
+    RETURN cardinality(retoma.delete_runs(ARRAY(
+        SELECT r.run FROM retoma.runs r WHERE r.closed_at < before AND retoma.deletable(r)
+        ORDER BY r.closed_at LIMIT most FOR UPDATE SKIP LOCKED
+    )));
+END
+$$;
+
+-- Deletes up to `most` rows of histories that were left behind before a time, and returns how
+-- many. Record 0 of a run stays: it tells a repeated start from another input.
+CREATE FUNCTION retoma.trim_history(before float8, most integer) RETURNS integer LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off
+AS $$
+DECLARE
+    generation record;
+    room integer := most;
+    deleted integer;
+BEGIN
+    FOR generation IN
+        SELECT run, until FROM retoma.generations WHERE ended_at < before
+        ORDER BY ended_at LIMIT most FOR UPDATE SKIP LOCKED
+    LOOP
+        -- Two generations of one run overlap, so another server may hold some of these records.
+        DELETE FROM retoma.history WHERE run = generation.run AND number = ANY (ARRAY(
+            SELECT number FROM retoma.history
+            WHERE run = generation.run AND number > 0 AND number < generation.until
+            ORDER BY number LIMIT room FOR UPDATE SKIP LOCKED
+        ));
+        GET DIAGNOSTICS deleted = ROW_COUNT;
+        room := room - deleted;
+        EXIT WHEN room = 0;
+        DELETE FROM retoma.generations
+        WHERE run = generation.run AND until = generation.until AND NOT EXISTS (
+            SELECT FROM retoma.history
+            WHERE run = generation.run AND number > 0 AND number < generation.until
+        );
+        room := room - 1;
+        EXIT WHEN room = 0;
+    END LOOP;
+    RETURN most - room;
+END
+$$;
