@@ -9,6 +9,7 @@ PYTHONS ?= 3.11 3.12 3.13 3.14
 
 BIN := $(VENV)/bin
 UV := $(BIN)/uv
+PYTEST = $(BIN)/pytest -n $(JOBS) --dist worksteal
 READY := $(VENV)/.ready
 STUBS := .tools/stubs
 
@@ -16,7 +17,7 @@ STUBS := .tools/stubs
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help setup demo test test-pythons lint format proto bench chaos constraints
+.PHONY: help setup demo test test-all programs test-pythons lint format proto bench chaos constraints
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
@@ -27,7 +28,15 @@ demo: $(READY) ## Run the refund agent, and kill its server and worker on the wa
 	@$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(READY) ## Run the tests on a real Postgres (ARGS go to pytest)
-	$(BIN)/pytest -n $(JOBS) --dist loadgroup $(ARGS)
+	$(PYTEST) -m 'not programs' $(ARGS)
+
+test-all: $(READY) programs ## Run those, and the tests that need Chromium, PgBouncer or git
+	$(PYTEST) $(ARGS)
+
+programs:
+	@PATH="$$PATH:/usr/sbin"; missing=""; \
+	for name in chromium pgbouncer git; do command -v $$name >/dev/null || missing="$$missing $$name"; done; \
+	[ -z "$$missing" ] || { echo "Install what is missing. On Debian: sudo apt-get install$$missing"; exit 1; }
 
 test-pythons: $(PYTHONS:%=.tools/python%-env/.ready) ## Replay the recordings and test the SDK on each supported Python
 	@set -e; for version in $(PYTHONS); do \

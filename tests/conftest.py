@@ -9,6 +9,7 @@ import pytest
 from retoma_server.engine.config import Config
 from retoma_server.store.migrate import migrate
 from tests.support.cluster import Cluster
+from tests.support.paths import ROOT
 from tests.support.postgres import drop_database, new_database, temporary_postgres
 from tests.support.processes import Processes
 
@@ -80,3 +81,11 @@ async def processes(database_url, tmp_path):
 def pytest_configure():
     # A shell ignores SIGINT in background jobs, and the processes that tests interrupt would too.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        needs_program = {"new_page", "pooled_url"} & set(item.fixturenames)
+        if needs_program or item.path.is_relative_to(ROOT / "tests/packaging"):
+            item.add_marker("programs")

@@ -24,8 +24,12 @@ from tests.support.pgbouncer import pgbouncer
 from tests.support.proxy import LossyTransport, Proxy
 from tests.support.waiting import until, until_described, until_explained
 
+POOLED = [
+    pytest.param(way, marks=pytest.mark.programs) for way in ("pooler", "pooler and listener")
+]
 
-@pytest.mark.parametrize("way", ["hints", "no hints", "pooler", "pooler and listener"])
+
+@pytest.mark.parametrize("way", ["hints", "no hints", *POOLED])
 async def test_everything_crosses_servers(cluster, database_url, tmp_path, way, request):
     settings = {"listen": way != "no hints"}
     if "pooler" in way:

@@ -21,6 +21,7 @@ VERSIONS = "import grpc, google.protobuf as p; print(grpc.__file__, p.__file__)"
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.programs
 @pytest.mark.parametrize("resolution", ["lowest-direct", "highest"])
 async def test_a_server_and_a_worker_run(processes, tmp_path, resolution):
     # The lowest that has a wheel for this Python, in front of what is installed.
