@@ -9,7 +9,7 @@ PYTHONS ?= 3.11 3.12 3.13 3.14
 
 BIN := $(VENV)/bin
 UV := $(BIN)/uv
-PYTEST = $(BIN)/pytest -n $(JOBS) --dist worksteal
+PYTEST = $(BIN)/pytest -n $(JOBS) --dist loadgroup
 READY := $(VENV)/.ready
 STUBS := .tools/stubs
 
@@ -28,9 +28,9 @@ demo: $(READY) ## Run the refund agent, and kill its server and worker on the wa
 	@$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(READY) ## Run the tests on a real Postgres (ARGS go to pytest)
-	$(PYTEST) -m 'not programs' $(ARGS)
+	$(PYTEST) -m 'not programs and not slow' $(ARGS)
 
-test-all: $(READY) programs ## Run those, and the tests that need Chromium, PgBouncer or git
+test-all: $(READY) programs ## Run those, the slow ones, and those that need Chromium, PgBouncer or git
 	$(PYTEST) $(ARGS)
 
 programs:

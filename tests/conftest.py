@@ -89,3 +89,7 @@ def pytest_collection_modifyitems(items):
         needs_program = {"new_page", "pooled_url"} & set(item.fixturenames)
         if needs_program or item.path.is_relative_to(ROOT / "tests/packaging"):
             item.add_marker("programs")
+        if item.path.is_relative_to(ROOT / "tests/faults"):
+            item.add_marker("slow")
+    # What collection has imported stays for good, so no test need pay for scanning it.
+    gc.freeze()

@@ -10,6 +10,8 @@ import pytest
 
 from tests.simulation.mutants import MUTANTS
 
+pytestmark = pytest.mark.slow
+
 SEEDS = 200
 FAULTS = (
     "crash server",

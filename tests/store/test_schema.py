@@ -2,8 +2,8 @@
 
 import asyncpg
 
+from tests.support.paths import ROOT
 from tests.support.postgres import new_database
-from tests.support.processes import ROOT
 
 DEFINITIONS = """
     WITH relations AS (SELECT * FROM pg_class WHERE relnamespace = 'retoma'::regnamespace)

@@ -2,9 +2,13 @@
 
 import asyncio
 
+import pytest
+
 from tests.features.agents.provider import calls, says
 from tests.features.streams.reading import RESET, read, values
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
 
 
 async def test_a_killed_worker_repeats_no_finished_model_call(processes, provider):

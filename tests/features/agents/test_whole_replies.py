@@ -8,6 +8,8 @@ from retoma import Retry
 from tests.features.agents.comparing import AT_ONCE, ONCE, durable, ignore_events
 from tests.features.agents.provider import APIS, Reply, calls, says
 
+pytestmark = pytest.mark.slow
+
 WHOLE = says("Refund 42", "00 cents")
 BROKEN = [
     *(says("Refund 42", fault=fault) for fault in ("cut", "torn", "reset", "failed")),

@@ -8,6 +8,8 @@ from tests.features.deploys.deploying import until_retrying
 from tests.features.workflows.histories import until_recorded
 from tests.support.waiting import until_explained
 
+pytestmark = pytest.mark.slow
+
 APP = """
 from pydantic import BaseModel
 from retoma import Retry, Signal, activity, random, uuid4, workflow

@@ -18,6 +18,8 @@ from tests.support.processes import run_cli
 from tests.support.tools import program
 from tests.support.waiting import until_explained
 
+pytestmark = pytest.mark.slow
+
 TICKET = '{"order_id": "A-1042", "message": "Charged twice"}'
 PAID = [{"id": "re_1", "order_id": "A-1042", "cents": 4200}]
 

@@ -2,7 +2,11 @@
 
 import signal
 
+import pytest
+
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
 
 APP = "tests.surfaces.cli.app"
 
