@@ -1,4 +1,4 @@
-"""What a server's ports are open to: the loopback rule, and TLS."""
+"""Guards a server's ports with the loopback rule, and loads their TLS certificate."""
 
 import socket
 import ssl
@@ -30,7 +30,7 @@ def require_loopback(host: str) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Tls:
-    """One certificate, in the form that each port needs."""
+    """Holds one certificate, in the form that each port needs."""
 
     rpc: grpc.ServerCredentials = field(repr=False)
     http: ssl.SSLContext = field(repr=False)

@@ -1,4 +1,4 @@
-"""One server process: a store, an engine, and the two ports in front of them."""
+"""Assembles one server from a store, an engine, and the two ports in front of them."""
 
 import errno
 import socket
@@ -27,37 +27,39 @@ _DRAIN = 0.5
 
 @dataclass(frozen=True)
 class Settings:
+    """Holds all that configures a server. `cli.flags` makes a flag of each field."""
+
     database_url: str = field(repr=False)
-    # The address that both ports bind to. Beyond loopback it needs --auth.
     host: str = "127.0.0.1"
-    # For gRPC: workers and clients. Zero picks a free port.
+    """The address that both ports bind to. Beyond loopback it needs --auth."""
     port: int = 7466
-    # For the console, the HTTP API, health and metrics. Zero picks a free port.
+    """For gRPC: workers and clients. Zero picks a free port."""
     http_port: int = 7467
-    # A direct URL for LISTEN, when `database_url` leads through a transaction pooler.
+    """For the console, the HTTP API, health and metrics. Zero picks a free port."""
     listen_url: str | None = field(default=None, repr=False)
-    # Hear from other servers by LISTEN. Without it they are polled, which is slower.
+    """A direct URL for LISTEN, when `database_url` leads through a transaction pooler."""
     listen: bool = True
-    # Require a token of every caller. Health, readiness and metrics need none.
+    """Hear from other servers by LISTEN. Without it they are polled, which is slower."""
     auth: bool = False
-    # Serve beyond loopback without --auth, where something else guards both ports.
+    """Require a token of every caller. Health, readiness and metrics need none."""
     allow_unauthenticated: bool = False
-    # Tokens to create at start, as `[NAMESPACE/]NAME:ROLE:SECRET` with commas between.
+    """Serve beyond loopback without --auth, where something else guards both ports."""
     bootstrap_tokens: str | None = field(default=None, repr=False)
-    # Names by which the HTTP port is reached, with commas between; `*.example.com` and `*` work.
-    # Addresses and `localhost` need no entry.
+    """Tokens to create at start, as `[NAMESPACE/]NAME:ROLE:SECRET` with commas between."""
     allowed_hosts: str | None = None
-    # A PEM certificate chain. With its key, both ports speak only TLS.
+    """Names by which the HTTP port is reached, with commas between; `*.example.com` and `*` work.
+    Addresses and `localhost` need no entry."""
     tls_cert: Path | None = None
-    # The certificate's private key, as PEM.
+    """A PEM certificate chain. With its key, both ports speak only TLS."""
     tls_key: Path | None = None
-    # How long ended runs are kept: a duration, or `forever`.
+    """The certificate's private key, as PEM."""
     retention: float = 30 * 24 * 3600.0
+    """How long ended runs are kept: a duration, or `forever`."""
     engine: Config = field(default_factory=Config)
 
 
 class Server:
-    """`async with Server(settings) as server` serves until the block ends."""
+    """Serves both ports for the length of an `async with Server(settings)` block."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

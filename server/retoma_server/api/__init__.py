@@ -1,1 +1,4 @@
-"""The server's methods, whatever carries them: protobuf in, protobuf or a `RetomaError` out."""
+"""Implements the server's methods, whatever transport carries them.
+
+Each takes a protobuf message, and returns one or raises a `RetomaError`.
+"""

@@ -1,4 +1,4 @@
-"""Signal and Resume: messages to a run's code."""
+"""Serves the Signal and Resume calls, which bring messages to a run's code."""
 
 import asyncio
 from collections.abc import Callable
@@ -71,14 +71,14 @@ class Answering:
         payload = _payload_of(request)
         checks.body(payload, f"the answer to hook {token!r}")
         fingerprint = repeats.fingerprint(payload)
-        # In this order: if the token has a new owner, the receipt was committed before that.
+        # In this order: if the token has a new owner, the answer was committed before that.
         hook = await engine.store.runs.hook(namespace, token)
-        receipt = await engine.store.runs.hook(namespace, hooks.receipt_token(token, request_id))
-        if receipt is not None:
-            if receipt.ending != fingerprint:
+        earlier = await engine.store.runs.hook(namespace, hooks.dedupe_token(token, request_id))
+        if earlier is not None:
+            if earlier.ending != fingerprint:
                 raise repeats.answered_otherwise(f"hook {token!r}")
             try:
-                state, _ = await engine.apply(receipt.run, Inspect())
+                state, _ = await engine.apply(earlier.run, Inspect())
             except RunNotFound:
                 raise HookClosed(f"hook {token!r} was answered, and its run deleted") from None
             return ResumeResponse(run_id=state.id)
@@ -121,15 +121,15 @@ class Answering:
     def _send_of(self, caller: Caller, request: SignalRequest) -> signals.Send:
         key = self._checks.optional_name(request.key, "the signal's key")
         request_id = self._checks.optional_name(request.request_id, "the request id")
-        receipt = ""
+        dedupe_key = ""
         if key:
-            receipt = f"k:{key}"
-        elif request_id and not request.since:  # an answer to one wait has receipts of its own
-            receipt = repeats.receipt_of(request_id)
+            dedupe_key = f"k:{key}"
+        elif request_id and not request.since:  # an answer to one wait has dedupe keys of its own
+            dedupe_key = repeats.dedupe_key_of(request_id)
         return signals.Send(
             self._checks.name(request.name, "the signal's name"),
             _payload_of(request),
-            receipt,
+            dedupe_key,
             caller.name,
             only_if_awaited=caller.role == APPROVER,
             since=request.since,

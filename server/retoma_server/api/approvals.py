@@ -1,4 +1,4 @@
-"""Approvals: everything that waits for a person."""
+"""Serves the Approvals call, which lists everything that waits for a person."""
 
 import struct
 from collections.abc import Iterator

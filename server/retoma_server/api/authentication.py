@@ -1,4 +1,4 @@
-"""From a token to a caller, with a brief memory."""
+"""Finds the caller that a token stands for, and remembers the result briefly."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -18,6 +18,8 @@ WAITING_METHODS = frozenset({"Execute", "Result", "Query", "Poll"})
 
 
 class Authenticator:
+    """Checks tokens against the store, and interrupts the open calls of one that is revoked."""
+
     def __init__(self, engine: Engine) -> None:
         self._store = engine.store.tokens
         self._tasks = engine.tasks

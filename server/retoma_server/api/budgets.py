@@ -1,4 +1,4 @@
-"""Fitting a run's deadline to its `Execute` call, so that the caller hears how the run ended.
+"""Fits a run's deadline to its `Execute` call, so that the caller hears how the run ended.
 
 Only the server decides whether a run beat its deadline. A caller whose own timeout ends the call
 cannot wait for that decision, so its run's deadline is set early enough for the reply to arrive.
@@ -17,7 +17,7 @@ from retoma_server.core.starting import Create
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    """How long one call waits for its run. The times are on the engine's clock."""
+    """Says how long one call waits for its run. The times are on the engine's clock."""
 
     # As the caller gave it.
     seconds: float
@@ -38,7 +38,10 @@ class Budget:
 
 
 def fit(create: Create, caller: Caller, now: float) -> Budget | None:
-    """Shorten the new run's deadline if the call would end first. None if neither has a limit."""
+    """Shorten the new run's deadline if the call would end first, and return the call's budget.
+
+    Returns None if neither the run nor the call has a time limit.
+    """
     asked = inf if create.budget is None else create.delay + create.budget
     timeout = inf if caller.timeout is None else max(0.0, caller.timeout)
     if (seconds := min(asked, timeout)) == inf:

@@ -1,4 +1,4 @@
-"""Builds: which versions of the code are still needed, and which are running."""
+"""Serves the Builds call, which says which versions of the code are needed or running."""
 
 from collections import Counter
 
@@ -9,6 +9,8 @@ from retoma_server.engine.engine import Engine
 
 
 class Builds:
+    """Lists each build with its open pinned runs and its live workers."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 

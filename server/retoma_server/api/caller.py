@@ -1,4 +1,4 @@
-"""Who is calling."""
+"""Describes who is making a call."""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -9,6 +9,8 @@ DEFAULT_NAMESPACE = "default"
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """Holds the namespace, name and role under which a call is made, and the call's timeout."""
+
     namespace: str = DEFAULT_NAMESPACE
     # The name of the caller's token; empty on a server without authentication.
     name: str = ""

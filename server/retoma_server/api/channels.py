@@ -1,4 +1,4 @@
-"""The server's end of a stream that runs both ways, and of a client's calls in particular."""
+"""Implements the server's end of two-way streams, including the one for a client's calls."""
 
 import asyncio
 from collections import deque
@@ -35,7 +35,7 @@ class Channel(Generic[M]):
         raise NotImplementedError
 
     def close(self) -> None:
-        """The other end has gone."""
+        """Clean up once the other end has gone."""
 
     async def next(self) -> M:
         while not self._messages:
@@ -53,6 +53,8 @@ class Channel(Generic[M]):
 
 
 class CallChannel(Channel[Replies]):
+    """Serves the many calls that a client makes at once over one Session stream."""
+
     def __init__(self, engine: Engine, call: Callable[[str, Caller, Any], Any]) -> None:
         super().__init__(Replies)
         self._engine = engine
@@ -94,7 +96,7 @@ class CallChannel(Channel[Replies]):
         self._running.pop(number, None)
 
     async def _page_through(self, number: int, pages: AsyncGenerator[Any, None]) -> None:
-        """A page at a time, so that a slow reader costs no memory and holds up no other call."""
+        """Send one page at a time, so a slow reader costs no memory and delays no other call."""
         async with aclosing(pages):
             async for page in pages:
                 self._reply(number, page)
@@ -111,7 +113,7 @@ class CallChannel(Channel[Replies]):
 
 
 def as_refusal(error: Exception) -> RetomaError:
-    """What to tell a caller. Our own faults go to the log, not to the caller."""
+    """Turn an exception into the error that a caller sees. Our own faults go only to the log."""
     if isinstance(error, Aborted):
         return Unavailable(f"{error}: try again shortly")  # the class that clients know to repeat
     if isinstance(error, RetomaError):

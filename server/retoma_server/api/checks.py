@@ -1,4 +1,4 @@
-"""What a request must satisfy before anything is stored."""
+"""Checks the names, durations and payloads of a request before anything is stored."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,6 +27,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 class Checks:
+    """Refuses the parts of a request that are malformed or over the server's limits."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
 
@@ -108,7 +110,7 @@ class Checks:
                 )
 
     def signal_name(self, name: str, known: Definition | None) -> None:
-        """A workflow that declares no signals takes any."""
+        """Check that the workflow declares this signal. One that declares no signals takes any."""
         self.name(name, "the signal's name")
         if known is not None and known.signals and name not in known.signals:
             raise InvalidPayload(

@@ -1,4 +1,4 @@
-"""Delete: one ended run, on request."""
+"""Serves the Delete call, which removes one ended run."""
 
 from retoma._shared.errors import InvalidArgument, Unavailable
 from retoma._shared.protocol import is_closed
@@ -13,6 +13,8 @@ from retoma_server.engine.tasks import log
 
 
 class Deleting:
+    """Deletes an ended run and its history at a caller's request."""
+
     def __init__(self, engine: Engine, checks: Checks) -> None:
         self._engine = engine
         self._checks = checks

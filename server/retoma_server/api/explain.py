@@ -1,4 +1,4 @@
-"""One plain sentence on what a run is waiting for, or why it is blocked or has ended."""
+"""Says in one sentence what a run is waiting for, or why it is blocked or has ended."""
 
 from collections.abc import Sequence
 
@@ -99,7 +99,7 @@ def _phrases(item: stored.Item, now: float) -> list[str]:
 
 
 def unserved(engine: Engine, lane: str) -> str:
-    """Says so if no live worker serves a lane, with the likeliest remedy."""
+    """Explain that no live worker serves a lane, with a remedy. The text is empty if one does."""
     workers = engine.membership.workers.values()
     if lanes.kind_of(lane) not in lanes.WORK or any(lane in worker.lanes for worker in workers):
         return ""

@@ -1,4 +1,4 @@
-"""What a run has been given, or has asked for, that is not in its history yet."""
+"""Reads what a run has been given, or has asked for, that is not in its history yet."""
 
 from retoma.v1.history_pb2 import Arguments, Event
 from retoma.v1.run_service_pb2 import HistoryPage

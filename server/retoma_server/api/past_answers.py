@@ -1,4 +1,4 @@
-"""Looking back at a run's answers: who gave which, and what became of a question."""
+"""Looks through a run's past answers, to tell who gave which and what became of a wait."""
 
 from collections.abc import AsyncIterator
 
@@ -19,7 +19,7 @@ _CLOCK_SLACK = 5.0
 async def given_by(engine: Engine, key: bytes, request_id: str) -> Event | None:
     """Find the answer that a call gave to a run, with `options.rejection` if the run rejected it.
 
-    It has no payload if only its receipt is left.
+    It has no payload if only its dedupe key is left.
     """
     if (found := await engine.apply(key, Unread(request_id))) is None:
         return None

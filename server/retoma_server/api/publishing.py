@@ -1,4 +1,4 @@
-"""Publish."""
+"""Serves the Publish call, which stores an event and wakes the runs that wait for it."""
 
 from retoma._payloads import wire
 from retoma._shared.errors import AlreadySent, InvalidPayload, Unavailable
@@ -14,6 +14,8 @@ from retoma_server.store.events import NewEvent
 
 
 class Publishing:
+    """Checks and stores published events, and has each fanned out to the waits that it fits."""
+
     def __init__(self, engine: Engine, checks: Checks, validating: Validating) -> None:
         self._engine = engine
         self._checks = checks
@@ -46,7 +48,10 @@ class Publishing:
     async def _first_reply(
         self, caller: Caller, request: PublishRequest, key: str | None
     ) -> PublishResponse | None:
-        """Answer a repeat, after doing what the first call left undone. None if it is no repeat."""
+        """Finish what the first call left undone, and return its reply.
+
+        Returns None if this call is not a repeat.
+        """
         store = self._engine.store.events
         if key is None or (kept := await store.find(caller.namespace, request.name, key)) is None:
             return None
@@ -60,7 +65,7 @@ class Publishing:
                 f"event {request.name!r} was published with the key {request.key!r} before, "
                 "so this one was dropped: give each event a key of its own"
             )
-        if kept.spread:
+        if kept.fanned_out:
             return PublishResponse(woken=woken_by(first))
         return await self._fan_out(caller.namespace, request, kept.published)
 

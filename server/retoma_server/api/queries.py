@@ -1,4 +1,4 @@
-"""Query: reading a run's state through a worker that has its code."""
+"""Serves the Query call, which reads a run's state through a worker that has its code."""
 
 import asyncio
 from time import monotonic
@@ -27,7 +27,7 @@ def _unanswered(state: RunState) -> QueryFailed:
 
 
 class Queries:
-    """Serves the Query call."""
+    """Brings a query to a worker, together with the inputs that the run has not read yet."""
 
     def __init__(self, engine: Engine, checks: Checks) -> None:
         self._engine = engine

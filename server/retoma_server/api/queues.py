@@ -1,4 +1,4 @@
-"""Queues: who is polling, and what is waiting for them."""
+"""Serves the Queues call, which shows who is polling and what waits for them."""
 
 from collections import Counter
 
@@ -18,6 +18,8 @@ _KINDS = {LaneKind.TURN: "workflow", LaneKind.INLINE: "step", LaneKind.ACTIVITY:
 
 
 class Queues:
+    """Reports a namespace's live workers, and the backlog of each of its lanes."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 

@@ -1,4 +1,4 @@
-"""Describe, History and List."""
+"""Serves the Describe, History and List calls, which read runs and change nothing."""
 
 from collections.abc import Mapping
 
@@ -40,6 +40,8 @@ _COMMAND_OF = {
 
 
 class Reading:
+    """Builds the description of a run, pages of its history, and pages of matching runs."""
+
     def __init__(self, engine: Engine, checks: Checks) -> None:
         self._engine = engine
         self._checks = checks
@@ -110,7 +112,7 @@ class Reading:
         )
 
     async def _after_gap(self, key: bytes, missing: int, state: stored.RunState) -> int:
-        """The next record that retention has left. It trims old generations from the front."""
+        """Find the next record that retention has left. It trims old generations from the front."""
         kept = state.first_record if missing < state.first_record else state.records
         while kept - missing > 1:
             middle = (missing + kept) // 2

@@ -1,4 +1,4 @@
-"""Keeping the reply to a write that sets a state, such as a pause, for a repeat of that call.
+"""Keeps the reply to a write that sets a state, such as a pause, for a repeat of that call.
 
 Made twice in a row, such a write is harmless. Repeated later, it would undo what others have done
 since, or reach a new run or schedule that has taken the id.
@@ -28,6 +28,8 @@ _NAME = "\x1freply"
 
 
 class _Part(Protocol):
+    """Stands for any part of the API whose handlers `keeps_reply` can wrap."""
+
     _engine: Engine
 
 
@@ -66,7 +68,7 @@ def keeps_reply(
 
 
 class _Call:
-    """One call, known by its method, its target and its request id."""
+    """Finds and stores the reply to one call, known by its method, target and request id."""
 
     def __init__(self, engine: Engine, namespace: str, method: str, request: Request) -> None:
         self._engine = engine

@@ -1,4 +1,4 @@
-"""The server's end of a worker's report stream."""
+"""Implements the server's end of a worker's report stream."""
 
 import asyncio
 from dataclasses import replace
@@ -19,6 +19,8 @@ from retoma_server.engine.sessions import Mail, WorkerSession, put_in
 
 
 class ReportChannel(Channel[Receipts]):
+    """Submits a worker's reports to the commit loop, and answers each with a receipt."""
+
     def __init__(self, engine: Engine) -> None:
         super().__init__(Receipts)
         self._engine = engine

@@ -1,4 +1,4 @@
-"""Which roles may call which methods. An admin may call all, and alone those not listed."""
+"""Says which roles may call which methods. A method that is not listed is for admins only."""
 
 from retoma._shared.errors import PermissionDenied
 from retoma_server.api.caller import Caller
@@ -7,23 +7,23 @@ ROLES = ADMIN, WORKER, CLIENT, APPROVER, VIEWER = "admin", "worker", "client", "
 
 _WORKING = frozenset({WORKER})
 # Activities start, signal and read runs with their worker's token.
-_STEERING = _WORKING | {CLIENT}
-_READING = _STEERING | {VIEWER}
-_ANSWERING = _STEERING | {APPROVER}
+_CONTROLLING = _WORKING | {CLIENT}
+_READING = _CONTROLLING | {VIEWER}
+_ANSWERING = _CONTROLLING | {APPROVER}
 _ANYBODY = _READING | _ANSWERING
 
 ALLOWED: dict[str, frozenset[str]] = {
-    "Start": _STEERING,
-    "Execute": _STEERING,
-    "Fork": _STEERING,
-    "Publish": _STEERING,
-    "Cancel": _STEERING,
-    "Terminate": _STEERING,
-    "Schedule": _STEERING,
-    "PauseSchedule": _STEERING,
-    "ResumeSchedule": _STEERING,
-    "TriggerSchedule": _STEERING,
-    "DeleteSchedule": _STEERING,
+    "Start": _CONTROLLING,
+    "Execute": _CONTROLLING,
+    "Fork": _CONTROLLING,
+    "Publish": _CONTROLLING,
+    "Cancel": _CONTROLLING,
+    "Terminate": _CONTROLLING,
+    "Schedule": _CONTROLLING,
+    "PauseSchedule": _CONTROLLING,
+    "ResumeSchedule": _CONTROLLING,
+    "TriggerSchedule": _CONTROLLING,
+    "DeleteSchedule": _CONTROLLING,
     "Resume": _ANSWERING,
     # An approver's signal must also be one that the run is waiting for.
     "Signal": _ANSWERING,

@@ -1,4 +1,4 @@
-"""All methods by name. gRPC, HTTP and in-process callers come through here alike."""
+"""Routes each call to its handler, whether it came by gRPC, by HTTP or from this process."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -22,7 +22,7 @@ from retoma_server.api.queues import Queues
 from retoma_server.api.reading import Reading
 from retoma_server.api.reports import ReportChannel
 from retoma_server.api.roles import authorise
-from retoma_server.api.run_control import Steering
+from retoma_server.api.run_control import RunControl
 from retoma_server.api.scheduling import Scheduling
 from retoma_server.api.starting import Starting
 from retoma_server.api.streaming import Streaming
@@ -38,6 +38,8 @@ def _anonymous(namespace: str) -> Caller:
 
 
 class Api:
+    """Identifies callers, checks their roles, and passes their calls to the handlers."""
+
     def __init__(self, engine: Engine, *, authenticates: bool = False) -> None:
         self.engine = engine
         self.config, self.metrics = engine.config, engine.metrics.registry
@@ -50,7 +52,7 @@ class Api:
         self.answering = Answering(engine, checks, self.validating)
         parts = (
             Starting(engine, checks, self.validating),
-            Steering(engine, checks),
+            RunControl(engine, checks),
             self.answering,
             Publishing(engine, checks, self.validating),
             Scheduling(engine, checks),
@@ -72,7 +74,7 @@ class Api:
         }
 
     async def identify(self, token: str, namespace: str) -> Caller:
-        """Who presents this token. Either argument may be empty."""
+        """Return the caller who presents this token. Either argument may be empty."""
         if not self.authenticates:
             return _anonymous(namespace)
         caller = await self._authenticator.caller_of(token)
@@ -94,7 +96,7 @@ class Api:
 
     @property
     def problem(self) -> str:
-        """Why this server should get no calls, or nothing if it is ready for them."""
+        """Say why this server should get no calls. The text is empty if it is ready for them."""
         if self.engine.stopping:
             return "shutting down"
         return "" if self.engine.membership.healthy else "no contact with the database"
@@ -114,12 +116,15 @@ class Api:
     # Calls
 
     def call(self, method: str, caller: Caller, request: Any) -> Any:
-        """An awaitable for a unary method, and an async iterator for one that streams back."""
+        """Authorise a call and begin it.
+
+        Returns an awaitable for a unary method, and an async iterator for one that streams back.
+        """
         authorise(caller, method)
         return self._handlers[method](caller, request)
 
     def open(self, method: str, caller: Caller) -> Channel[Any]:
-        """The server's end of a method that streams both ways."""
+        """Open the server's end of a method that streams both ways."""
         authorise(caller, method)
         if method == "Report":
             return ReportChannel(self.engine)

@@ -1,4 +1,4 @@
-"""Cancel, Terminate and Result: calls about a run that exists."""
+"""Serves the Cancel, Terminate and Result calls, which act on a run that exists."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -25,7 +25,9 @@ T = TypeVar("T")
 _LONGEST_REASON = 2000
 
 
-class Steering:
+class RunControl:
+    """Stops a run, or waits for its outcome, on a caller's behalf."""
+
     def __init__(self, engine: Engine, checks: Checks) -> None:
         self._engine = engine
         self._checks = checks

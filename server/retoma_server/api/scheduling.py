@@ -1,4 +1,4 @@
-"""Schedule, and the calls about a schedule that exists."""
+"""Serves the calls that define, read, pause, resume, trigger and delete schedules."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +22,8 @@ _ARGUMENT_BYTES = 128 * 1024
 
 
 class Scheduling:
+    """Checks requests about schedules, and passes them on to the engine's `Scheduler`."""
+
     def __init__(self, engine: Engine, checks: Checks) -> None:
         self._engine = engine
         self._checks = checks
@@ -105,7 +107,7 @@ class Scheduling:
         return check_name(value, "the schedule's id", longest)
 
     def _checked(self, caller: Caller, request: ScheduleRequest) -> ScheduleRequest:
-        """With its defaults filled in."""
+        """Check a schedule, and return a copy with its defaults filled in."""
         engine, checks = self._engine, self._checks
         name = self._id(request.id)
         workflow = checks.name(request.workflow, "the workflow's name")

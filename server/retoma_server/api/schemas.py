@@ -1,4 +1,4 @@
-"""Checking a payload against the schema that a worker gave for its type."""
+"""Checks a payload against the schema that a worker gave for its type."""
 
 import json
 from functools import lru_cache
@@ -21,12 +21,12 @@ _REQUIRED = "Field required"
 
 
 def needs_worker(schema: str) -> bool:
-    """Whether a value that fits the schema may still be refused by the type's own validators."""
+    """Return whether the type's own validators may refuse a value that fits the schema."""
     return bool(schema) and (f'"{VALIDATORS}"' in schema or not _check(schema).is_usable)
 
 
 def in_doubt(payload: Payload, schema: str) -> bool:
-    """Whether the worker could reject this payload although it fits the schema."""
+    """Return whether the worker could reject this payload although it fits the schema."""
     if needs_worker(schema) or wire.is_opaque(payload):
         return True
     return '"decimal"' in schema and bool(overlong_numbers(wire.raw_body(payload)))

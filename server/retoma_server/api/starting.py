@@ -1,4 +1,4 @@
-"""Start, Execute and Fork."""
+"""Serves the Start, Execute and Fork calls, which create runs."""
 
 import json
 from collections.abc import Sequence
@@ -47,6 +47,8 @@ class _Create(Create):
 
 
 class _Existing(NamedTuple):
+    """Describes the run that already has the id which a call asks for."""
+
     found: Found
     start: Start
     request_id: str
@@ -60,6 +62,8 @@ class _Existing(NamedTuple):
 
 
 class Starting:
+    """Creates a run for a call, or joins the run that has the same id and input."""
+
     def __init__(self, engine: Engine, checks: Checks, validating: Validating) -> None:
         self._engine = engine
         self._checks = checks
@@ -194,9 +198,9 @@ class Starting:
         if request.signal:
             given = request.HasField("signal_payload")
             payload = request.signal_payload if given else wire.of_text("true")
-            receipt = request_id and repeats.receipt_of(request_id)
+            dedupe_key = request_id and repeats.dedupe_key_of(request_id)
             create.signal = signals.Send(
-                request.signal, payload, receipt, caller.name, require_same=True
+                request.signal, payload, dedupe_key, caller.name, require_same=True
             )
             await self._validating.first_signal(start, create.signal)
             misfit = misfit or create.signal.refusal
@@ -254,7 +258,7 @@ def _other_step(existing: _Existing, request: ForkRequest) -> bool:
 
 
 def _same(stored: Sequence[Payload], given: Sequence[Payload]) -> bool:
-    """Whether two inputs have the same values: by name if both have names, else by position."""
+    """Return whether two inputs are equal: by name if both have names, else by position."""
     if len(stored) != len(given):
         return False
     names = [sorted(arg.name for arg in args) for args in (stored, given)]

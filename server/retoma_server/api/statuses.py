@@ -1,4 +1,4 @@
-"""The one place where errors become gRPC and HTTP statuses."""
+"""Maps errors to gRPC and HTTP statuses. No other module does."""
 
 from grpc import StatusCode
 

@@ -1,4 +1,4 @@
-"""Stream: a run's chunks as they are committed, and then its outcome."""
+"""Serves the Stream call, which sends a run's chunks as they commit, and then its outcome."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -12,6 +12,8 @@ from retoma_server.engine.engine import Engine
 
 
 class Streaming:
+    """Follows one of a run's streams for a caller, from the offset that the caller gives."""
+
     def __init__(self, engine: Engine, checks: Checks) -> None:
         self._engine = engine
         self._checks = checks

@@ -1,4 +1,4 @@
-"""Terminating a run and every attached run below it.
+"""Terminates a run and every attached run below it.
 
 A run passes a termination on only to the children that it still waits for. Those that it has
 cancelled or left behind may be cleaning up, so the tree is also walked by its parent links.
@@ -20,7 +20,7 @@ _PAGE = 500
 
 
 async def terminate_tree(engine: Engine, namespace: str, root: bytes, why: Failure) -> None:
-    """Return once the run and all its attached descendants have ended. Harmless to repeat."""
+    """Terminate a run and its attached descendants, and wait for that. It is safe to repeat."""
     await engine.apply(root, Cancel(why))
     # Each has ended by the time its children are listed, so it can start no more.
     parents = [root]
@@ -66,5 +66,8 @@ async def _terminate_children(
 
 
 def _may_have_children(ended: RunState) -> bool:
-    """Starting a child takes a message. A child's outcome for its parent is one too."""
+    """Return whether an ended run has sent any message besides its outcome for its parent.
+
+    Starting a child takes a message, so a run that has sent none has no children.
+    """
     return ended.message_count > bool(ended.parent)

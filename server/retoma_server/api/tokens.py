@@ -1,4 +1,4 @@
-"""Making tokens: at random, or from secrets that a deployment supplies."""
+"""Creates and revokes API tokens, whose secrets are random or supplied by a deployment."""
 
 import asyncio
 import re
@@ -29,7 +29,7 @@ def digest_of(secret: str) -> bytes:
 async def create(
     store: TokenStore, name: str, role: str, namespace: str = DEFAULT_NAMESPACE
 ) -> str:
-    """Returns the secret, which cannot be had again."""
+    """Store a new token and return its secret, which cannot be read again later."""
     secret = f"rtm_{token_urlsafe(32)}"
     digest, token = digest_of(secret), _described(namespace, name, role)
 
@@ -69,7 +69,7 @@ async def _persist(statement: Callable[[], Awaitable[T]]) -> T:
 
 
 def parse_bootstrap(text: str) -> dict[bytes, Token]:
-    """Entries of `[NAMESPACE/]NAME:ROLE:SECRET`, by digest. No error quotes an entry."""
+    """Parse entries of `[NAMESPACE/]NAME:ROLE:SECRET`, by digest. No error quotes an entry."""
     tokens: dict[bytes, Token] = {}
     for number, entry in enumerate(re.findall(r"[^,\s\ufeff]+", text), 1):
         which, parts = f"bootstrap token {number}", entry.split(":", 2)
@@ -93,7 +93,10 @@ def parse_bootstrap(text: str) -> dict[bytes, Token]:
 
 
 async def bootstrap(store: TokenStore, tokens: dict[bytes, Token]) -> None:
-    """A new secret replaces the token of its name. A revoked one stays revoked."""
+    """Store the bootstrap tokens.
+
+    A new secret replaces the token of its name, and a revoked secret stays revoked.
+    """
     for digest, token in tokens.items():
         known = await store.find(digest)
         if known is None:

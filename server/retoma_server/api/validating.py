@@ -1,4 +1,4 @@
-"""Refusing a signal, an answer or an event that the worker would drop.
+"""Refuses a signal, an answer or an event that the worker would drop.
 
 The server checks the JSON Schema. What only the type's own validators can tell, it asks a live
 worker. Each payload is stamped with what it was found to fit.
@@ -146,7 +146,7 @@ class Validating:
         return None if known is None else known.signals.get(signal)
 
     def _has_several_types(self, namespace: str, signal: str) -> bool:
-        """Whether live workers know more than one type under this signal's name."""
+        """Return whether live workers know more than one type under this signal's name."""
         schemas = {
             signals[signal]
             for worker in self._engine.membership.workers.values()
@@ -157,13 +157,13 @@ class Validating:
         return len(schemas) > 1
 
     def _is_sole_type(self, namespace: str, to: Addressee, signal: str) -> bool:
-        """Whether the one type that is known under a name is in the addressee's own program."""
+        """Return whether a name has only one type, and the addressee's own program has it."""
         workers = self._engine.membership.workers.values()
         is_own = any(to.lane in it.lanes and signal in it.info.signals for it in workers)
         return is_own and not self._has_several_types(namespace, signal)
 
     def _has_builds(self, namespace: str) -> bool:
-        """Whether live workers differ in build, so that a pinned run may have other types."""
+        """Return whether live workers differ in build, so a pinned run may have other types."""
         workers = self._engine.membership.workers.values()
         return len({worker.info.build for worker in workers if worker.namespace == namespace}) > 1
 

@@ -1,4 +1,4 @@
-"""A caller who waits for a run, and what happens when that caller goes."""
+"""Lets a caller wait for a run, and tells the run when that caller goes."""
 
 import asyncio
 from collections.abc import Coroutine, Iterator
@@ -36,7 +36,7 @@ def attachment(engine: Engine, caller: Caller, request: _Waiting) -> Attach:
 
 
 class Presence:
-    """Set `kept` to false once the run no longer needs to hear that the caller has gone."""
+    """Tracks a waiting caller. Clear `kept` once the run need not hear that it has gone."""
 
     kept = True
 
@@ -45,7 +45,7 @@ class Presence:
 def present(
     engine: Engine, key: bytes, attach: Attach, rounded_timeout: float = 0.0
 ) -> Iterator[Presence]:
-    """Within the block, `attach` is or may be stored. Leaving the block detaches it."""
+    """Keep a caller known as attached for the length of the block, and detach it afterwards."""
     presence, lost = Presence(), False
     engine.callers.attached[attach.call] = key, attach
     try:
@@ -72,7 +72,10 @@ async def _detach(engine: Engine, key: bytes, detach: Detach) -> None:
 
 
 async def outcome(engine: Engine, key: bytes, *, fresh: bool = False) -> RunOutcome:
-    """`fresh` says that this server has just committed the run, so its cache can be trusted."""
+    """Wait for a run's outcome.
+
+    `fresh` says that this server has just committed the run, so its cache can be trusted.
+    """
     engine.check_staying()
     with engine.outcomes.watch(key) as waiter:
         run = engine.cache.get(key)
@@ -84,7 +87,7 @@ async def outcome(engine: Engine, key: bytes, *, fresh: bool = False) -> RunOutc
 def outcome_for(
     engine: Engine, key: bytes, caller: Caller, request: _Waiting
 ) -> Coroutine[Any, Any, RunOutcome]:
-    """A viewer is not attached, since its leaving must not cancel the run."""
+    """Wait for a run as this caller. A viewer is not attached, so its leaving cancels nothing."""
     if caller.role == VIEWER:
         return outcome(engine, key)
     return attached_outcome(engine, key, attachment(engine, caller, request))

@@ -1,4 +1,4 @@
-"""A worker's lease, polls and reads."""
+"""Serves the calls by which a worker joins, renews its lease, polls, replays and leaves."""
 
 import asyncio
 
@@ -38,6 +38,8 @@ _REDELIVERIES = 200
 
 
 class Workers:
+    """Handles workers' unary calls. Their reports arrive through `ReportChannel`."""
+
     def __init__(self, engine: Engine, checks: Checks) -> None:
         self._engine = engine
         self._checks = checks
@@ -72,18 +74,18 @@ class Workers:
         stored = await engine.store.runs.held_by(worker)
         now, timeout = engine.clock.now(), engine.config.turn_timeout
         held = {(each.run, each.step and each.claim) for each in request.held}
-        commands: list[tuple[bytes, Operation[object]]] = []
+        operations: list[tuple[bytes, Operation[object]]] = []
         for row in stored:
             age = now - row.since
             if row.step == TURN and (request.stalled > timeout or age > _TURN_PATIENCE * timeout):
-                commands.append((row.run, TakeBack(worker, TURN)))
+                operations.append((row.run, TakeBack(worker, TURN)))
             elif (
                 age > engine.config.heartbeat
                 and (row.run, row.step and row.claim) not in held
                 and request.stalled < engine.config.heartbeat
-                and len(commands) < _REDELIVERIES
+                and len(operations) < _REDELIVERIES
             ):
-                commands.append((row.run, Redeliver(worker, row.step)))
+                operations.append((row.run, Redeliver(worker, row.step)))
         current = {(row.run, row.claim) for row in stored}
         for each in request.held:
             if each.step == TURN:
@@ -91,12 +93,12 @@ class Workers:
             if (each.run, each.claim) not in current:
                 delivery.stops.add(run=each.run, step=each.step, claim=each.claim)
             elif each.silent or each.HasField("progress"):
-                commands.append((each.run, Heartbeat(each)))
+                operations.append((each.run, Heartbeat(each)))
         jobs = [
             engine.committer.apply(
-                Job(key, command, namespace=caller.namespace, reply=(worker, lambda: delivery))
+                Job(key, operation, namespace=caller.namespace, reply=(worker, lambda: delivery))
             )
-            for key, command in commands
+            for key, operation in operations
         ]
         # The next renewal finds again whatever else fails here.
         results = await asyncio.gather(*jobs, return_exceptions=True)
@@ -154,7 +156,7 @@ class Workers:
         return Empty()
 
     async def _open(self, worker: str, namespace: str) -> WorkerSession | None:
-        """A worker's first poll here. It may have been given work by another server."""
+        """Open a session at a worker's first poll here, counting the work that it holds already."""
         engine = self._engine
         if worker not in engine.membership.workers:
             await engine.heartbeat.refresh()

@@ -1,4 +1,4 @@
-"""The `retoma` command."""
+"""Implements the `retoma` command."""
 
 from retoma_server.cli.app import main
 

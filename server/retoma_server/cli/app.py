@@ -1,4 +1,4 @@
-"""The table of commands, and the one place where an error becomes a message and an exit status."""
+"""Lists the commands, and turns any error into a message and an exit status."""
 
 import inspect
 import io

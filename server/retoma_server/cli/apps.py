@@ -1,4 +1,4 @@
-"""Importing the user's code, named as a file or as a module."""
+"""Imports the user's code, which is named as a file or as a module."""
 
 import importlib
 import importlib.util
@@ -13,7 +13,7 @@ from retoma._shared.errors import InvalidArgument
 
 
 def load_apps(names: Iterable[str]) -> list[ModuleType]:
-    """Imports work as under `python app.py` and `python -m app`, but `__main__` blocks stay off."""
+    """Import apps as `python app.py` or `python -m app` would, but skip `__main__` blocks."""
     _search(Path.cwd())
     return [_load(name) for name in names]
 
@@ -73,7 +73,7 @@ def _search(folder: Path) -> None:
 
 
 def _own_traceback(error: BaseException) -> str:
-    """Without the frames of the import machinery."""
+    """Format a traceback without the frames of the import machinery."""
     report = traceback.TracebackException.from_exception(error)
     machinery = (__file__, "<frozen importlib", os.path.dirname(importlib.__file__))
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(machinery)]

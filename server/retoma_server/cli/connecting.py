@@ -1,4 +1,4 @@
-"""The flags by which a command finds its server."""
+"""Defines the flags by which a command finds its server."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,7 @@ from retoma._shared.durations import Duration
 @Parameter(name="*", group=Group("Connection", sort_key=10))
 @dataclass(frozen=True, kw_only=True)
 class Connect:
-    """A command takes `connect: Connect = LOCAL`.
+    """Says how to reach the server. A command takes it as `connect: Connect = LOCAL`.
 
     Parameters
     ----------
@@ -45,7 +45,7 @@ class Connect:
         )
 
     async def call(self, method: str, request: Any) -> Any:
-        """One call of the protocol, for a command that needs no more."""
+        """Connect and make one call, for a command that needs no more."""
         async with self.client() as client:
             return await client._connection.call(method, request)
 

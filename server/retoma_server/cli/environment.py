@@ -1,4 +1,4 @@
-"""Every flag's variable."""
+"""Lets an environment variable stand in for each flag."""
 
 import os
 import re
@@ -27,7 +27,7 @@ def variable_for(flag: str) -> str:
 
 
 def source_of(flag: str) -> str:
-    """What gave a flag of the running command its value: the flag itself, or its variable."""
+    """Name what gave a flag its value, which is either the flag itself or its variable."""
     return variable_for(flag) if flag in _taken else flag
 
 

@@ -1,10 +1,9 @@
-"""Flags made from a dataclass of settings, so that a new setting needs nothing here.
+"""Makes flags from a dataclass of settings, so that a new setting needs nothing here.
 
-A field's flag is its name, and its help is the comment above it. A `float` is a duration. A field
+A field's flag is its name, and its help is the docstring below it. A `float` is a duration. A field
 that is itself a dataclass adds its own fields.
 """
 
-import inspect
 import math
 import re
 import typing
@@ -12,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, Field, field, fields, is_dataclass, make_dataclass
 from typing import Annotated, Any, TypeVar
 
-from cyclopts import Group, Parameter, Token
+from cyclopts import App, Group, Parameter, Token
 
 from retoma._shared.durations import describe, seconds
 from retoma._shared.errors import InvalidArgument
@@ -23,11 +22,10 @@ T = TypeVar("T")
 _PREFIXES = {"limits": "max_"}
 # A worker has a `cache_size` in other units, and one variable must not set both.
 _RENAMED = {"cache_size": "server_cache_size"}
-_COMMENTED = re.compile(r"((?:^    # .*\n)+)    (\w+):", re.MULTILINE)
 
 
 def flags_of(settings: type, *, without: Sequence[str] = ()) -> type:
-    """A flat dataclass for cyclopts to fill, and for `settings_from` to read."""
+    """Build a flat dataclass for cyclopts to fill, and for `settings_from` to read."""
     flat = [flag for flag in _flags(settings, "", 1) if flag[0] not in without]
     made = make_dataclass("Flags", flat, frozen=True, kw_only=True)
     made.__module__ = __name__  # cyclopts does not look into classes of the standard library
@@ -54,13 +52,13 @@ def _fields(settings: Any) -> Iterator[tuple[str, Any, Field[Any]]]:
 
 def _flags(settings: type, prefix: str, depth: int) -> Iterator[tuple[str, Any, Any]]:
     group = Group(settings.__name__.replace("Config", "Engine"), sort_key=depth)
-    comments = _comments(settings)
+    helps = _help_of(settings)
     for name, hint, one in _fields(settings):
         if is_dataclass(hint) and isinstance(hint, type):
             yield from _flags(hint, _PREFIXES.get(name, ""), depth + 1)
             continue
         default = one.default if one.default_factory is MISSING else one.default_factory()
-        options: dict[str, Any] = {"help": comments.get(name, ""), "group": group}
+        options: dict[str, Any] = {"help": helps.get(name, ""), "group": group}
         if default is False:
             options |= {"negative": (), "show_default": False}
         kinds = (hint, *typing.get_args(hint))
@@ -73,14 +71,13 @@ def _flags(settings: type, prefix: str, depth: int) -> Iterator[tuple[str, Any, 
         yield _flag(prefix, name), Annotated[hint, Parameter(**options)], field(default=default)
 
 
-def _comments(settings: type) -> dict[str, str]:
-    try:
-        source = inspect.getsource(settings)
-    except OSError:
-        return {}
+def _help_of(settings: type) -> dict[str, str]:
+    """Return each field's docstring on one line, as cyclopts reads it."""
+    arguments = App(default_command=settings).assemble_argument_collection(parse_docstring=True)
     return {
-        name: " ".join(line.strip().removeprefix("# ") for line in comment.splitlines())
-        for comment, name in _COMMENTED.findall(source)
+        argument.field_info.name: " ".join((argument.parameter.help or "").split())
+        for argument in arguments
+        if not argument.keys
     }
 
 

@@ -1,4 +1,4 @@
-"""How a long-running command starts up and ends."""
+"""Starts a long-running command, and ends it on a signal."""
 
 import asyncio
 import gc
@@ -44,7 +44,7 @@ async def until_signalled(work: Coroutine[Any, Any, None]) -> None:
 
 
 def settle() -> None:
-    """Start-up is over. What it made lives for good, so the collector need not scan it again."""
+    """Tune the garbage collector after start-up, whose objects need never be scanned again."""
     gc.collect()
     gc.freeze()
     # Most objects live for one commit, and a collection every 700 would find them still alive.
@@ -56,7 +56,7 @@ async def forever() -> None:
 
 
 def exit_after(seconds: float) -> None:
-    """Do not wait longer than this for threads, which may be stuck in the app's code."""
+    """End the process after this long, even if a thread is stuck in the app's code."""
     timer = threading.Timer(seconds, os._exit, [0])
     timer.daemon = True
     timer.start()

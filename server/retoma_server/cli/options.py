@@ -1,4 +1,4 @@
-"""Flags that several commands have."""
+"""Defines the flags that several commands share."""
 
 from collections.abc import Iterable
 from typing import Annotated

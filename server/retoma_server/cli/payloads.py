@@ -1,4 +1,4 @@
-"""Reading payloads from arguments, files and pipes."""
+"""Reads payloads from arguments, files and pipes."""
 
 import json
 import os
@@ -22,7 +22,7 @@ def read_payloads(words: Sequence[str], what: str) -> list[Payload]:
 
 
 def read_payload(word: str, what: str) -> Payload:
-    """`word` is JSON, `@FILE`, or `-` for standard input. The text is passed on as it is."""
+    """Read a payload from JSON, `@FILE`, or `-` for standard input, leaving its text as it is."""
     if re.match(r"-[^0-9]", word):
         raise InvalidArgument(f"there is no flag {word:.100}: see --help")
     inline = word != "-" and not word.startswith("@")

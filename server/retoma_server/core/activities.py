@@ -1,4 +1,4 @@
-"""Activities and inline steps, from being scheduled to their last attempt."""
+"""Takes activities and inline steps from being scheduled to their last attempt."""
 
 from dataclasses import dataclass
 
@@ -47,7 +47,7 @@ def schedule(decision: Decision, command: Event, arguments: bytes | None) -> Non
     else:
         item.kind, item.home = stored.ITEM_KIND_ACTIVITY, _lane(decision, queue, name)
     if options is not None and options.limits:
-        item.gate = permits.gate_of(item)
+        item.gate = permits.permit_lane_of(item)
     deadline, expiry = steps.budget_of(decision, command)
     if expiry is not None:
         if deadline <= decision.now:
@@ -62,7 +62,7 @@ def schedule(decision: Decision, command: Event, arguments: bytes | None) -> Non
 
 
 def _lane(decision: Decision, queue: str, name: str) -> str:
-    """A pinned run keeps an activity on its own build, if that build has the activity."""
+    """Choose an activity's lane. A pinned run uses its own build, if that has the activity."""
     state = decision.state
     if state.build:
         pinned = Lane(LaneKind.ACTIVITY, state.namespace, queue, name, state.build).text
@@ -72,7 +72,7 @@ def _lane(decision: Decision, queue: str, name: str) -> str:
 
 
 def running(decision: Decision, step: int, claim: int) -> stored.Item | None:
-    """The item, if the attempt with this claim is still the one that counts."""
+    """Return the item, if the attempt with this claim is still the one that counts."""
     item = decision.run.item(step)
     if item is not None and item.claim == claim and item.worker and item.kind in steps.ATTEMPTED:
         return item
@@ -96,7 +96,10 @@ def succeed(decision: Decision, item: stored.Item, result: Payload) -> None:
 
 
 def _refuses(decision: Decision, item: stored.Item, payload: Payload, what: str) -> bool:
-    """A payload over the limit fails the step for good: another attempt would repeat its effect."""
+    """Fail the step if the payload is over the limit, and return whether it was.
+
+    The failure is final, because another attempt would repeat the step's effect.
+    """
     limit = decision.world.limits.payload_bytes
     if (error := oversize.check(payload, f"the {what} of {item.name}", limit)) is not None:
         failure = Failure(type=type(error).__name__, message=str(error))
@@ -142,7 +145,10 @@ def fail_attempt(
 
 
 def hand_back(decision: Decision, item: stored.Item, *, started: bool, pause: float = 0) -> None:
-    """A worker that shuts down costs no attempt, but at most once still means at most once."""
+    """Take back an attempt from a worker without counting it.
+
+    The step fails instead if it is being stopped, or has started and may run at most once.
+    """
     if item.stopping or (started and retry.policy_of(item.options).attempts == 1):
         message = f"worker {item.worker} shut down during attempt {item.attempt}"
         fail_attempt(decision, item, Failure(type="WorkerLost", message=message), fatal=True)
@@ -173,7 +179,7 @@ def _expire(decision: Decision, item: stored.Item, *, early: bool = False) -> No
 
 
 def due(decision: Decision, item: stored.Item) -> None:
-    """The deadline has passed, an attempt has timed out, or the pause before a retry is over."""
+    """Handle a deadline that has passed, an attempt's timeout, or the end of a retry's pause."""
     if item.deadline and item.due >= item.deadline and not steps.is_shielded(item):
         if item.worker:
             steps.stop_attempt(decision, item)
@@ -202,7 +208,10 @@ def _time_out(decision: Decision, item: stored.Item, message: str) -> None:
 
 @dataclass(slots=True)
 class ReportOutcome(Operation[bool]):
-    """An attempt ended. False if it no longer counts: it timed out, was stopped, or is a repeat."""
+    """Records how an attempt ended.
+
+    It returns False if the attempt has timed out, was stopped, or was reported before.
+    """
 
     outcome: Outcome
 
@@ -236,7 +245,7 @@ class ReportOutcome(Operation[bool]):
 
 
 def _block(decision: Decision, item: stored.Item, why: Failure) -> None:
-    """The worker's code cannot read the activity's input, or cannot reach the inline step."""
+    """Block the run, since the worker cannot read the activity's input or reach the step."""
     worker = item.worker
     item.ClearField("suspicion")
     hand_back(decision, item, started=False, pause=BLOCKED_PAUSE)
@@ -249,7 +258,7 @@ def _block(decision: Decision, item: stored.Item, why: Failure) -> None:
 
 @dataclass(slots=True)
 class ReportChunks(Operation[bool]):
-    """An attempt emitted chunks. False if it no longer counts. A repeat adds nothing."""
+    """Stores an attempt's chunks once. It returns False if the attempt no longer counts."""
 
     batch: Emission
 
@@ -278,7 +287,7 @@ class ReportChunks(Operation[bool]):
 
 @dataclass(slots=True)
 class Heartbeat(Operation[None]):
-    """An attempt reported progress, or its worker says that it has gone silent."""
+    """Records an attempt's progress, or its worker's report that it has gone silent."""
 
     held: Held
 

@@ -1,4 +1,4 @@
-"""Callers who keep a run alive by waiting for it."""
+"""Tracks the callers who keep a run alive by waiting for it."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,10 @@ _FIRST_CALL_GRACE = 1.0
 
 @dataclass(slots=True)
 class Attach(Operation[bool]):
-    """False if the run does not care who waits. A caller who returns reuses its `step`."""
+    """Records that a caller is waiting. A caller who returns reuses its `step`.
+
+    It returns False if the run has no `abandon_after`, has ended or is being cancelled.
+    """
 
     step: int
     server: str
@@ -51,7 +54,7 @@ class Attach(Operation[bool]):
 
 @dataclass(slots=True)
 class Detach(Operation[None]):
-    """The caller hung up, was killed or went silent."""
+    """Records that a caller has hung up, was killed or has gone silent."""
 
     step: int
     call: int

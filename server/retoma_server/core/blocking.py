@@ -1,4 +1,6 @@
-"""Runs that cannot go on, and why. A run is blocked for one of three reasons.
+"""Blocks the runs that cannot go on, and unblocks them when they can.
+
+A run is blocked for one of three reasons.
 
 - Its workflow's code cannot take a turn. `state.unfit` lists the workers that have tried.
 - No worker can read one of its steps. That item has the reason, and the run's code still works.
@@ -50,7 +52,7 @@ def block_step(decision: Decision, item: Item, worker: str, why: Failure) -> Non
 
 
 def step_due(decision: Decision, item: Item) -> bool:
-    """Whether a blocked step should be offered now. If not, it waits longer."""
+    """Return whether a blocked step should be offered now. If not, it waits longer."""
     state = decision.state
     if item.seconds >= UNBLOCK_PAUSES[-1] or decision.world.has_untried(item.home, item.unfit):
         return True
@@ -90,7 +92,7 @@ def review(decision: Decision) -> None:
 
 @dataclass(slots=True)
 class Stall(Operation[None]):
-    """The server cannot store something that the run needs. Without `reason`, it now has."""
+    """Blocks a run for which the server cannot store something. No `reason` unblocks it."""
 
     reason: str = ""
     # What is overdue may be the very thing that fails.
@@ -114,7 +116,7 @@ def unstorable(reason: str) -> Failure:
 
 
 class Unblock(Operation[None]):
-    """A worker has arrived, whose code may fit a blocked run."""
+    """Offers a blocked run again, because a worker has arrived whose code may fit it."""
 
     __slots__ = ("_code",)
 
@@ -136,7 +138,7 @@ class Unblock(Operation[None]):
 
 
 def _is_blocked(item: Item) -> bool:
-    """A step counts as free as soon as a worker has it that has not failed it."""
+    """Return whether a step is blocked. It is free once a worker that has not failed it has it."""
     return item.HasField("blocked") and (not item.worker or item.worker in item.unfit)
 
 

@@ -1,4 +1,4 @@
-"""Cancellation, deadlines and termination.
+"""Stops a run that is cancelled, is terminated or has passed its deadline.
 
 A cancel is stored state. Storing it stops the run's attempts and passes it to the children, with
 no turn of the code. The code hears of it later, and may then clean up.
@@ -93,7 +93,7 @@ def _deliver(decision: Decision) -> None:
 
 
 def begin_cleanup(decision: Decision, seen_at: float, seconds: float) -> None:
-    """The code has seen the cancel. What it issues from now on is cleanup."""
+    """Record that the code has seen the cancel. What it issues from now on is cleanup."""
     state = decision.state
     seconds = retry.bounded(seconds)
     state.cancel_stage = stored.CANCEL_STAGE_SEEN

@@ -1,4 +1,4 @@
-"""Steps that act on another run: starting a child, and sending a signal or a cancel."""
+"""Handles the steps that act on another run: starting a child, signalling and cancelling."""
 
 from dataclasses import dataclass
 
@@ -116,7 +116,7 @@ def _await_delivery(
 
 @dataclass(slots=True)
 class Delivered(Operation[None]):
-    """A message of this run's has reached its target, or was refused there."""
+    """Records that a message from this run has reached its target, or was refused there."""
 
     step: int
     claim: int
@@ -161,6 +161,8 @@ def _refused(number: int) -> str:
 
 @dataclass(slots=True)
 class ChildEnded(Operation[None]):
+    """Gives a child's outcome to its parent, if the parent still waits for that child."""
+
     child: bytes
     outcome: Event
     not_before: float = 0.0

@@ -1,4 +1,4 @@
-"""The instants that a cron expression names in a time zone."""
+"""Computes the instants that a cron expression names in a time zone."""
 
 import re
 from collections import deque
@@ -38,14 +38,14 @@ _ZONE = re.compile(r"[A-Z][\w+-]{0,30}(/[\w+-]{1,30}){0,2}", re.ASCII)
 
 
 def instants(cron: str, timezone: str, after: float) -> Iterator[float]:
-    """In order, and each once."""
+    """Yield the expression's instants after `after`, in order and each once."""
     for instant in _near(_NAMED.get(cron, cron), ZoneInfo(timezone), after):
         if instant > after:
             yield (after := instant)
 
 
 def _near(cron: str, zone: ZoneInfo, start: float) -> Iterator[float]:
-    """From `start` or a little earlier.
+    """Yield the instants from `start` or a little earlier.
 
     cronsim is given only the wall clock. Given a zone, it loops for ever where the clocks change
     in the middle of an hour, as in Pacific/Chatham.
@@ -70,7 +70,10 @@ def _near(cron: str, zone: ZoneInfo, start: float) -> Iterator[float]:
 
 
 def _readings(wall: datetime, zone: ZoneInfo) -> tuple[float, float]:
-    """Equal, except that they rise for a time that repeats and fall for one that is skipped."""
+    """Return the two instants that a time on the wall clock can mean.
+
+    They are equal, except that they rise for a time that repeats and fall for one that is skipped.
+    """
     return (
         wall.replace(tzinfo=zone, fold=0).timestamp(),
         wall.replace(tzinfo=zone, fold=1).timestamp(),
@@ -78,7 +81,7 @@ def _readings(wall: datetime, zone: ZoneInfo) -> tuple[float, float]:
 
 
 def check_cron(text: str, now: float) -> str:
-    """The expression, in the one spelling by which two are compared."""
+    """Check an expression, and return it in the one spelling by which two are compared."""
     fields = text.split()
     if len(fields) == 1 and (name := fields[0].lower()) in _NAMED:
         return name
@@ -114,7 +117,7 @@ def check_timezone(name: str) -> str:
 
 @cache
 def _spellings() -> dict[str, str]:
-    """Each zone under its city, and under its name in lower case."""
+    """Index each zone by its city, and by its name in lower case."""
     zones = sorted(filter(_ZONE.fullmatch, available_timezones()))
     cities = {zone.rpartition("/")[2].lower(): zone for zone in zones}
     return cities | {zone.lower(): zone for zone in zones}

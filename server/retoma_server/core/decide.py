@@ -1,4 +1,4 @@
-"""The way into the core: whatever is overdue happens first, then the operation."""
+"""Provides the way into the core, where overdue items fire before the operation applies."""
 
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def decide(decision: Decision, operation: Operation[T]) -> T | RetomaError:
-    """Apply a operation. A refusal is returned, because what fired before it must still commit."""
+    """Apply an operation. A refusal is returned, because what fired before it must still commit."""
     run = decision.run
     while not operation.overtakes and (item := run.pop_due(decision.now)) is not None:
         _WHEN_DUE[item.kind](decision, item)

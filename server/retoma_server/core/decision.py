@@ -1,4 +1,4 @@
-"""One decision about one run, and what it may ask of the world around it."""
+"""Defines an operation, the decision that applies it, and what that may ask of the server."""
 
 from collections.abc import Container
 from typing import Generic, Protocol, TypeVar
@@ -13,13 +13,15 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class World(Protocol):
+    """Gives a decision what it needs from outside its run: limits, workers, keys and chance."""
+
     limits: Limits
     lease: float
     lost_server_grace: float
 
     @property
     def serving_since(self) -> float:
-        """Since when this server has been in unbroken contact with the database."""
+        """Return since when this server has been in unbroken contact with the database."""
 
     def place(
         self,
@@ -32,20 +34,25 @@ class World(Protocol):
         queued: bool = False,
         suspicion: Suspicion | None = None,
     ) -> str | None:
-        """A worker with room for an item, whose room is then taken. `queued` items go first."""
+        """Choose a worker for an item and take its room, or return None.
+
+        `queued` items go first.
+        """
 
     def serves(self, worker: str, lane: str) -> bool: ...
 
     def has_untried(self, lane: str, unfit: Container[str]) -> bool:
-        """Whether a live worker that is not in `unfit` serves the lane."""
+        """Return whether a live worker that is not in `unfit` serves the lane."""
 
     def random(self) -> float: ...
 
     def new_key(self) -> bytes:
-        """An execution id."""
+        """Make the key of a new run, which is its execution id."""
 
 
 class Decision:
+    """Holds the run and the time for one operation, and collects what must follow its commit."""
+
     __slots__ = (
         "ahead",
         "followups",
@@ -100,7 +107,7 @@ class Decision:
 
 
 class Operation(Generic[T_co]):
-    """Something that happens to a run. It may be applied again after a conflict."""
+    """Stands for something that happens to a run. It may be applied again after a conflict."""
 
     __slots__ = ()
 
@@ -114,5 +121,5 @@ class Operation(Generic[T_co]):
         raise NotImplementedError
 
     def wants(self) -> Wanted:
-        """Rows worth loading with a cold run. Leaving one out only costs a second load."""
+        """Name the rows to load with an uncached run. Leaving one out only costs a second load."""
         return Wanted()

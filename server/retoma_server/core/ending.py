@@ -1,4 +1,4 @@
-"""How a run ends. After this it never changes."""
+"""Ends a run, after which the run never changes."""
 
 from collections.abc import Iterable
 

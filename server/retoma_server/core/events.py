@@ -1,4 +1,4 @@
-"""Waiting for a published event.
+"""Matches published events with the steps that wait for them.
 
 A wait is committed and then looks for earlier events; an event is committed and then looks for
 waits. So of two that commit at the same moment, at least one finds the other.
@@ -27,13 +27,15 @@ _LONGEST_PATH = 1000
 
 
 class Published(NamedTuple):
+    """Holds a stored event, with its id and the time at which it was accepted."""
+
     id: bytes
     at: float
     event: Event
 
 
 def fields_of(document: Any) -> dict[str, str]:
-    """What a `match` can name: each scalar outside lists, by dotted path, as canonical JSON."""
+    """Return each scalar outside lists as canonical JSON, by the dotted path a `match` names."""
     fields: dict[str, str] = {}
     for path, value in _scalars(document, ""):
         if len(fields) == MOST_FIELDS:
@@ -46,7 +48,7 @@ def fields_of(document: Any) -> dict[str, str]:
 
 
 def terms_of(namespace: str, name: str, fields: Mapping[str, str]) -> list[int]:
-    """An event fits a wait if it has all of the wait's terms."""
+    """Hash each field into a term. An event fits a wait if it has all of the wait's terms."""
     return [
         int.from_bytes(_hash(namespace, name, path, value), signed=True)
         for path, value in fields.items()
@@ -54,12 +56,12 @@ def terms_of(namespace: str, name: str, fields: Mapping[str, str]) -> list[int]:
 
 
 def topic_of(namespace: str, name: str) -> str:
-    """How the lanes of all waits for one event name begin."""
+    """Return the prefix of the lanes of all waits for one event name."""
     return lanes.prefix(LaneKind.EVENT, _hash(namespace, name).hex())
 
 
 def lane_of(topic: str, paths: Sequence[str], fields: Mapping[str, str]) -> str | None:
-    """The lane of the waits that match on `paths` and want these fields' values.
+    """Return the lane of the waits that match on `paths` and want these fields' values.
 
     The paths come before the values, so a publisher can list the few sets of paths in use, and
     then go straight to one lane for each.
@@ -91,7 +93,10 @@ def wait(decision: Decision, command: Event, reached_at: float) -> None:
 
 
 def time_out(decision: Decision, item: Item) -> None:
-    """An event that was accepted in time wins, even if its publisher's server died then."""
+    """End a wait at its timeout, after one last search for an event.
+
+    An event that was accepted in time wins, even if its publisher's server died then.
+    """
     item.due, item.stopping = 0, True
     _look_back(decision, item)
 
@@ -107,25 +112,27 @@ def _look_back(decision: Decision, item: Item) -> None:
         since=state.created_at,
         until=item.deadline,
         last=item.stopping,
-        receipt=_receipt(item.lane),
+        receipt=_dedupe_prefix(item.lane),
     )
     decision.send(Message(step=item.step, claim=item.claim, look_back=look))
 
 
 @dataclass(slots=True)
 class LookedBack(Operation[None]):
+    """Gives a wait the result of its search among the events that are stored already."""
+
     step: int
     claim: int
     look: LookBack
     found: Published | None
 
     def wants(self) -> Wanted:
-        receipts = {self.look.receipt + self.found.id.hex()} if self.found else set()
-        return Wanted(steps={self.step}, dedupe_keys=receipts)
+        keys = {self.look.receipt + self.found.id.hex()} if self.found else set()
+        return Wanted(steps={self.step}, dedupe_keys=keys)
 
     def apply(self, decision: Decision) -> None:
         item, look = decision.run.item(self.step), self.look
-        if item is None or (_receipt(item.lane), item.deadline) != (look.receipt, look.until):
+        if item is None or (_dedupe_prefix(item.lane), item.deadline) != (look.receipt, look.until):
             return
         # What an outdated search found is still the first. That it found nothing proves nothing.
         if self.found is not None and _take(decision, item, self.found):
@@ -144,7 +151,7 @@ class LookedBack(Operation[None]):
 
 @dataclass(slots=True)
 class Wake(Operation[bool]):
-    """An event was published that fits the wait's lane."""
+    """Offers a newly published event to a wait whose lane it fits."""
 
     step: int
     lane: str
@@ -154,7 +161,7 @@ class Wake(Operation[bool]):
 
     def wants(self) -> Wanted:
         return Wanted(
-            steps={self.step}, dedupe_keys={_receipt(self.lane) + self.published.id.hex()}
+            steps={self.step}, dedupe_keys={_dedupe_prefix(self.lane) + self.published.id.hex()}
         )
 
     def apply(self, decision: Decision) -> bool:
@@ -163,7 +170,7 @@ class Wake(Operation[bool]):
             return False
         if at < decision.state.created_at or 0 < item.deadline < at:
             return False
-        if decision.run.has_seen(_receipt(item.lane) + self.published.id.hex()):
+        if decision.run.has_seen(_dedupe_prefix(item.lane) + self.published.id.hex()):
             return False
         if self.overtaking or not item.attempt:
             _look_back(decision, item)  # an earlier event may fit, and goes first
@@ -172,11 +179,14 @@ class Wake(Operation[bool]):
 
 
 def _take(decision: Decision, item: Item, published: Published) -> bool:
-    """Each event ends one of a run's waits for the same match, so that a loop sees each once."""
-    receipt = _receipt(item.lane) + published.id.hex()
-    if decision.run.has_seen(receipt):
+    """End the wait with this event, and return whether it did.
+
+    An event ends only one of a run's waits for the same match, so that a loop sees it once.
+    """
+    key = _dedupe_prefix(item.lane) + published.id.hex()
+    if decision.run.has_seen(key):
         return False
-    decision.run.remember(receipt)
+    decision.run.remember(key)
     decision.run.drop(item.step)
     event = published.event
     decision.enqueue(
@@ -185,7 +195,7 @@ def _take(decision: Decision, item: Item, published: Published) -> bool:
     return True
 
 
-def _receipt(lane: str) -> str:
+def _dedupe_prefix(lane: str) -> str:
     return f"e:{_hash(lane).hex()}:"
 
 

@@ -1,4 +1,4 @@
-"""What a fork's source has fixed beside its results, so that the fork's code sees the same past.
+"""Collects what a fork's source has fixed beside its results, so the fork sees the same past.
 
 That is how its code read its inputs, the order of its commands' parameters, and its random values.
 """

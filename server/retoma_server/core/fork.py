@@ -1,4 +1,4 @@
-"""What a fork takes from its source.
+"""Works out what a fork takes from its source.
 
 A fork is a new run whose inbox begins with the source's inputs. Its code runs from the top, and
 each earlier step finds its result waiting instead of being carried out.
@@ -31,7 +31,7 @@ def inherit(start: Start, source_id: str, records: Sequence[Record], step: int) 
 
 
 def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, list[Event]]:
-    """The fork's description and inbox. With `step` zero, it begins where things went wrong."""
+    """Return the fork's description and inbox. With `step` zero, it begins at the last failure."""
     turns = [record for record in records if record.turn]
     # A fork is not cancelled, so it never reaches its source's cleanup.
     events = list(takewhile(lambda event: event.kind != history.KIND_CANCEL, _dated(turns)))
@@ -73,7 +73,7 @@ def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, li
 
 
 def _dated(turns: Sequence[Record]) -> Iterator[Event]:
-    """Copies of the events, each with the `now()` at which the code first saw it."""
+    """Yield copies of the events, each with the `now()` at which the code first saw it."""
     for record in turns:
         for event in record.events:
             copy = Event()
@@ -92,14 +92,17 @@ def _is_outcome(event: Event, commands: Mapping[int, Event]) -> bool:
 
 
 def _is_progress(outcome: Event, command: Event) -> bool:
-    """Work done beside the forked step stays done. What failed or ran out there starts again."""
+    """Return whether an outcome beside the forked step is kept. Failures and timeouts are not."""
     if outcome.kind == history.KIND_CHILD_STARTED or outcome.HasField("payload"):
         return True
     return command.kind in _SENDS and not outcome.HasField("failure")
 
 
 def _is_over_without_result(event: Event, commands: Mapping[int, Event]) -> bool:
-    """It was refused at once, or given up. Timers do no harm, and shielded steps get a result."""
+    """Return whether a step was refused at once, or given up.
+
+    Timers do not count, as they do no harm. Nor do shielded steps, which get a result.
+    """
     if (command := commands.get(event.step)) is None:
         return False
     if event.kind == history.KIND_WITHDRAW:
@@ -108,7 +111,10 @@ def _is_over_without_result(event: Event, commands: Mapping[int, Event]) -> bool
 
 
 def _left_running(events: Sequence[Event], commands: Mapping[int, Event]) -> Iterator[Event]:
-    """A detached child outlives the source, so it is not started twice. Awaiting it fails."""
+    """Yield a failure for each detached child that is still running.
+
+    Such a child outlives the source, so the fork neither starts it again nor can await it.
+    """
     ended = {event.step for event in events if event.kind == history.KIND_RESULT}
     started = {e.step: e for e in events if e.kind == history.KIND_CHILD_STARTED}
     for step, event in started.items():

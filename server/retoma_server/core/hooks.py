@@ -1,4 +1,4 @@
-"""Hooks: one question under a business token, and one answer."""
+"""Opens and answers hooks. A hook waits for one answer, under a token that the code chose."""
 
 from dataclasses import dataclass, field
 
@@ -36,10 +36,10 @@ def expire(decision: Decision, item: Item) -> None:
     decision.enqueue(Event(kind=KIND_RESULT, step=item.step), barrier=True)
 
 
-def receipt_token(token: str, request_id: str) -> str:
+def dedupe_token(token: str, request_id: str) -> str:
     """Return the token of the closed hook that stands for one call's answer.
 
-    A run's receipts are found only through the run, and a token's next owner hides that run. The
+    A run's dedupe keys are found only through the run, and a token's next owner hides that run. The
     row under this token leads back to it. No real token has a control character.
     """
     return f"\x1f{repeats.digest(token, request_id)}"
@@ -61,13 +61,13 @@ class Answer(Operation[str | None]):
     since: float = 0.0
     # Raised unless the answer is a repeat, or the hook is closed.
     refusal: RetomaError | None = None
-    _receipts: repeats.AnswerReceipts = field(init=False)
+    _dedupe_keys: repeats.AnswerKeys = field(init=False)
 
     def __post_init__(self) -> None:
-        self._receipts = repeats.AnswerReceipts.of(self.request_id, self.token, self.fingerprint)
+        self._dedupe_keys = repeats.AnswerKeys.of(self.request_id, self.token, self.fingerprint)
 
     def wants(self) -> Wanted:
-        return Wanted(steps={self.step}, dedupe_keys=self._receipts.all())
+        return Wanted(steps={self.step}, dedupe_keys=self._dedupe_keys.all())
 
     def apply(self, decision: Decision) -> str | None:
         run = decision.run
@@ -84,16 +84,16 @@ class Answer(Operation[str | None]):
             request_id=self.request_id,
             started_at=item.since,
         )
-        self._receipts.remember(run)
+        self._dedupe_keys.remember(run)
         steps.end_hook(decision, item, answered_by(answer))
-        row = receipt_token(self.token, self.request_id)
+        row = dedupe_token(self.token, self.request_id)
         run.change().hooks[row] = self.step, self.fingerprint
         run.drop(self.step)
         decision.enqueue(answer)
         return decision.state.id
 
     def is_repeat(self, decision: Decision) -> bool:
-        return self._receipts.is_repeat(decision.run, f"hook {self.token!r}")
+        return self._dedupe_keys.is_repeat(decision.run, f"hook {self.token!r}")
 
     def admit(self, decision: Decision) -> Item | None:
         """Return the hook if it is open, and raise if it cannot take this answer."""

@@ -1,4 +1,4 @@
-"""Lanes: the keys under which items wait to be found.
+"""Builds and parses lanes, which are the keys under which items wait to be found.
 
 Work waits in a lane of its own name, so a workflow that no worker knows holds up no other. A lane
 is stored as text, in the `lane` column of an item. That layout is released, and only this module
@@ -16,7 +16,7 @@ _SEPARATOR = "\x1f"
 
 
 class LaneKind(StrEnum):
-    """What waits in a lane. The value is the first character of the lane's text."""
+    """Says what waits in a lane. The value is the first character of the lane's text."""
 
     TURN = "w"
     INLINE = "s"
@@ -36,7 +36,7 @@ _KINDS = {kind.value: kind for kind in LaneKind}
 
 
 class Lane(NamedTuple):
-    """A lane that workers serve: the work of one workflow or activity on one queue."""
+    """Names a lane that workers serve, for one workflow or activity on one queue."""
 
     kind: LaneKind
     namespace: str

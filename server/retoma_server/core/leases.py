@@ -1,4 +1,4 @@
-"""Taking back what a worker or a server held."""
+"""Takes back the work that a worker or a server held."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ _CAUSES = "It may exit the process, crash in native code, or use too much memory
 
 @dataclass(slots=True)
 class TakeBack(Operation[str | None]):
-    """The member's lease has ended, or it has left a turn unanswered.
+    """Takes an item from a member whose lease has ended, or which left a turn unanswered.
 
     If the item is found to have killed the member, the result is a sentence that says so.
     """

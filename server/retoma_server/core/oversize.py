@@ -1,4 +1,4 @@
-"""Payloads in workers' reports that are over this server's limit. A worker's may be higher."""
+"""Finds the payloads in workers' reports that are over this server's limit."""
 
 from retoma._payloads import wire
 from retoma._shared.errors import PayloadTooLarge

@@ -1,7 +1,7 @@
-"""Limits across all workers: which waiting attempts get a permit.
+"""Chooses which waiting attempts get a permit, under limits that hold across all workers.
 
-An attempt with limits waits at a gate, a lane for its own set of keys, so a busy key holds up no
-other. A concurrency permit counts while its item keeps the claim that it had at the gate, so
+An attempt with limits waits in a permit lane for its own set of keys, so a busy key holds up no
+other. A concurrency permit counts while its item keeps the claim that it had in that lane, so
 whatever ends the attempt, its worker's death included, frees the slot.
 """
 
@@ -22,11 +22,15 @@ _START_ALLOWANCE = 0.05
 
 
 class Waiter(NamedTuple):
+    """Names an attempt that waits for permits."""
+
     run: bytes
     item: Item
 
 
 class Permit(NamedTuple):
+    """Records one attempt's share of one concurrency or rate limit."""
+
     key: str
     run: bytes
     claim: int
@@ -37,6 +41,8 @@ class Permit(NamedTuple):
 
 
 class Usage(NamedTuple):
+    """Says how much of a limit is in use."""
+
     used: float = 0.0
     # When the first of a rate's permits expires.
     frees_at: float | None = None
@@ -44,6 +50,8 @@ class Usage(NamedTuple):
 
 @dataclass(slots=True)
 class Grants:
+    """Holds the permits that `choose` gave out, and the waiters that may now start."""
+
     permits: list[Permit] = field(default_factory=list)
     admitted: list[Waiter] = field(default_factory=list)
     # When a rate that holds somebody up next has more room.
@@ -60,7 +68,7 @@ def keys_of(item: Item) -> list[str]:
     return [key_of(namespace, limit) for limit in item.options.limits]
 
 
-def gate_of(item: Item) -> str:
+def permit_lane_of(item: Item) -> str:
     keys = blake2b("".join(keys_of(item)).encode(), digest_size=12).hexdigest()
     return lanes.of_permits(item.home, keys)
 
@@ -72,7 +80,10 @@ def choose(
     granted: Container[tuple[str, bytes, int]],
     now: float,
 ) -> Grants:
-    """Oldest first. `granted` has permits given earlier, and `room` the free slots of each lane."""
+    """Grant permits to the waiters that their limits allow, oldest first.
+
+    `granted` has the permits given earlier, and `room` the free slots of each lane.
+    """
     grants, used, room = Grants(), dict(usage), dict(room)
     # Nobody passes an older waiter on the key that it lacks, or cheap calls would starve dear ones.
     closed: set[str] = set()

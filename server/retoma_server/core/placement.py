@@ -1,4 +1,4 @@
-"""Giving turns and attempts to workers, or leaving them in their lanes."""
+"""Gives turns and attempts to workers, or leaves them in their lanes."""
 
 from dataclasses import dataclass
 
@@ -62,9 +62,10 @@ def activation(decision: Decision) -> Activation:
 
 
 def ticket_turn(decision: Decision, ticket: int) -> tuple[str, Activation] | None:
-    """If the decision only asks for a turn, a worker may take that turn before the commit.
+    """Give the decision's turn a ticket, so that a worker may take it before the commit.
 
-    A turn has no effects, and counts only beside the item with its ticket, which is never reused.
+    Returns None if the decision does more than ask for a turn. A turn has no effects, and counts
+    only beside the item with its ticket, which is never reused.
     """
     run, changes = decision.run, decision.run.changes
     if changes is None or len(decision.worker_messages) != 1 or decision.followups:
@@ -91,7 +92,7 @@ def release_turn(decision: Decision, *, keep_holder: bool = False) -> None:
 
 
 def turn_due(decision: Decision, item: Item) -> None:
-    """A delayed start is over, or it is time to try a blocked run again."""
+    """Offer the turn of a run whose delayed start is over, or which is blocked and due a retry."""
     item.attempt += 1
     state = decision.state
     if not state.unfit or _is_apart(state) or item.attempt >= len(UNBLOCK_PAUSES):
@@ -117,7 +118,7 @@ def _queue(decision: Decision, item: Item, lane: str, *, apart: bool) -> None:
 
 
 def _is_apart(holder: RunState | Item) -> bool:
-    """Whether it is a suspect that may share its worker with only some others, or with none."""
+    """Return whether it is a suspect that must be tried alone, or in a small group."""
     return holder.HasField("suspicion") and holder.suspicion.group > 0
 
 
@@ -213,7 +214,7 @@ def _task(decision: Decision, item: Item) -> Task:
 
 @dataclass(slots=True)
 class Claim(Operation[bool]):
-    """A worker has room for an item that was found in a lane."""
+    """Gives an item that was found in a lane to a worker with room, and returns whether it did."""
 
     step: int
 
@@ -235,7 +236,7 @@ class Claim(Operation[bool]):
 
 @dataclass(slots=True)
 class Admit(Operation[bool]):
-    """An attempt that waits at its gate has its permits."""
+    """Moves an attempt on from its permit lane, now that it has its permits."""
 
     step: int
     claim: int
@@ -276,7 +277,7 @@ class Redeliver(Operation[None]):
 
 
 class Snapshot(Operation[Activation]):
-    """Where the run stands, with the head of its inbox."""
+    """Reads where the run stands, with the head of its inbox."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""How much one run may hold."""
+"""Defines how much one run may hold."""
 
 from dataclasses import dataclass
 
@@ -7,25 +7,27 @@ MIB = 1024 * 1024
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    # One argument, result, signal or answer.
+    """Bounds the size of payloads, names and runs. Each field is a `--max-...` flag."""
+
     payload_bytes: int = 16 * MIB
-    # How deeply a caller's JSON may nest.
+    """One argument, result, signal or answer."""
     payload_depth: int = 100
-    # An id, a key, a hook's token, a label, or the name of a workflow, signal or queue.
+    """How deeply a caller's JSON may nest."""
     name_bytes: int = 512
-    # Labels on one run.
+    """An id, a key, a hook's token, a label, or the name of a workflow, signal or queue."""
     labels: int = 32
-    # Records in a run's history since it last continued as new.
+    """Labels on one run."""
     history_records: int = 250_000
-    # The size of those records.
+    """Records in a run's history since it last continued as new."""
     history_bytes: int = 1024 * MIB
-    # All that one run has emitted to its streams.
+    """The size of those records."""
     stream_bytes: int = 256 * MIB
-    # Activities, timers, children and hooks that one run waits for at once.
+    """All that one run has emitted to its streams."""
     pending_steps: int = 50_000
-    # Signals are refused while this many inputs wait for a run's code.
+    """Activities, timers, children and hooks that one run waits for at once."""
     inbox_inputs: int = 100_000
-    # Signals are refused while the inputs that wait are this large.
+    """Signals are refused while this many inputs wait for a run's code."""
     inbox_bytes: int = 256 * MIB
-    # Levels of children below one run.
+    """Signals are refused while the inputs that wait are this large."""
     tree_depth: int = 64
+    """Levels of children below one run."""

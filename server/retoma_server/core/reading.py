@@ -1,4 +1,4 @@
-"""Commands that only read. They pass the version check like any other, so are never stale."""
+"""Holds the operations that only read. They pass the version check, so are never stale."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _QUESTION_BYTES = 16 * 1024 * 1024
 
 @dataclass(slots=True)
 class Inspect(Operation[tuple[RunState, list[Item]]]):
-    """A copy of the header and, if any items are asked for, of the waits and the first others."""
+    """Copies the header and, if items are asked for, the waits and the first other items."""
 
     most_items: int = 0
 
@@ -38,22 +38,22 @@ class Inspect(Operation[tuple[RunState, list[Item]]]):
 
 @dataclass(slots=True)
 class Unread(Operation[tuple[RunState, list[Event]] | None]):
-    """A copy of the header, and the whole inbox. None if the run never had the given request."""
+    """Copies the header and the whole inbox. It returns None if the run never had the request."""
 
     request_id: str = ""
 
     def wants(self) -> Wanted:
-        return Wanted(dedupe_keys={repeats.receipt_of(self.request_id)})
+        return Wanted(dedupe_keys={repeats.dedupe_key_of(self.request_id)})
 
     def apply(self, decision: Decision) -> tuple[RunState, list[Event]] | None:
-        if self.request_id and not decision.run.has_seen(repeats.receipt_of(self.request_id)):
+        if self.request_id and not decision.run.has_seen(repeats.dedupe_key_of(self.request_id)):
             return None
         inbox = sorted(whole_inbox(decision), key=lambda event: event.number)
         return RunState.FromString(decision.state.SerializeToString()), inbox
 
 
 class Standing(NamedTuple):
-    """A run's header, and what a worker needs to see the run as of its accepted inputs."""
+    """Holds a run's header, and what a worker needs to see the run as of its accepted inputs."""
 
     state: RunState
     # None if too much is unread.
@@ -88,7 +88,7 @@ class Backlog(Operation[Standing]):
 
 @dataclass(frozen=True, slots=True)
 class Addressee:
-    """The code that would read a signal or an answer, and the type that it expects."""
+    """Describes the code that would read a signal or an answer, and the type that it expects."""
 
     workflow: str
     lane: str

@@ -1,4 +1,4 @@
-"""Recognising a repeated answer, and telling it from another call with the same request id."""
+"""Recognises a repeated answer, and tells it from another call with the same request id."""
 
 import json
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from retoma.v1.history_pb2 import Payload
 from retoma_server.core.run import Run
 
 
-def receipt_of(request_id: str) -> str:
-    """Return the receipt that a run keeps for any call with this request id."""
+def dedupe_key_of(request_id: str) -> str:
+    """Return the dedupe key that a run keeps for any call with this request id."""
     return f"r:{request_id}"
 
 
@@ -36,8 +36,8 @@ def answered_otherwise(question: str) -> HookClosed:
 
 
 @dataclass(frozen=True, slots=True)
-class AnswerReceipts:
-    """What a run remembers of one answer: the call, the question and the answer itself.
+class AnswerKeys:
+    """Holds the dedupe keys of one answer: for the call, the question and the answer itself.
 
     A 0.1.0 server keeps and reads only `call`, so `detailed` says that the others were kept too.
     """
@@ -48,10 +48,10 @@ class AnswerReceipts:
     answer: str
 
     @classmethod
-    def of(cls, request_id: str, question: str, answer: str) -> "AnswerReceipts":
-        """Build the receipts from the question's identity and the answer's fingerprint."""
+    def of(cls, request_id: str, question: str, answer: str) -> "AnswerKeys":
+        """Build the dedupe keys from the question's identity and the answer's fingerprint."""
         return cls(
-            receipt_of(request_id),
+            dedupe_key_of(request_id),
             f"a:{digest(request_id)}",
             f"a:{digest(request_id, question)}",
             f"a:{digest(request_id, question, answer)}",
@@ -61,7 +61,10 @@ class AnswerReceipts:
         return {self.call, self.detailed, self.question, self.answer}
 
     def is_repeat(self, run: Run, question: str) -> bool:
-        """Raises `HookClosed`, naming `question`, if the same call gave it another answer."""
+        """Return whether the run has had this answer.
+
+        Raises `HookClosed`, naming `question`, if the same call gave it another answer.
+        """
         if run.has_seen(self.answer):
             return True
         if run.has_seen(self.question):
@@ -69,8 +72,10 @@ class AnswerReceipts:
         return run.has_seen(self.call) and not run.has_seen(self.detailed)
 
     def remember(self, run: Run) -> None:
-        for receipt in [receipt for receipt in sorted(self.all()) if not run.has_seen(receipt)]:
-            run.remember(receipt)
+        for dedupe_key in [
+            dedupe_key for dedupe_key in sorted(self.all()) if not run.has_seen(dedupe_key)
+        ]:
+            run.remember(dedupe_key)
 
 
 def other_values() -> AlreadySent:

@@ -1,4 +1,4 @@
-"""Whether a failed attempt is retried, and when."""
+"""Decides whether a failed attempt is retried, and when."""
 
 from retoma.v1.history_pb2 import Options, RetryPolicy
 
@@ -15,7 +15,10 @@ def may_retry(policy: RetryPolicy, attempts_made: int) -> bool:
 
 
 def pause_after(policy: RetryPolicy, attempts_made: int, chance: float) -> float:
-    """`chance` is uniform in [0, 1). Jitter takes up to a fifth off, so the cap still holds."""
+    """Return the pause before the next attempt.
+
+    `chance` is uniform in [0, 1). Jitter takes up to a fifth off, so the cap still holds.
+    """
     try:
         pause = policy.first_delay * max(1.0, policy.backoff) ** (attempts_made - 1)
     except OverflowError:
@@ -25,5 +28,5 @@ def pause_after(policy: RetryPolicy, attempts_made: int, chance: float) -> float
 
 
 def bounded(seconds: float) -> float:
-    """A duration from the wire, made safe to add to a time. NaN counts as zero."""
+    """Make a duration from the wire safe to add to a time. NaN counts as zero."""
     return min(seconds, LONGEST_PAUSE) if seconds > 0 else 0.0

@@ -1,4 +1,4 @@
-"""A run as a server holds it: its header, the rows that were loaded, and what has changed."""
+"""Defines a run as a server holds it in memory, and the changes that wait for a commit."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ PAGE_BYTES = 4 * 1024 * 1024
 
 @dataclass(slots=True)
 class Wanted:
-    """Rows to load beside a run's header."""
+    """Names the rows to load beside a run's header."""
 
     steps: set[int] = field(default_factory=set)
     dedupe_keys: set[str] = field(default_factory=set)
@@ -52,7 +52,7 @@ class NotLoaded(Exception):
 
 
 class Changes:
-    """What the next commit must write."""
+    """Collects what the next commit must write."""
 
     __slots__ = (
         "added",
@@ -91,6 +91,11 @@ class Changes:
 
 
 class Run:
+    """Holds a run's header and the rows that were loaded, and records each change to them.
+
+    Asking for a row that may be stored but is not loaded raises `NotLoaded`.
+    """
+
     __slots__ = (
         "_due",
         "_partial",
@@ -136,14 +141,17 @@ class Run:
 
     @property
     def settled(self) -> bool:
-        """Whether callers can be told the outcome. They hear of a deadline before cleanup."""
+        """Return whether callers can be told the outcome.
+
+        They hear of a deadline before cleanup.
+        """
         state = self.state
         return is_closed(state.status) or (
             bool(state.cancel_stage) and state.cancel.reason == REASON_DEADLINE
         )
 
     def change(self) -> Changes:
-        """Call before changing anything, the header included."""
+        """Return the pending changes. Call this before changing anything, the header included."""
         if self.changes is None:
             self.changes = Changes(self.state)
         return self.changes
@@ -178,7 +186,7 @@ class Run:
         return [self.items[step] for step in sorted(self.items)]
 
     def lacks(self, wanted: Callable[[], Wanted]) -> bool:
-        """Whether rows that a command is known to need are missing."""
+        """Return whether rows that an operation is known to need are missing."""
         if not self._partial and len(self.dedupe_keys) == self.state.receipt_count:
             return False
         rows = wanted()
@@ -228,7 +236,10 @@ class Run:
             self.absent.add(step)
 
     def pop_due(self, now: float) -> Item | None:
-        """The earliest item that is due. Of two due together, the older comes first."""
+        """Take the earliest item that is due, if any.
+
+        Of two due together, the older comes first.
+        """
         if now > self.due_known_until and self._partial:
             raise NotLoaded(Wanted())
         while self._due and self._due[0][0] <= now:
@@ -269,7 +280,7 @@ class Run:
         return [self.dequeue() for _ in range(waiting)]
 
     def inbox_page(self) -> list[Event]:
-        """As much of the inbox's head as is loaded and fits one activation."""
+        """Return as much of the inbox's head as is loaded and fits one activation."""
         page: list[Event] = []
         size = 0
         number = self.state.consumed + 1
@@ -279,7 +290,7 @@ class Run:
             number += 1
         return page
 
-    # Receipts
+    # Dedupe keys
 
     def has_seen(self, key: str) -> bool:
         if key in self.dedupe_keys:

@@ -1,4 +1,4 @@
-"""When a schedule fires, and what it starts.
+"""Decides when a schedule fires, and what it starts.
 
 A firing is stored as `pending` before it is carried out, and its run's id follows from its
 instant. So whichever servers carry it out, and however often, there is one run.
@@ -25,7 +25,7 @@ _COUNTED_AT_ONCE = 1000
 
 
 def due(state: ScheduleState) -> float | None:
-    """When a server next has something to do."""
+    """Return when a server next has something to do."""
     if state.HasField("pending"):
         return state.pending.decided_at + _ABANDONED_AFTER
     return state.described.next_at or None

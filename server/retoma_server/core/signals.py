@@ -1,4 +1,4 @@
-"""Accepting a signal."""
+"""Accepts a signal into a run's inbox, or recognises it as a repeat."""
 
 from dataclasses import dataclass, field
 
@@ -27,8 +27,8 @@ class Send(Operation[None]):
 
     name: str
     payload: Payload
-    # A signal whose receipt the run holds is a repeat, and is dropped even if the run has ended.
-    receipt: str = ""
+    # A signal whose dedupe key the run holds is a repeat, and is dropped even if the run has ended.
+    dedupe_key: str = ""
     actor: str = ""
     not_before: float = 0.0
     # The sender may answer a question, but not leave an answer for a later one.
@@ -38,12 +38,12 @@ class Send(Operation[None]):
     # The one wait that it answers; zero for whichever reads it.
     since: float = 0.0
     request_id: str = ""
-    # The caller's key, of which `receipt` is made, and whether another call's use of it is refused.
+    # The caller's key, which `dedupe_key` is made of, and whether other calls may not reuse it.
     key: str = ""
     refuse_repeat: bool = False
-    # Whether a repeat of `receipt` is refused if it has another name or payload.
+    # Whether a repeat of `dedupe_key` is refused if it has another name or payload.
     require_same: bool = False
-    _answer: repeats.AnswerReceipts | None = field(init=False, default=None)
+    _answer: repeats.AnswerKeys | None = field(init=False, default=None)
     # Says that this very call used the key.
     _own_key: str = field(init=False, default="")
     # The first says that the key's content is remembered, and the second what it was.
@@ -52,16 +52,16 @@ class Send(Operation[None]):
     def __post_init__(self) -> None:
         if self.since and self.request_id:
             question, answer = f"{self.name}\x1f{self.since!r}", repeats.fingerprint(self.payload)
-            self._answer = repeats.AnswerReceipts.of(self.request_id, question, answer)
+            self._answer = repeats.AnswerKeys.of(self.request_id, question, answer)
         if self.key and self.request_id and self.refuse_repeat:
             self._own_key = f"c:{repeats.digest(self.key, self.request_id)}"
-        if self.key or (self.require_same and self.receipt):
-            content = repeats.digest(self.receipt, self.name, repeats.fingerprint(self.payload))
-            self._content = f"v:{repeats.digest(self.receipt)}", f"v:{content}"
+        if self.key or (self.require_same and self.dedupe_key):
+            content = repeats.digest(self.dedupe_key, self.name, repeats.fingerprint(self.payload))
+            self._content = f"v:{repeats.digest(self.dedupe_key)}", f"v:{content}"
 
     def wants(self) -> Wanted:
-        receipts = {self.receipt, self._own_key, *self._content} - {""}
-        return Wanted(dedupe_keys=receipts | self._answer.all() if self._answer else receipts)
+        dedupe_keys = {self.dedupe_key, self._own_key, *self._content} - {""}
+        return Wanted(dedupe_keys=dedupe_keys | self._answer.all() if self._answer else dedupe_keys)
 
     def apply(self, decision: Decision) -> None:
         if self.is_repeat(decision):
@@ -69,9 +69,9 @@ class Send(Operation[None]):
         wait, run = self.admit(decision), decision.run
         if self._answer is not None:
             self._answer.remember(run)
-        for receipt in (self.receipt, self._own_key, *self._content):
-            if receipt and receipt not in run.dedupe_keys:
-                run.remember(receipt)
+        for dedupe_key in (self.dedupe_key, self._own_key, *self._content):
+            if dedupe_key and dedupe_key not in run.dedupe_keys:
+                run.remember(dedupe_key)
         event = Event(kind=KIND_SIGNAL, name=self.name, payload=self.payload, actor=self.actor)
         if wait is not None:
             event.wait, event.started_at = wait.number, wait.since
@@ -85,7 +85,7 @@ class Send(Operation[None]):
             return True
         if self._own_key and run.has_seen(self._own_key):
             return True
-        if not self.receipt or not run.has_seen(self.receipt):
+        if not self.dedupe_key or not run.has_seen(self.dedupe_key):
             return False
         if self.require_same and [*map(run.has_seen, self._content)] == [True, False]:
             raise repeats.other_values()
@@ -137,7 +137,7 @@ class Send(Operation[None]):
 
 @dataclass(slots=True)
 class Preview(Operation[Addressee | None]):
-    """Finds out who would read a signal, and stores nothing. None if the signal is a repeat."""
+    """Finds out who would read a signal, and stores nothing. A repeat gives None."""
 
     send: Send
 

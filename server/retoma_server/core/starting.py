@@ -1,4 +1,4 @@
-"""How a history begins: a new run, or a run that continues as new."""
+"""Begins a history, for a new run or for one that continues as new."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ SEMANTICS = 1
 
 @dataclass(slots=True)
 class Create(Operation[bool]):
-    """Fills in a run that is not stored yet. False if the run exists already."""
+    """Fills in a run that is not stored yet. It returns False if the run exists already."""
 
     start: Start
     # Any of the header's links to a parent, deadline and key base.

@@ -1,4 +1,4 @@
-"""What all steps share: idempotency keys, time budgets, results and being withdrawn."""
+"""Holds what all steps share: idempotency keys, time budgets, results and being withdrawn."""
 
 from hashlib import blake2b
 
@@ -23,7 +23,7 @@ ATTEMPTED = (stored.ITEM_KIND_ACTIVITY, stored.ITEM_KIND_INLINE)
 
 
 def key_of(decision: Decision, command: Event) -> bytes:
-    """Names a step by what it does and not by its number, so that it survives a fork."""
+    """Derive a step's idempotency key from what it does, so that the key survives a fork."""
     state = decision.state
     what = f"{state.generation} {command.kind} {command.occurrence} {command.name}".encode()
     base = state.key_base or decision.run.key
@@ -52,7 +52,7 @@ def refusal(error: Exception) -> Failure:
 
 
 def budget_of(decision: Decision, command: Event) -> tuple[float, Failure | None]:
-    """The deadline that a command inherits, or zero, and what running out is reported as."""
+    """Return the deadline that a command inherits, or zero, and the failure for missing it."""
     state = decision.state
     deadline = state.cleanup_until or state.deadline
     failure = state.expiry if deadline else None
@@ -72,7 +72,7 @@ def fail(decision: Decision, step: int, failure: Failure | None, attempt: int = 
 
 
 def refuses_name(decision: Decision, step: int, name: str, what: str) -> bool:
-    """Fails a step that would store a name by which no caller could ask for it."""
+    """Fail the step if no caller could ask for it by this name, and return whether it failed."""
     try:
         check_name(name, what, decision.world.limits.name_bytes)
     except InvalidArgument as error:

@@ -1,4 +1,4 @@
-"""A run's streams: chunks that are committed with its decisions, and kept out of its history."""
+"""Appends to a run's streams, whose chunks commit with its decisions but not in its history."""
 
 from collections.abc import Iterable, Sequence
 
@@ -30,7 +30,7 @@ def over_limit(
 
 
 def source_of(item: Item) -> str:
-    """Claims never repeat within a run, whereas steps and attempts may."""
+    """Name the attempt that emits a chunk by its claim, which never repeats within a run."""
     return f"{item.name}#{item.claim}"
 
 

@@ -1,4 +1,4 @@
-"""Finding the turn or step that kills its workers, at no cost to the work that dies with it.
+"""Finds the turn or step that kills its workers, at no cost to the work that dies with it.
 
 All that a worker held when it died is suspect. One death proves little, so suspects first go on
 together, as any work does. From the second death on, each is tried in a smaller group than the last
@@ -22,7 +22,7 @@ _MOST_DEATHS_ALONE = 10
 
 @dataclass(frozen=True, slots=True)
 class Death:
-    """How a worker stood when its lease ran out."""
+    """Describes how a worker stood when its lease ran out."""
 
     # The latest time at which it may have been alive.
     at: float
@@ -49,5 +49,5 @@ def accuse(suspicion: Suspicion, item: Item, death: Death) -> bool:
 
 
 def is_suspect(state: RunState) -> bool:
-    """Whether several workers have died while they ran this run's code."""
+    """Return whether several workers have died while they ran this run's code."""
     return state.suspicion.group > 0

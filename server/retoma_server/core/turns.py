@@ -1,4 +1,4 @@
-"""Committing a turn: the inputs that a run's code consumed, and the commands that it issued."""
+"""Commits a turn: the inputs that a run's code consumed, and the commands that it issued."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The signals that a run's code says it is waiting for.
+"""Stores the signals that a run's code says it is waiting for.
 
 Each wait is a question with its own `since`, which it keeps for as long as it lasts. Waits are
 stored in the pages in which the worker reports them, so that a change to one rewrites few.
@@ -61,7 +61,10 @@ class Answered:
         self.others = Counter(event.name for event in signals if not event.started_at)
 
     def takes(self, wait: Wait) -> bool:
-        """Ask of each wait once, oldest first: a plain signal is taken to answer the first."""
+        """Return whether one of the signals answers this wait.
+
+        Ask once for each wait, oldest first, since a plain signal is taken to answer the first.
+        """
         if wait.since in self.addressed:
             return True
         if wait.selective and wait.number:

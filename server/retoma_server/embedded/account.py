@@ -1,4 +1,4 @@
-"""Who runs Postgres, which refuses to run as root."""
+"""Chooses the user that runs Postgres, which refuses to run as root."""
 
 import os
 import pwd
@@ -25,7 +25,7 @@ except OSError as error:
 
 @dataclass(frozen=True)
 class Account:
-    """The user to switch to. Without ids, Postgres runs as the current user."""
+    """Names the user to switch to. Without ids, Postgres runs as the current user."""
 
     uid: int | None = None
     gid: int | None = None
@@ -85,6 +85,6 @@ class Account:
 
 
 def postgres_environment() -> dict[str, str]:
-    """Only what the programs need to load: no PG* settings, and none of the owner's secrets."""
+    """Return the variables that Postgres needs to load, with no PG* settings and no secrets."""
     kept = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
     return {name: os.environ[name] for name in kept if name in os.environ} | {"LC_ALL": "C"}

@@ -1,4 +1,4 @@
-"""Find Postgres's programs on this machine, or fetch them."""
+"""Finds Postgres's programs on this machine, or fetches them."""
 
 import glob
 import os

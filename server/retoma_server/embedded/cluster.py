@@ -1,4 +1,4 @@
-"""Create, start and stop the cluster in a data directory.
+"""Creates, starts and stops the cluster in a data directory.
 
 The data directory holds:
 
@@ -43,7 +43,7 @@ _SETTINGS = {
 
 
 class EmbeddedPostgres:
-    """A real Postgres on loopback that keeps its data in `data_dir`.
+    """Runs a real Postgres on loopback that keeps its data in `data_dir`.
 
     `settings` are Postgres parameters. Without `port`, a free one is chosen at the first start
     and kept for later ones. Postgres ends when this process does, however that ends.
@@ -70,7 +70,7 @@ class EmbeddedPostgres:
 
     @property
     def url(self) -> str:
-        """The DSN of the database `retoma`, as a superuser."""
+        """Return the DSN of the database `retoma`, as a superuser."""
         return self.url_for(_NAME)
 
     def url_for(self, database: str) -> str:
@@ -80,7 +80,7 @@ class EmbeddedPostgres:
 
     @property
     def pid(self) -> int:
-        """The postmaster's process id."""
+        """Return the postmaster's process id."""
         if self._pid is None:
             raise EmbeddedPostgresError("Postgres is not running: call start() first.")
         return self._pid

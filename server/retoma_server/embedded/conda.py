@@ -1,4 +1,4 @@
-"""Install a conda-forge package into a folder, with neither conda nor root."""
+"""Installs a conda-forge package into a folder, with neither conda nor root."""
 
 import asyncio
 import fcntl

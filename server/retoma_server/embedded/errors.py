@@ -1,4 +1,4 @@
-"""What embedded Postgres raises."""
+"""Defines the error that embedded Postgres raises."""
 
 from retoma._shared.errors import RetomaError
 

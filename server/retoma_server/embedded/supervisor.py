@@ -1,4 +1,4 @@
-"""Run Postgres for as long as the owning process lives, even if that one is killed outright.
+"""Runs Postgres for as long as the owning process lives, even if that one is killed outright.
 
 A script, with only the standard library. It is given a JSON plan, prints the postmaster's pid,
 and stops Postgres when its input ends. Input of `crash` stops it without a checkpoint.

@@ -1,4 +1,4 @@
-"""The open runs that this server has seen last. Any entry may be stale; the commit finds out."""
+"""Caches the open runs that this server saw last. The commit finds out if one is stale."""
 
 from collections import OrderedDict
 
@@ -9,6 +9,8 @@ _UNIT_BYTES = 2048
 
 
 class RunCache:
+    """Keeps runs by key and by id, and evicts the least recent once they weigh too much."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._runs: OrderedDict[bytes, tuple[Run, int]] = OrderedDict()

@@ -1,4 +1,4 @@
-"""What workers have registered: names, queues and schemas."""
+"""Remembers the names, queues and schemas that workers have registered."""
 
 from collections.abc import Iterable
 
@@ -12,6 +12,8 @@ SIGNAL = "signal"
 
 
 class Catalog:
+    """Stores the definitions of workflows, activities and signals, and keeps a copy in memory."""
+
     def __init__(self, store: MemberStore) -> None:
         self._store = store
         self._definitions: dict[tuple[str, str, str], Definition] = {}

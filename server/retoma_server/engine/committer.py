@@ -1,4 +1,18 @@
-"""The commit loop: decide all that arrived during the last commit, write it at once, then act."""
+"""Runs the commit loop, through which every change to a run passes.
+
+Theory of operation. Each operation arrives as a `Job`. The loop decides the jobs that arrived
+during the last commit, on runs from the cache or the `Loader`, and writes them all in one
+statement. Only then does it act: services are told, workers get their messages and callers their
+replies. So a busier server makes larger commits, and not more of them.
+
+No run is locked while it is decided. It is written only if its stored version is still the one that
+was read. If another server came first, the copy is dropped, and its jobs are decided again on a
+fresh one. A batch that the database refuses is halved until the job at fault fails alone.
+
+One thing may go ahead of its commit. A decision that only asks for a turn sends that turn at once
+with a *ticket*, and waits briefly to share a commit with the worker's report. That is safe because
+a turn has no effects until it is committed itself.
+"""
 
 import asyncio
 from collections import deque
@@ -41,6 +55,8 @@ _AHEAD_BYTES = 32 * 1024
 
 @dataclass(slots=True)
 class _Entry:
+    """Holds a run and the decisions about it that wait for a commit."""
+
     run: Run
     decided: list[tuple[Job, Decision, object]] = field(default_factory=list)
     # It is being committed or must stay as it is, so its run's next jobs must wait.
@@ -48,6 +64,8 @@ class _Entry:
 
 
 class Committer:
+    """Decides jobs in batches, commits each batch at once, and then reports the results."""
+
     def __init__(
         self, store: RunStore, clock: Clock, cache: RunCache, world: World, effects: CommitListener
     ) -> None:
@@ -174,7 +192,7 @@ class Committer:
         return entry
 
     def _start_over(self, entry: _Entry, job: Job, error: Exception) -> None:
-        """The run is half changed. Its other jobs are decided again on a fresh copy."""
+        """Drop a run that a failed decision left half changed, and decide its jobs again."""
         jobs = self._undo(entry)
         if isinstance(error, NotLoaded):
             if job.wanted is None:
@@ -253,7 +271,7 @@ class Committer:
         )
 
     async def _split(self, entries: list[_Entry], error: Exception) -> None:
-        """One bad run, or a deadlock, must not fail the runs beside it."""
+        """Commit a refused batch in halves, so that one bad run or a deadlock fails no others."""
         if len(entries) > 1:
             await self._commit(entries[: len(entries) // 2])
             await self._commit(entries[len(entries) // 2 :])

@@ -1,4 +1,4 @@
-"""The engine's settings."""
+"""Defines the engine's settings."""
 
 from dataclasses import dataclass, field
 
@@ -7,22 +7,25 @@ from retoma_server.core.quotas import Limits
 
 @dataclass(frozen=True, slots=True)
 class Config:
-    # A worker or server that has been silent for this long loses its work.
+    """Holds the engine's timeouts and capacities. Each field is a flag of `retoma server`."""
+
     lease: float = 6.0
-    # A worker whose event loop has not responded for this long loses its turns.
+    """A worker or server that has been silent for this long loses its work."""
     turn_timeout: float = 10.0
-    # A caller whose connection has answered no ping for this long has hung up.
+    """A worker whose event loop has not responded for this long loses its turns."""
     caller_silence: float = 20.0
-    # A caller whose server was lost gets this much working service to come back in.
+    """A caller whose connection has answered no ping for this long has hung up."""
     lost_server_grace: float = 30.0
-    # Runs kept in memory, in units of about 2 KB: one for a run, and one for each thing it awaits.
+    """A caller whose server was lost gets this much working service to come back in."""
     cache_size: int = 30_000
-    # New work is refused while this many commands wait for a commit.
+    """Runs kept in memory, in units of about 2 KB: one for a run, and one for each thing it
+    awaits."""
     max_backlog: int = 20_000
+    """New work is refused while this many operations wait for a commit."""
     limits: Limits = field(default_factory=Limits)
 
     @property
     def heartbeat(self) -> float:
-        """How often a server renews its lease and looks for what others have left."""
+        """Return how often a server renews its lease and looks for what others have left."""
         # Timers and recovery rest on this too, so a long lease must not slow it.
         return min(self.lease / 6, 1.0)

@@ -1,4 +1,4 @@
-"""Logging and counting the statements that fail, whoever tries them again."""
+"""Logs and counts the statements that fail, whoever tries them again."""
 
 from collections import Counter
 from time import monotonic

@@ -1,4 +1,4 @@
-"""Matching work to the workers that poll this server.
+"""Matches work to the workers that poll this server.
 
 Theory of operation. Each worker that polls here has a `WorkerSession`, which counts how much room
 the worker has. A decision that makes work asks `place` for a worker. If one has room and nothing
@@ -175,7 +175,7 @@ class Dispatcher(Service):
         return best.id if best is not None and best.take_suspect(run, step, suspicion) else None
 
     def _untried_elsewhere(self, lane: str, avoid: Container[str]) -> str | None:
-        """For a blocked run: the code that fits it may be polling another server."""
+        """Find a worker of another server that has not failed a blocked run, and so may fit it."""
         for worker in self._membership.workers:
             if worker not in avoid and worker not in self.sessions and self._live(worker, lane):
                 return worker
@@ -193,7 +193,7 @@ class Dispatcher(Service):
     # Lanes
 
     def queued_in(self, names: Iterable[str], *, certain: bool = True) -> None:
-        """These lanes have work, or with `certain` false, may have."""
+        """Note that these lanes have work or, with `certain` false, that they may have."""
         if served := [lane for lane in names if lane in self._by_lane]:
             self._unscanned.update(served)
             if certain:

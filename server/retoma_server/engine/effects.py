@@ -1,4 +1,4 @@
-"""What follows from a commit: the services are told, and workers get their messages."""
+"""Carries out what follows from a commit: it tells services, and sends workers their mail."""
 
 from collections.abc import Callable, Sequence
 

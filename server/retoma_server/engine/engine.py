@@ -1,4 +1,4 @@
-"""One server's engine: the runtime with all its services, and their start and end."""
+"""Puts the runtime and its services together, and starts and stops them."""
 
 import asyncio
 from contextlib import suppress
@@ -20,7 +20,7 @@ from retoma_server.engine.services.outcomes import Outcomes
 from retoma_server.engine.services.permits import PermitGranter
 from retoma_server.engine.services.query_relay import QueryRelay
 from retoma_server.engine.services.schedules import Scheduler
-from retoma_server.engine.services.streams import Followers
+from retoma_server.engine.services.streams import StreamFollowers
 from retoma_server.engine.services.suspects import Suspects
 from retoma_server.engine.services.takeover import Takeover
 from retoma_server.engine.services.timers import Timers
@@ -43,7 +43,7 @@ class Engine(Runtime):
         self.timers = self.add(Timers(self))
         self.permits = self.add(PermitGranter(self))
         self.suspects = self.add(Suspects(self))
-        self.streams = self.add(Followers(self))
+        self.streams = self.add(StreamFollowers(self))
         self.events = self.add(Events(self))
         self.outbox = self.add(OutboxRelay(self, self.events))
         self.outcomes = self.add(Outcomes(self))
@@ -91,7 +91,7 @@ class Engine(Runtime):
 
     @property
     def idle(self) -> bool:
-        """Whether nothing more happens here until a call arrives or `next_due` comes."""
+        """Return whether nothing more happens here until a call arrives or `next_due` comes."""
         return self.tasks.idle and not self.committer.backlog
 
     async def next_due(self) -> float:

@@ -1,4 +1,4 @@
-"""A server's heartbeat: renewing its lease, hearing other servers, and prompting its services."""
+"""Renews a server's lease, listens to other servers, and prompts its services."""
 
 import asyncio
 

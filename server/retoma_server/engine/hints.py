@@ -1,4 +1,4 @@
-"""Hints to other servers, coalesced and sent outside data commits."""
+"""Sends hints to other servers, in batches and outside the commits of data."""
 
 from collections.abc import Iterable
 
@@ -13,6 +13,8 @@ _MOST_PENDING = 20_000
 
 
 class HintSender:
+    """Gathers hints and sends them together. A hint that is lost only delays work."""
+
     def __init__(self, store: Store, membership: Membership) -> None:
         self._store = store
         self._membership = membership

@@ -1,4 +1,4 @@
-"""An operation on its way to a commit."""
+"""Defines the job, which carries an operation to its commit."""
 
 from collections.abc import Callable, Iterable
 from copy import copy
@@ -16,6 +16,8 @@ UNSTORABLE_PAUSE = 3.0
 
 @dataclass(slots=True)
 class Job:
+    """Holds an operation, the key of its run, and the callback that gets its result."""
+
     key: bytes
     operation: Operation[Any]
     # Called after the commit, with the operation's result or with an exception.

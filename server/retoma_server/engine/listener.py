@@ -1,4 +1,4 @@
-"""What the commit loop tells the rest of the server."""
+"""Defines what the commit loop tells the rest of the server."""
 
 from typing import Protocol
 

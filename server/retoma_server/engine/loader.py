@@ -1,4 +1,4 @@
-"""Reading the runs that jobs need and the cache lacks, many to a statement."""
+"""Reads the runs that jobs need and the cache lacks, many to a statement."""
 
 from collections.abc import Callable, Container
 from itertools import islice
@@ -19,6 +19,8 @@ _UNREADABLE = "the server could not read this run: see its log"
 
 
 class Loader:
+    """Holds jobs back while their runs are read, and then returns them to the commit loop."""
+
     def __init__(
         self,
         store: RunStore,
@@ -46,7 +48,7 @@ class Loader:
         self._load_soon()
 
     def go_on(self) -> None:
-        """A commit has ended."""
+        """Resume the loads that had to wait for a commit to end."""
         if self._to_load:
             self._load_soon()
 
@@ -88,7 +90,7 @@ class Loader:
                 self._resume(jobs)
 
     async def _failed(self, wanted: dict[bytes, Wanted], error: Exception) -> None:
-        """One run that cannot be read must not fail the runs beside it."""
+        """Retry a failed load in halves, so that one unreadable run fails no others."""
         if len(wanted) > 1 and may_spare_others(error):
             rows = list(wanted.items())
             await self._load(dict(rows[: len(rows) // 2]))

@@ -1,4 +1,4 @@
-"""Who is there: the other servers and all workers, as of this server's last heartbeat."""
+"""Tracks the other servers and all workers, as of this server's last heartbeat."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ def version_of(info: WorkerInfo) -> str:
 
 @dataclass(slots=True)
 class KnownWorker:
+    """Describes a live worker, whichever server it polls."""
+
     namespace: str
     info: WorkerInfo
     lanes: frozenset[str]
@@ -25,6 +27,8 @@ class KnownWorker:
 
 
 class Membership:
+    """Renews this server's lease, and keeps the lists of live and ended members."""
+
     def __init__(self, store: MemberStore, clock: Clock, config: Config, server: str) -> None:
         self._store = store
         self._clock = clock
@@ -53,7 +57,7 @@ class Membership:
         return any(lane in it.lanes and name not in unfit for name, it in self.workers.items())
 
     def is_mine(self, run: bytes) -> bool:
-        """Shares timers out among servers. Nothing depends on their agreeing."""
+        """Return whether this server fires the run's timers first. Servers need not agree on it."""
         return run[-1] % (len(self.peers) + 1) == self._rank
 
     async def heartbeat(self) -> None:

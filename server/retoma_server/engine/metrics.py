@@ -1,4 +1,4 @@
-"""The server's Prometheus metrics. No label takes its values from users."""
+"""Defines the server's Prometheus metrics. No label takes its values from users."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,8 @@ _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 
 class Metrics:
+    """Holds one server's counters, gauges and histograms, in a registry of their own."""
+
     def __init__(self) -> None:
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)

@@ -1,4 +1,4 @@
-"""The parts of a server that every service and every API call is built on."""
+"""Holds the parts of a server that every service and every API call is built on."""
 
 import asyncio
 import os
@@ -81,7 +81,7 @@ class Runtime:
 
     @property
     def cut_off(self) -> bool:
-        """Whether this server has lost the database, while others may still have it."""
+        """Return whether this server has lost the database, while others may still have it."""
         return self.outage and bool(self.membership.peers)
 
     def check_connected(self) -> None:
@@ -105,7 +105,7 @@ class Runtime:
         return found
 
     async def by_id(self, namespace: str, run_id: str, act: Callable[[Found], Awaitable[T]]) -> T:
-        """Like `act(await find(...))`, and saves a read if the run is cached.
+        """Find a run by its id and call `act` on it, without a read if the run is cached.
 
         The cached run may have been deleted elsewhere, and its id used again. Then `act` is
         refused, having changed nothing, and is called once more.

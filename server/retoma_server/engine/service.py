@@ -1,4 +1,4 @@
-"""The interface of all background work in a server."""
+"""Defines the interface of all background work in a server."""
 
 from enum import Enum, auto
 from math import inf
@@ -9,7 +9,7 @@ from retoma_server.core.run import Changes, Run
 
 
 class Occasion(Enum):
-    """Why a service is asked to look at the store again."""
+    """Says why a service is asked to look at the store again."""
 
     # About once a second, in case a hint was lost or a commit's outcome is unknown.
     HEARTBEAT = auto()
@@ -22,7 +22,7 @@ class Occasion(Enum):
 
 
 class Service(Protocol):
-    """Background work that follows from what is stored. Derive from it, and override what you need.
+    """Does background work that follows from what is stored. Subclasses override what they need.
 
     A service hears of this server's commits at once, and of other servers' through hints. Both
     only make it quick. It must also find its work in the store, because a hint can be lost and a

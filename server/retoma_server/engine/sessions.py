@@ -1,4 +1,4 @@
-"""A worker that polls this server: its mailbox, and how much room it has."""
+"""Keeps the mailbox and the free room of each worker that polls this server."""
 
 import asyncio
 from collections import deque
@@ -36,6 +36,8 @@ def put_in(delivery: Delivery, mail: Mail) -> None:
 
 
 class WorkerSession:
+    """Holds one worker's undelivered mail, and counts the turns and attempts that it has."""
+
     def __init__(self, worker: KnownWorker) -> None:
         self.id = worker.info.id
         self.namespace = worker.namespace
@@ -62,7 +64,7 @@ class WorkerSession:
 
     @property
     def deserted(self) -> bool:
-        """The worker has not polled here for a while: it has failed over, or is stuck."""
+        """Return whether the worker has stopped polling here, having failed over or got stuck."""
         return self._poll is None and monotonic() > self._seen_at + 2 * _BETWEEN_POLLS
 
     @property
@@ -85,7 +87,7 @@ class WorkerSession:
             self._reserved_until = monotonic() + _SHORTEST_RESERVATION
 
     def may_try(self, step: int, group: int) -> bool:
-        """Whether a suspect may join the suspects that this worker has."""
+        """Return whether a suspect may join the suspects that this worker has."""
         now = monotonic()
         groups = [size for size, until in self._suspects.values() if until > now]
         if len(groups) >= min([group, *groups]):

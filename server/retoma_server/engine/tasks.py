@@ -1,4 +1,4 @@
-"""Background tasks, each with an owner that sees it fail."""
+"""Runs background tasks under an owner that sees them fail."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -31,7 +31,7 @@ class Tasks:
 
     @property
     def idle(self) -> bool:
-        """No task is at work, and none has been asked to be."""
+        """Return whether no task is at work, and none has been asked to be."""
         return len(self._running) == self._resting and not any(t.is_set() for t in self._triggers)
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
@@ -53,7 +53,7 @@ class Tasks:
     def when(
         self, work: Callable[[], Awaitable[object]], *, chore: bool = False
     ) -> Callable[[], None]:
-        """Returns a trigger. Triggers during `work` make it run once more, not once each.
+        """Return a trigger that runs `work`. Triggers during `work` make it run just once more.
 
         No run waits for a `chore`, so it has no bearing on `idle`.
         """

@@ -1,4 +1,4 @@
-"""What the core may ask of the server that it runs in."""
+"""Answers what the core asks of the server that it runs in."""
 
 import random
 

@@ -1,1 +1,1 @@
-"""The API over gRPC."""
+"""Serves the API over gRPC."""

@@ -1,4 +1,4 @@
-"""gRPC handlers for every method, made from the protos' own descriptions."""
+"""Builds a gRPC handler for every method, from the protos' own descriptions."""
 
 import asyncio
 from contextlib import aclosing

@@ -1,4 +1,4 @@
-"""The gRPC listener, with reflection and health."""
+"""Runs the gRPC listener, with reflection and health."""
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -34,6 +34,8 @@ _PING_OPTIONS = (
 
 
 class RpcServer:
+    """Serves the API on the gRPC port, and tells health checks whether it is ready."""
+
     def __init__(self, api: Api) -> None:
         self._api = api
         limit = max(_SMALLEST_MESSAGE_LIMIT, 4 * api.config.limits.payload_bytes)

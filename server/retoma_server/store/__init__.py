@@ -1,0 +1,1 @@
+"""Keeps and finds the server's data, in Postgres or in memory, behind one set of protocols."""

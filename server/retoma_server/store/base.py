@@ -1,4 +1,4 @@
-"""What the engine asks of a store. A store keeps and finds; the rules are in the core."""
+"""Defines what the engine asks of a store, which keeps and finds but holds no rules."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +25,8 @@ HISTORY_PAGE_BYTES = 4 * 1024 * 1024
 
 @dataclass(slots=True)
 class Committed:
+    """Reports the time of a commit, and which of its runs were not written."""
+
     now: float
     # Runs of which nothing was written, because their version had moved or their id is in use.
     lost: set[bytes] = field(default_factory=set)
@@ -34,7 +36,7 @@ class Committed:
 
 @dataclass(slots=True)
 class Loaded:
-    """One run's rows, as of one moment."""
+    """Holds one run's rows, as of one moment."""
 
     version: int
     header: bytes
@@ -58,11 +60,15 @@ class Loaded:
 
 
 class Found(NamedTuple):
+    """Gives the key and the workflow of the run that has an id."""
+
     key: bytes
     workflow: str
 
 
 class Queued(NamedTuple):
+    """Names an item that waits in a lane."""
+
     lane: str
     run: bytes
     step: int
@@ -70,6 +76,8 @@ class Queued(NamedTuple):
 
 
 class Holding(NamedTuple):
+    """Names an item that a worker or a server holds."""
+
     run: bytes
     step: int
     claim: int
@@ -77,6 +85,8 @@ class Holding(NamedTuple):
 
 
 class Member(NamedTuple):
+    """Describes the lease of a worker or a server."""
+
     id: str
     # None for a server.
     namespace: str | None
@@ -87,6 +97,8 @@ class Member(NamedTuple):
 
 
 class Hook(NamedTuple):
+    """Names the run and the step that own a hook's token, or owned it last."""
+
     run: bytes
     step: int
     # How it ended, as the end of a sentence; None while it is open.
@@ -94,6 +106,8 @@ class Hook(NamedTuple):
 
 
 class RunStore(Protocol):
+    """Commits and loads runs, and finds their items, hooks and outbox messages."""
+
     async def commit(self, runs: Sequence[Run], version: int) -> Committed:
         """Write each run's changes under `version`, if the stored version is still the run's.
 
@@ -101,7 +115,7 @@ class RunStore(Protocol):
         """
 
     async def load(self, wanted: Mapping[bytes, Wanted], due_before: float) -> dict[bytes, Loaded]:
-        """Each run's header, outbox, inbox head, first and due items, and the rows wanted."""
+        """Read each run's header, outbox, inbox head, first and due items, and the rows wanted."""
 
     async def find(self, namespace: str, run_id: str) -> Found | None: ...
 
@@ -110,10 +124,10 @@ class RunStore(Protocol):
     async def search(
         self, namespace: str, request: ListRequest, parent: bytes | None, before: bytes, limit: int
     ) -> list[Listed]:
-        """Matching runs whose key is below `before`, newest first."""
+        """List matching runs whose key is below `before`, newest first."""
 
     async def history(self, key: bytes, start: int, end: int) -> list[bytes]:
-        """Records from `start` up to `end`, or as many as fit a page, but at least one."""
+        """Read records from `start` up to `end`, or as many as fit a page, but at least one."""
 
     async def unsettled(self, keys: Collection[bytes]) -> set[bytes]: ...
 
@@ -124,22 +138,24 @@ class RunStore(Protocol):
     async def queued(
         self, lanes: Sequence[tuple[str, float, int]], reserve_for: float
     ) -> list[Queued]:
-        """For each (lane, since at least, how many): the oldest items that nobody has reserved."""
+        """Reserve and return the oldest unreserved items for each (lane, earliest since, count)."""
 
     async def due(self, after: float, before: float, limit: int) -> list[tuple[float, bytes, int]]:
-        """The earliest (due, run, step) in that span."""
+        """List the earliest (due, run, step) in that span."""
 
     async def held_by(self, member: str) -> list[Holding]: ...
 
     async def undelivered(self, sent_before: float) -> list[tuple[bytes, int, bytes]]:
-        """The outboxes of some runs with a message that old: (run, number, body), in order."""
+        """Read some outboxes that have a message that old, as ordered (run, number, body)."""
 
     async def delivered(self, messages: Iterable[tuple[bytes, int]]) -> None: ...
 
 
 class MemberStore(Protocol):
+    """Keeps the leases of workers and servers, and the definitions that workers register."""
+
     async def join(self, member: str, lease: float, namespace: str, info: bytes) -> bool:
-        """Begin a worker's lease. False if that id has had one which ended."""
+        """Begin a worker's lease. Returns False if that id has had one which ended."""
 
     async def renew(self, member: str, namespace: str, lease: float) -> bool: ...
 
@@ -161,10 +177,12 @@ class MemberStore(Protocol):
         """Store what a worker registered, by (kind, name)."""
 
     async def definitions(self) -> list[tuple[str, str, str, bytes]]:
-        """(namespace, kind, name, body) of everything ever registered."""
+        """List the (namespace, kind, name, body) of everything ever registered."""
 
 
 class Store(Protocol):
+    """Gathers the parts of a store, and carries hints between the servers that share it."""
+
     @property
     def runs(self) -> RunStore: ...
 
@@ -196,9 +214,9 @@ class Store(Protocol):
     def schedules(self) -> ScheduleStore: ...
 
     async def notify(self, hint: bytes) -> None:
-        """Tell other servers, if they are listening. At most 5,000 bytes."""
+        """Send a hint of at most 5,000 bytes to the servers that are listening."""
 
     async def listen(self, on_hint: Callable[[bytes], None]) -> bool:
-        """Listen, unless that is being done already. False if hints cannot be received now."""
+        """Listen for hints, if not doing so already. Returns False if they cannot be heard now."""
 
     async def close(self) -> None: ...

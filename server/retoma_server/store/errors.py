@@ -1,4 +1,4 @@
-"""How a store fails, and the one place that decides which of Postgres's errors may pass.
+"""Defines how a store fails, and decides which of Postgres's errors may pass.
 
 A store raises one of three errors:
 
@@ -13,7 +13,7 @@ from retoma._shared.errors import RetomaError, Unavailable
 
 
 class Cause(StrEnum):
-    """Why a statement failed. These are the values of the metric's label."""
+    """Says why a statement failed. These are the values of the metric's label."""
 
     OUTAGE = "outage"
     RESOURCES = "resources"
@@ -59,7 +59,7 @@ def cause_of(sqlstate: str) -> Cause:
 
 
 def may_spare_others(error: Exception) -> bool:
-    """Whether a statement about many runs may have failed for the sake of one of them."""
+    """Return whether a statement about many runs may have failed for the sake of one of them."""
     if isinstance(error, Aborted):
         return error.cause != Cause.RESOURCES
     return not isinstance(error, Unavailable)

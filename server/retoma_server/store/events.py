@@ -1,4 +1,4 @@
-"""Published events, and the waits that they may end."""
+"""Defines how published events are stored, and how the waits for them are found."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -9,6 +9,8 @@ from retoma_server.core.events import Published
 
 
 class NewEvent(NamedTuple):
+    """Holds an event that is about to be stored."""
+
     id: bytes
     namespace: str
     name: str
@@ -19,36 +21,40 @@ class NewEvent(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """A stored event, as a repeat of its call finds it."""
+    """Holds a stored event, as a repeat of its call finds it."""
 
     published: Published
-    spread: bool
+    fanned_out: bool
 
 
 class Waiting(NamedTuple):
+    """Names one wait for an event, and sorts in the order of its lane."""
+
     since: float
     run: bytes
     step: int
 
 
 class EventStore(Protocol):
+    """Keeps published events, and finds the events for a wait and the waits for an event."""
+
     async def add(self, event: NewEvent) -> float | None:
-        """When it was accepted, or None if it is a repeat."""
+        """Store an event and return when it was accepted, or None if it is a repeat."""
 
     async def find(self, namespace: str, name: str, key: str) -> Kept | None:
-        """The event that was stored under this key."""
+        """Return the event that was stored under this key."""
 
     async def overtakes(self, namespace: str, published: Published, terms: Sequence[int]) -> bool:
-        """Whether an earlier event of the same name, with all the terms, is not spread yet."""
+        """Return whether an earlier event with this name and these terms is not fanned out yet."""
 
     async def first(self, namespace: str, run: bytes, look: LookBack) -> Published | None:
-        """The earliest event in the span that has all the terms, and no receipt from the run."""
+        """Find the earliest event in the span with all the terms that the run has not taken."""
 
     async def shapes(self, topic: str) -> list[str]:
-        """Of the lanes that begin with `topic`, one for each set of paths."""
+        """List one lane for each set of paths, among the lanes that begin with `topic`."""
 
     async def waits(self, lane: str, after: Waiting | None, limit: int) -> list[Waiting]:
-        """The lane's items in order."""
+        """List the lane's items in order."""
 
     async def fan_out(self, event: bytes, defaults: bytes = b"", done: bool = True) -> Event | None:
         """Record, if `done`, that all the waits that the event fits are woken. Returns the event.
@@ -59,7 +65,7 @@ class EventStore(Protocol):
     async def not_fanned_out(
         self, before: float, after: float = 0.0
     ) -> list[tuple[str, Published]]:
-        """The first few events in that span that are not spread yet, each with its namespace."""
+        """List the first few events in that span that are not fanned out, with their namespaces."""
 
     async def forget(self, before: float, limit: int) -> int:
         """Delete some events that old, and say how many."""

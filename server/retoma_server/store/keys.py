@@ -1,4 +1,4 @@
-"""Execution ids: the time in microseconds, then random bytes. They sort by age."""
+"""Makes runs' keys from the time in microseconds and random bytes, so they sort by age."""
 
 from random import getrandbits
 

@@ -1,4 +1,4 @@
-"""Bring the database's `retoma` schema up to date from numbered, forward-only SQL files."""
+"""Brings the database's `retoma` schema up to date from numbered, forward-only SQL files."""
 
 import re
 from dataclasses import dataclass
@@ -40,6 +40,8 @@ class MigrationError(RetomaError):
 
 @dataclass(frozen=True)
 class Migration:
+    """Holds one numbered SQL file."""
+
     version: int
     name: str
     sql: str

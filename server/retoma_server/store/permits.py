@@ -1,4 +1,4 @@
-"""Permits under concurrency and rate limits, and the attempts that wait for them."""
+"""Defines how permits are stored, and how the attempts that wait for them are found."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
@@ -10,8 +10,10 @@ Choose = Callable[[Mapping[str, Usage], set[tuple[str, bytes, int]], float], Gra
 
 
 class PermitStore(Protocol):
-    async def waiting(self, after: str, gates: int, each: int) -> list[Waiter]:
-        """The oldest `each` items of the first `gates` gates whose name is above `after`."""
+    """Keeps the permits that are in use, and lets one server at a time grant more."""
+
+    async def waiting(self, after: str, most_lanes: int, each: int) -> list[Waiter]:
+        """List the oldest `each` items in each of the first permit lanes above `after`."""
 
     async def grant(
         self, keys: Collection[str], waiters: Sequence[Waiter], choose: Choose

@@ -1,13 +1,15 @@
-"""Deleting what has ended. Each call is one small transaction, and any server may make it."""
+"""Defines how ended runs and old rows are deleted."""
 
 from typing import Protocol
 
 
 class RetentionStore(Protocol):
-    async def delete(self, key: bytes) -> bool:
-        """False if the run is gone or open, or a message from it or its start is undelivered.
+    """Deletes what has ended. Each call is one small transaction, and any server may make it."""
 
-        The tail of a long history is left for `trim_history`, as older than any time.
+    async def delete(self, key: bytes) -> bool:
+        """Delete an ended run, and leave the tail of a long history for `trim_history`.
+
+        Returns False if the run is gone or open, or a message from it or its start is undelivered.
         """
 
     async def expire_runs(self, before: float, most: int) -> int:
@@ -16,4 +18,4 @@ class RetentionStore(Protocol):
     async def trim_history(self, before: float, most: int) -> int:
         """Delete records of generations that ended before then, but never a run's record 0."""
 
-    async def expire_receipts(self, before: float, most: int) -> int: ...
+    async def expire_dedupe_keys(self, before: float, most: int) -> int: ...

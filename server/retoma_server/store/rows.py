@@ -1,4 +1,4 @@
-"""A batch of changed runs, as the rows that a store writes.
+"""Turns a batch of changed runs into the rows that a store writes.
 
 Each class is the composite type of the same columns that `retoma.commit` takes: see schema.sql.
 """
@@ -13,7 +13,7 @@ from retoma_server.core.run import Changes, Run
 
 
 class NewRun(NamedTuple):
-    """The header of a run that is not stored yet."""
+    """Holds the header of a run that is not stored yet."""
 
     run: bytes
     version: int
@@ -31,7 +31,7 @@ class NewRun(NamedTuple):
 
 
 class ChangedRun(NamedTuple):
-    """A header that is written only if the stored version is still the `expected` one."""
+    """Holds a header that is written only if the stored version is still the `expected` one."""
 
     run: bytes
     expected: int
@@ -44,7 +44,7 @@ class ChangedRun(NamedTuple):
 
 
 class NewItem(NamedTuple):
-    """An item, with the columns that it is found by. With no `input`, the stored one stays."""
+    """Holds an item and the columns that it is found by. With no `input`, the stored one stays."""
 
     run: bytes
     step: int
@@ -58,7 +58,7 @@ class NewItem(NamedTuple):
 
 
 class NewHook(NamedTuple):
-    """A hook token that a run takes or, with an `ending`, gives up."""
+    """Holds a hook token that a run takes or, with an `ending`, gives up."""
 
     run: bytes
     step: int
@@ -68,21 +68,21 @@ class NewHook(NamedTuple):
 
 
 class NewKey(NamedTuple):
-    """A dedupe key that a run has seen."""
+    """Holds a dedupe key that a run has seen."""
 
     run: bytes
     key: str
 
 
 class RunNumber(NamedTuple):
-    """A run with one number: a version, a step or a record."""
+    """Pairs a run with one number: a version, a step or a record."""
 
     run: bytes
     number: int
 
 
 class NumberedRow(NamedTuple):
-    """A history record, an input, an outbox message or a batch of chunks."""
+    """Holds a history record, an input, an outbox message or a batch of chunks."""
 
     run: bytes
     number: int
@@ -90,7 +90,7 @@ class NumberedRow(NamedTuple):
 
 
 class RunSpan(NamedTuple):
-    """The inputs of a run that are numbered above `after`, and up to `until`."""
+    """Names the inputs of a run that are numbered above `after`, and up to `until`."""
 
     run: bytes
     after: int
@@ -98,7 +98,7 @@ class RunSpan(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """All the rows of one commit, in the order of the parameters of `retoma.commit`."""
+    """Holds all the rows of one commit, in the order of the parameters of `retoma.commit`."""
 
     new: list[NewRun]
     old: list[ChangedRun]

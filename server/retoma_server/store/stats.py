@@ -1,4 +1,4 @@
-"""Reading across runs: what waits for a person, and what waits for a worker."""
+"""Defines the reads across runs, such as what waits for a person or for a worker."""
 
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
@@ -8,7 +8,7 @@ from retoma_server.store.listing import Listed
 
 
 class Place(NamedTuple):
-    """A position in a lane. Items of one commit share their `since`, so the rest breaks ties."""
+    """Marks a position in a lane. Items of one commit share a `since`, so the rest breaks ties."""
 
     since: float
     run: bytes
@@ -16,12 +16,16 @@ class Place(NamedTuple):
 
 
 class Backlog(NamedTuple):
+    """Says how many items wait in a lane, and since when the oldest has waited."""
+
     lane: str
     waiting: int
     oldest: float
 
 
 class PinnedRuns(NamedTuple):
+    """Counts the open runs that are pinned to a build, and names the oldest."""
+
     build: str
     open_runs: int
     oldest_run: str
@@ -33,16 +37,16 @@ class StatsStore(Protocol):
     async def in_lane(
         self, lane: str, start: Place, run: bytes | None, limit: int
     ) -> list[tuple[Listed, Item]]:
-        """A lane's items from `start` on, in order and with their runs. Only `run`'s, if given."""
+        """List a lane's items from `start` on, with their runs. With `run`, list only its items."""
 
     async def backlogs(self, prefix: str, most_lanes: int, most_items: int) -> list[Backlog]:
-        """The first lanes that begin with `prefix` and have items, each counted up to a bound."""
+        """List the first lanes with this prefix that have items, each counted up to a bound."""
 
     async def holdings(self, members: Collection[str], most_items: int) -> dict[str, int]:
-        """How many items each member holds, up to a bound."""
+        """Count how many items each member holds, up to a bound."""
 
     async def pinned(self, namespace: str) -> list[PinnedRuns]:
-        """The builds to which open runs are pinned."""
+        """List the builds to which open runs are pinned."""
 
     async def oldest_transaction(self) -> float:
-        """The age in seconds of the oldest open transaction, whoever's it is."""
+        """Return the age in seconds of the oldest open transaction, whoever's it is."""

@@ -1,4 +1,4 @@
-"""Finding a run's chunks. They are written with the rest of a decision, by `RunStore.commit`."""
+"""Defines how the chunks of a run's streams are read."""
 
 from collections.abc import Collection
 from typing import Protocol
@@ -9,8 +9,10 @@ PAGE_BYTES = 1024 * 1024
 
 
 class StreamStore(Protocol):
+    """Reads chunks, which `RunStore.commit` writes with the rest of a decision."""
+
     async def read(self, key: bytes, after: int) -> list[bytes]:
-        """A page of serialized `Chunks`, from the first that has an offset above `after`."""
+        """Read a page of serialized `Chunks`, from the first that has an offset above `after`."""
 
     async def ends(self, keys: Collection[bytes]) -> dict[bytes, int]:
-        """The last offset of each of these runs that has chunks."""
+        """Return the last offset of each of these runs that has chunks."""

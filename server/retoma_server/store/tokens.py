@@ -1,9 +1,11 @@
-"""Tokens. Only their digests are kept."""
+"""Defines how API tokens are stored."""
 
 from typing import NamedTuple, Protocol
 
 
 class Token(NamedTuple):
+    """Describes an API token, without its secret."""
+
     namespace: str
     name: str
     role: str
@@ -12,14 +14,16 @@ class Token(NamedTuple):
 
 
 class TokenStore(Protocol):
+    """Keeps API tokens under the digests of their secrets, which are never stored themselves."""
+
     async def add(self, digest: bytes, token: Token) -> bool:
-        """False if the digest is known, or a live token of that namespace has the name."""
+        """Store a token. Returns False if the digest is known, or a live token has the name."""
 
     async def find(self, digest: bytes) -> Token | None:
-        """Revoked tokens too."""
+        """Return the token with this digest, even if it is revoked."""
 
     async def all(self) -> list[Token]:
-        """By namespace, name and age."""
+        """List all tokens by namespace, name and age."""
 
     async def revoke(self, namespace: str, name: str, *, except_digest: bytes = b"") -> bool:
-        """False if no live token has the name."""
+        """Revoke the live token of this name. Returns False if there is none to revoke."""

@@ -1,1 +1,1 @@
-"""Histories and messages as people and JSON clients see them."""
+"""Presents histories and messages as people and JSON clients see them."""

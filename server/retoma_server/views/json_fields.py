@@ -1,11 +1,11 @@
-"""What each protobuf field is in JSON. Reading, writing and the OpenAPI document agree by this."""
+"""Says what each protobuf field is in JSON, for reading, writing and the OpenAPI document."""
 
 from functools import cache
 from typing import Any, Literal
 
 from google.protobuf.descriptor import FieldDescriptor
 
-Sort = Literal[
+FieldKind = Literal[
     "payload",
     "schema",
     "message",
@@ -67,7 +67,7 @@ _HIDDEN = {
     "Wait": {"number", "selective"},
 }
 _WHOLE = ("Wait", "Rejection", "Problem")
-_SORTS: dict[int, Sort] = {
+_KINDS: dict[int, FieldKind] = {
     FieldDescriptor.TYPE_ENUM: "enum",
     FieldDescriptor.TYPE_BOOL: "boolean",
     FieldDescriptor.TYPE_BYTES: "bytes",
@@ -76,17 +76,17 @@ _SORTS: dict[int, Sort] = {
 
 
 @cache
-def sort_of(field: Any) -> Sort:
+def field_kind(field: Any) -> FieldKind:
     if field.message_type is not None:
         return "payload" if field.message_type.name == "Payload" else "message"
-    listed: dict[Sort, dict[str, set[str]]]
+    listed: dict[FieldKind, dict[str, set[str]]]
     listed = {"time": _TIMES, "duration": _DURATIONS, "number": _NUMBERS, "schema": _SCHEMAS}
-    for sort, fields in listed.items():
+    for kind, fields in listed.items():
         if field.name in fields.get(field.containing_type.name, ()):
-            return sort
+            return kind
     if field.type == FieldDescriptor.TYPE_DOUBLE:
         raise LookupError(f"{field.full_name} must be listed as a time, a duration or a number")
-    return _SORTS.get(field.type, "integer")
+    return _KINDS.get(field.type, "integer")
 
 
 @cache
@@ -109,11 +109,11 @@ def is_list(field: Any) -> bool:
 
 @cache
 def enum_names(field: Any) -> dict[int, str]:
-    """`STATUS_TIMED_OUT` is `timed_out`."""
+    """Map an enum's numbers to their names in JSON, where `STATUS_TIMED_OUT` is `timed_out`."""
     values = field.enum_type.values
     return {it.number: it.name.partition("_")[2].lower() for it in values if it.number}
 
 
 def is_sparse(message: Any) -> bool:
-    """History's messages have many fields and use few, so those that are unset are left out."""
+    """Return whether unset fields are left out, as for history's messages, which use few."""
     return bool(message.file.name.endswith("history.proto")) and message.name not in _WHOLE

@@ -1,4 +1,4 @@
-"""Responses as JSON text, with each payload embedded as it was stored."""
+"""Writes responses as JSON text, with each payload embedded as it was stored."""
 
 import json
 from base64 import b64encode
@@ -10,11 +10,11 @@ from retoma._shared.errors import InvalidPayload
 from retoma.v1.history_pb2 import Payload
 from retoma_server.views.json_fields import (
     enum_names,
+    field_kind,
     is_list,
     is_map,
     is_shown,
     is_sparse,
-    sort_of,
 )
 from retoma_server.views.json_text import embeddable
 
@@ -41,7 +41,7 @@ def _field(field: Any, value: Any) -> str:
 
 
 def _value(field: Any, value: Any) -> str:
-    match sort_of(field):
+    match field_kind(field):
         case "payload":
             return _payload(value)
         case "schema":

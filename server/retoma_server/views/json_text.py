@@ -1,4 +1,4 @@
-"""JSON as text. Payloads are cut out and laid out but never rebuilt, so they stay exact."""
+"""Cuts and lays out JSON as text. Payloads are never rebuilt, so they stay exact."""
 
 import json
 import re
@@ -22,7 +22,7 @@ _SCANNER = json.JSONDecoder(parse_int=len, parse_float=len, parse_constant=_refu
 
 
 def decode(body: bytes) -> str:
-    """The text of a body in UTF-8, or as Windows saves files: with a BOM, or in UTF-16."""
+    """Decode a body that is in UTF-8, or as Windows saves files: with a BOM, or in UTF-16."""
     try:
         return body.decode(json.detect_encoding(body)).strip()
     except UnicodeDecodeError:
@@ -40,7 +40,7 @@ def check(text: str, what: str) -> str:
 
 
 def parts(container: str) -> list[str]:
-    """The texts in a valid array, or of a valid object's keys and values in turn."""
+    """Split a valid array into its values' texts, or an object into keys and values in turn."""
     found, at = [], 1
     while (gap := _GAP.match(container, at)) and gap.end() < len(container) - 1:
         _, at = _SCANNER.raw_decode(container, gap.end())
@@ -49,7 +49,7 @@ def parts(container: str) -> list[str]:
 
 
 def embeddable(text: str) -> str:
-    """`text` on one line if it is JSON, else as a string: it must not break what holds it."""
+    """Return `text` on one line if it is JSON, and else as a string, so it is safe to embed."""
     try:
         from_json(text, allow_inf_nan=False)
     except ValueError:
@@ -58,7 +58,7 @@ def embeddable(text: str) -> str:
 
 
 def indented(text: str) -> str:
-    """Also lays out the beginning of a JSON text."""
+    """Indent a JSON text, even one that is cut off before its end."""
     pieces, depth = [], 0
 
     def new_line() -> str:

@@ -1,7 +1,7 @@
-"""A history folded into rows: one for each step, with its attempts and its end, and one for each
-signal or note. The command line and the console draw these.
+"""Folds a history into the rows that the command line and the console draw.
 
-Every text here may be a user's, and is not escaped.
+There is a row for each step, with its attempts and its end, and one for each signal or note. Every
+text here may be a user's, and is not escaped.
 """
 
 from collections.abc import Iterable
@@ -43,7 +43,7 @@ _STOPPED_AS = {history.REASON_DEADLINE: "timed_out", history.REASON_CANCELLED: "
 
 @dataclass(frozen=True, slots=True)
 class FailedAttempt:
-    """One that was followed by a pause and another. Of very many, only some are recorded."""
+    """Describes an attempt that failed and was retried. Of very many, only some are recorded."""
 
     number: int
     began: float
@@ -54,6 +54,8 @@ class FailedAttempt:
 
 @dataclass(slots=True, eq=False)
 class Row:
+    """Describes one step, signal or note of a timeline."""
+
     # A `Kind` of history.proto in lower case: a command, "signal" or a note.
     kind: str
     # A timer's is "timeout" for a wait's, "deadline" for a scope's, and else empty.
@@ -92,7 +94,7 @@ class Row:
 
     @property
     def title(self) -> str:
-        """Such as "activity charge", "timeout 2d" or "hook refund:A-1042"."""
+        """Return a title such as "activity charge", "timeout 2d" or "hook refund:A-1042"."""
         if self.kind == "closed":
             return self.state.replace("_", " ")
         if self.kind == "timer":
@@ -101,21 +103,21 @@ class Row:
 
     @property
     def subject(self) -> str:
-        """The title, without a timer's delay."""
+        """Return the title, without a timer's delay."""
         if self.kind == "timer":
             return self.name or "timer"
         return f"{_TITLES.get(self.kind, self.kind)} {self.token or self.name}".rstrip()
 
     @property
     def outcome(self) -> str:
-        """The result as JSON text, or the failure's headline; empty if there is neither."""
+        """Return the result as JSON text or the failure's headline, or else an empty text."""
         if self.failure is not None:
             return headline(self.failure)
         return "" if self.payload is None else payload_text(self.payload)
 
 
 class Timeline:
-    """Give it a history's records in order, at once or a page at a time."""
+    """Builds rows from a history's records, which it takes in order, all at once or in pages."""
 
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.rows: list[Row] = []
@@ -124,7 +126,7 @@ class Timeline:
         self.add(records)
 
     def add(self, records: Iterable[Record]) -> list[Row]:
-        """Returns the rows that these records began or changed, the latest change last."""
+        """Fold in more records, and return the rows that they changed, the latest change last."""
         for record in records:
             for event in record.events:
                 self._fold(event, record.at if event.inherited else event.at or record.at)
@@ -220,14 +222,14 @@ class Timeline:
 
 
 def headline(failure: Failure) -> str:
-    """The server's own failures are sentences; those of users' code begin with their class."""
+    """Sum up a failure. One from users' code begins with its class, and the server's does not."""
     if not failure.type or (failure.reason and failure.message):
         return failure.message
     return f"{failure.type}: {failure.message}" if failure.message else failure.type
 
 
 def payload_text(payload: Payload) -> str:
-    """The start of a payload, for display."""
+    """Return the start of a payload, for display."""
     if wire.is_opaque(payload):
         encoding = payload.encoding and f" of {payload.encoding}"
         return f"({len(wire.bytes_of(payload)):,} bytes{encoding})"

@@ -1,1 +1,1 @@
-"""The HTTP port: probes, metrics, the JSON API and the console."""
+"""Serves the HTTP port: probes, metrics, the JSON API and the console."""

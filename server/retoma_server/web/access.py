@@ -1,4 +1,4 @@
-"""Who sends a request."""
+"""Identifies the sender of an HTTP request, and reads the values in its path."""
 
 from aiohttp import web
 
@@ -11,7 +11,7 @@ TOKEN_COOKIE = "retoma_token"
 
 
 async def identify(request: web.Request) -> Caller:
-    """By the bearer token, else by the cookie that signing in to the console leaves."""
+    """Identify the caller by the bearer token, or else by the console's sign-in cookie."""
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         token = request.cookies.get(TOKEN_COOKIE, "")
@@ -20,12 +20,15 @@ async def identify(request: web.Request) -> Caller:
 
 
 def printable(text: str) -> str:
-    """Bytes that are not UTF-8 reach us as lone surrogates, which nothing else can encode."""
+    """Replace the lone surrogates that stand for bytes which were not UTF-8."""
     return text.encode(errors="replace").decode()
 
 
 def path_values(request: web.Request) -> dict[str, str]:
-    """Clients and proxies rewrite some paths, such as `..`, so `-` defers to the query."""
+    """Return the values in a request's path, taking any that is `-` from the query instead.
+
+    Clients and proxies rewrite some paths, such as `..`, so those values cannot go in the path.
+    """
     return {
         name: request.query.get(name, value) if value == "-" else value
         for name, value in request.match_info.items()

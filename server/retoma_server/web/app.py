@@ -1,4 +1,4 @@
-"""The aiohttp application."""
+"""Builds the aiohttp application from the probes, the JSON API and the console."""
 
 from collections.abc import Sequence
 

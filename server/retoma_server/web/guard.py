@@ -24,6 +24,8 @@ _HEADERS = {
 
 
 class Guard:
+    """Refuses a request that names an unknown host, or that another site has caused."""
+
     def __init__(self, allowed_hosts: Sequence[str]) -> None:
         self._hosts = {"localhost", "*.localhost"}
         for entry in ",".join(allowed_hosts).split(","):
@@ -64,7 +66,7 @@ async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
 
 
 def _host_of(text: str) -> str:
-    """From a name, a name and port, or a URL."""
+    """Return the host in a name, a name and port, or a URL."""
     try:
         return str(ip_address(text))
     except ValueError:
@@ -76,7 +78,10 @@ def _host_of(text: str) -> str:
 
 
 def _is_cross_site(request: web.Request) -> bool:
-    """Browsers set these headers and pages cannot. Other clients send neither."""
+    """Return whether a browser says that another site caused this request.
+
+    Browsers set these headers and pages cannot. Other clients send neither.
+    """
     if site := request.headers.get("Sec-Fetch-Site"):
         return site not in ("same-origin", "none")
     origin = request.headers.get("Origin")
@@ -84,7 +89,10 @@ def _is_cross_site(request: web.Request) -> bool:
 
 
 def _follows_link(request: web.Request) -> bool:
-    """A link in a chat message may open a page. Not the API: waiting for a run affects it."""
+    """Return whether the request follows a link to a page, as from a chat message.
+
+    A link into the API does not count, because waiting for a run affects the run.
+    """
     return (
         request.method in ("GET", "HEAD")
         and request.headers.get("Sec-Fetch-Mode") == "navigate"

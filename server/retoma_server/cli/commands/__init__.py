@@ -1,1 +1,1 @@
-"""The commands, which `cli.app` lists and imports on demand."""
+"""Holds the commands, which `cli.app` lists and imports on demand."""

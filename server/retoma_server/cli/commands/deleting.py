@@ -1,4 +1,4 @@
-"""`retoma delete`."""
+"""Implements `retoma delete`, which removes an ended run."""
 
 from retoma_server.cli.connecting import LOCAL, Connect
 from retoma_server.cli.output.terminal import say

@@ -1,4 +1,4 @@
-"""`retoma builds`, `replay` and `export`: what to ask before and after a deploy."""
+"""Implements `retoma builds`, `replay` and `export`, which help before and after a deploy."""
 
 import json as jsonlib
 import os
@@ -73,6 +73,8 @@ def _write(path: Path, text: str) -> None:
 
 @dataclass
 class _Verdict:
+    """Collects what `retoma replay` finds out about the histories that it checks."""
+
     fitting: int = 0
     mismatches: list[dict[str, str]] = field(default_factory=list)
     # Changes that reach a run, and do it no harm.

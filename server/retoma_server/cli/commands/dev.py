@@ -1,4 +1,4 @@
-"""`retoma dev`: Postgres, a server and a worker.
+"""Implements `retoma dev`, which runs Postgres, a server and a worker.
 
 The worker is a child process. The app's code may then block its loop, crash, or sit at a
 breakpoint, and the server and the console go on.
@@ -120,7 +120,7 @@ async def _serve(settings: Settings, worker: "_Worker | None", data: Path) -> No
 
 
 class _Worker:
-    """The child process. It lives as long as the socket between the two is open."""
+    """Controls the worker's process, which lives as long as the socket to it is open."""
 
     def __init__(self, plan: dict[str, Any]) -> None:
         self._plan = plan
@@ -138,7 +138,7 @@ class _Worker:
         await self._answer()
 
     async def join(self, address: str) -> dict[str, list[str]]:
-        """Returns the workflows, each with the names of its required parameters."""
+        """Tell the worker to join, and return its workflows with their required parameters."""
         self._socket.sendall(f"{address}\n".encode())
         return dict((await self._answer())["workflows"])
 

@@ -1,4 +1,4 @@
-"""The worker of `retoma dev`, as a program. It is given a socket to its parent, and a plan.
+"""Runs the worker of `retoma dev` as a program. It is given a socket to its parent, and a plan.
 
 It imports the app and says so, is told the server's address, and joins and says so. It ends when
 the socket closes, which also happens if the parent is killed.
@@ -25,7 +25,7 @@ GRACE = 2
 
 
 class _Parent:
-    """Listens on a thread, since the app's code may block the event loop."""
+    """Talks to `retoma dev`. It listens on a thread, since the app may block the event loop."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)

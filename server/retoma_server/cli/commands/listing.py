@@ -1,4 +1,4 @@
-"""`retoma runs` and `retoma approvals`."""
+"""Implements `retoma runs` and `retoma approvals`, which print lists."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -100,7 +100,7 @@ async def approvals(
 async def _pages(
     connect: Connect, method: str, request: Any, field: str, limit: int
 ) -> tuple[list[Any], Any]:
-    """The items, and the last page."""
+    """Read a list page by page up to `limit`, and return its items and the last page."""
     if limit < 0:
         raise InvalidArgument(f"--limit is {limit}: give a number, or 0 for all")
     found: list[Any] = []
@@ -133,7 +133,7 @@ def _run_row(run: RunSummary) -> Sequence[Cell]:
 
 
 def _approval_rows(approval: Approval, now: float) -> Iterator[Sequence[Cell]]:
-    """The question, and below it the last answer if a validator refused that."""
+    """Yield a row for the approval, and one for its last answer if a validator refused that."""
     left = describe(max(0.0, approval.until - now)) if approval.until else "-"
     prompt = shorten(approval.prompt, 200)
     yield approval.run_id, approval.signal, approval.token or "-", left, prompt

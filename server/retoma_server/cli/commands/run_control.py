@@ -1,4 +1,4 @@
-"""The commands that talk to runs: signal, resume, publish, query, cancel and terminate."""
+"""Implements `retoma signal`, `resume`, `publish`, `query`, `cancel` and `terminate`."""
 
 from secrets import token_hex
 from typing import Annotated
@@ -122,7 +122,7 @@ async def publish(
 
 
 def _used(key: str) -> str:
-    """The end of the sentence that says why a call was dropped."""
+    """Return the end of the sentence that says why a call was dropped."""
     source = source_of("--key")
     remedy = "give another" if source == "--key" else f"unset {source} or give another --key"
     return f"the key {key!r} already. It came from {source}: to send a new one, {remedy}."

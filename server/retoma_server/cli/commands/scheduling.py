@@ -1,4 +1,4 @@
-"""`retoma schedule`."""
+"""Implements `retoma schedule` and its subcommands."""
 
 from collections.abc import Sequence
 from secrets import token_hex

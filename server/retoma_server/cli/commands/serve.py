@@ -1,4 +1,4 @@
-"""`retoma server` and `retoma migrate`."""
+"""Implements `retoma server` and `retoma migrate`, which work on a Postgres database."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""`retoma show`."""
+"""Implements `retoma show`, which describes one run and can follow it."""
 
 import asyncio
 from typing import Annotated
@@ -66,6 +66,8 @@ async def show(
 
 
 class _History:
+    """Reads a run's history into a timeline, going on each time from where it stopped."""
+
     def __init__(self, connection: Connection, described: RunDescription) -> None:
         self.timeline = Timeline()
         self.connection = connection
@@ -74,7 +76,7 @@ class _History:
         self._request = HistoryRequest(id=self.id, start=described.first_record)
 
     async def read(self, *, forever: bool = False) -> list[Row]:
-        """The rows that have changed since the last call."""
+        """Read the new records, and return the rows that they have changed."""
         changed: list[Row] = []
         while True:
             page = await self.connection.call("History", self._request, forever=forever)
@@ -108,7 +110,7 @@ async def _follow(history: _History, report: Report, json: bool) -> RunDescripti
 
 
 def is_stuck(described: RunDescription) -> bool:
-    """Whether the run will get nowhere until somebody starts or fixes a worker."""
+    """Return whether the run will get nowhere until somebody starts or fixes a worker."""
     return described.run.status == STATUS_BLOCKED or described.unserved
 
 

@@ -1,4 +1,4 @@
-"""`retoma start` and `retoma fork`."""
+"""Implements `retoma start` and `retoma fork`, which create runs."""
 
 import asyncio
 import shlex
@@ -152,7 +152,10 @@ async def _wait(connection: Connection, id: str) -> int:
 
 
 async def _warn_if_stuck(connection: Connection, id: str, told: str) -> str:
-    """Returns what was last said. The run has started, so nothing here may fail the command."""
+    """Warn if the run is stuck for a new reason, and return what was last said.
+
+    The run has started, so nothing here may fail the command.
+    """
     with suppress(RetomaError):
         described = await connection.call("Describe", RunRequest(id=id))
         if not is_stuck(described):

@@ -1,4 +1,4 @@
-"""`retoma token`. It works on the database itself, so that the first token can be made."""
+"""Implements `retoma token`. It works on the database, so it can make the first token."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

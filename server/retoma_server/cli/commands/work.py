@@ -1,4 +1,4 @@
-"""`retoma worker`."""
+"""Implements `retoma worker`, which runs an app's workflows and activities."""
 
 import asyncio
 from collections.abc import Callable
@@ -26,7 +26,7 @@ _THREAD_PATIENCE = 3
 @Parameter(name="*", group=Group("Worker", sort_key=0))
 @dataclass(frozen=True, kw_only=True)
 class Work:
-    """The keyword arguments of `Worker`.
+    """Holds the keyword arguments of `Worker`.
 
     Parameters
     ----------
@@ -91,7 +91,7 @@ def worker(
 
 
 async def keep_working(client: Client, worker: Worker, on_joined: Callable[[], None]) -> None:
-    """Until this is cancelled, after which the worker drains and the process is to end."""
+    """Run the worker until this is cancelled. It then drains, and the process must end."""
     async with client, worker:
         settle()
         on_joined()

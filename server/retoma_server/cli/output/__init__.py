@@ -1,1 +1,1 @@
-"""What the commands print: text for a terminal, JSON documents and logs."""
+"""Formats what the commands print: text for a terminal, JSON documents and logs."""

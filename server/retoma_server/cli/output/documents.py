@@ -1,4 +1,4 @@
-"""What `--json` prints. Times are RFC 3339 in UTC, and payloads are plain JSON values."""
+"""Builds what `--json` prints. Times are RFC 3339 in UTC, and payloads are plain JSON."""
 
 import json
 from typing import Any

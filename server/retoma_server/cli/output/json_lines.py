@@ -1,4 +1,4 @@
-"""Printing JSON exactly, and safely for a terminal."""
+"""Prints JSON exactly, and in a form that is safe for a terminal."""
 
 import codecs
 import json
@@ -17,7 +17,7 @@ _SPACES = str.maketrans("\t\r\n", "   ")
 
 
 def print_json(value: object) -> None:
-    """One line. A `Payload` appears as it was stored, so that no number is rounded."""
+    """Print a value on one line. A `Payload` appears as stored, so no number is rounded."""
     is_utf8 = codecs.lookup(sys.stdout.encoding).name == "utf-8"
     # These characters can be only within strings, where an escape means the same.
     unprintable = UNSAFE if is_utf8 else _NOT_ASCII

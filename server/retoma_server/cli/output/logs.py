@@ -1,4 +1,4 @@
-"""Logging for the commands that keep running. The app's own `logging` goes the same way."""
+"""Sets up logging for the commands that keep running, the app's own `logging` included."""
 
 import logging
 import sys
@@ -18,7 +18,7 @@ _CHATTY = ("httpx", "httpcore")
 @Parameter(name="*", group=Group("Logging", sort_key=20))
 @dataclass(frozen=True, kw_only=True)
 class Logs:
-    """A command takes `logs: Logs = USUAL_LOGS`.
+    """Says what is logged, and how. A command takes it as `logs: Logs = USUAL_LOGS`.
 
     Parameters
     ----------

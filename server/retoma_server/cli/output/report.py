@@ -1,4 +1,4 @@
-"""A run, drawn for a person."""
+"""Draws a run in the terminal, for `retoma show`."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,7 +19,7 @@ _SHORT, _LONG = 100, 400
 
 
 class Report:
-    """Unless it is `whole`, long lists and values are shortened."""
+    """Draws a run's state, timeline and tree. Unless `whole`, it shortens lists and values."""
 
     def __init__(self, described: RunDescription, *, whole: bool = False) -> None:
         self.described = described
@@ -67,7 +67,7 @@ class Report:
         self._screen.columns(lines, _INDENT, least)
 
     def changes(self, rows: list[Row], least: Sequence[int]) -> None:
-        """What has just happened to each row, to follow a timeline that is already drawn."""
+        """Print what has just happened to each row, to follow a timeline that is already drawn."""
         lines = []
         for row in rows:
             if row.state == OPEN and row.failed_attempts:

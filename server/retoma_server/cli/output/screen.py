@@ -1,4 +1,4 @@
-"""Lines and columns of styled text. What a user wrote is never read as markup or as an escape."""
+"""Prints lines and columns of styled text. Users' text is never read as markup or escapes."""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -32,11 +32,13 @@ def state(word: str) -> Cell:
 
 
 def clock(seconds: float) -> str:
-    """In local time."""
+    """Format a moment in local time."""
     return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")
 
 
 class Screen:
+    """Writes to standard output, with styles only if that is a terminal."""
+
     def __init__(self) -> None:
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -54,7 +56,7 @@ class Screen:
     def columns(
         self, rows: Iterable[Sequence[Cell]], indent: str = "", least: Sequence[int] = ()
     ) -> None:
-        """Aligned, and never cut or wrapped: an id must survive being copied."""
+        """Print aligned rows. No cell is cut or wrapped, since an id must survive being copied."""
         table = [[_disarmed(cell) for cell in row] for row in rows]
         widths = dict(enumerate(least))
         for row in table:

@@ -1,4 +1,4 @@
-"""Writing to a terminal, where users' text must stay text."""
+"""Writes to a terminal in such a way that users' text cannot control it."""
 
 import re
 import sys
@@ -8,7 +8,7 @@ UNSAFE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud8
 
 
 def safe(text: str) -> str:
-    """`text` with everything that a terminal would act on spelled out. Lines are kept."""
+    """Spell out every character that a terminal would act on, except line feeds."""
     return UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

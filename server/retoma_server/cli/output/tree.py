@@ -1,4 +1,4 @@
-"""A run and the runs below it."""
+"""Reads the tree of runs below a run."""
 
 import asyncio
 from contextlib import suppress
@@ -14,6 +14,8 @@ _MOST_RUNS = 200
 
 @dataclass
 class Node:
+    """Holds one run of a tree, with those of its children that were read."""
+
     run: RunSummary
     now: float
     # Oldest first.
@@ -31,7 +33,7 @@ class Node:
 
 
 async def read_tree(connection: Connection, run: RunSummary, now: float, *, whole: bool) -> Node:
-    """Level by level. Unless `whole`, each run's newest children, and a screenful in all."""
+    """Read a tree level by level. Unless `whole`, read only a screenful of the newest children."""
 
     async def read_children(node: Node) -> None:
         request = ListRequest(parent_id=node.run.id, page_size=1000 if whole else _MOST_CHILDREN)

@@ -1,1 +1,1 @@
-"""The background work of a server. Each module has one `Service`."""
+"""Holds a server's background work, with one `Service` to a module."""

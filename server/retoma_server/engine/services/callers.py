@@ -1,4 +1,4 @@
-"""Keeping the store's record of attached callers in line with who really waits at this server."""
+"""Keeps the store's record of attached callers in line with who really waits here."""
 
 import asyncio
 

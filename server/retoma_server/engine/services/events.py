@@ -1,4 +1,4 @@
-"""Bringing events and waits together, from either side."""
+"""Brings published events and waits together, whichever of the two came first."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ from retoma_server.engine.tasks import log
 from retoma_server.store.events import Waiting
 
 _PAGE = 500
-# An event that is this old and not spread has been left by its server.
+# An event that is this old and not fanned out has been left by its server.
 _ABANDONED_AFTER = 2.0
 # A connection that was cut is replaced at once, so a few quick tries often finish the job.
 _PAUSES = (0.01, 0.05, 0.2)
@@ -28,14 +28,14 @@ _COUNT_KEPT = 600.0
 
 @dataclass(slots=True)
 class _Progress:
-    """The waits that an event has ended or is about to end, over all tries on this server."""
+    """Remembers the waits that an event has ended or is about to, over all tries here."""
 
     at: float
     woken: set[Waiting] = field(default_factory=set)
 
 
 class Count(NamedTuple):
-    """How many waits an event ended."""
+    """Says how many waits an event ended."""
 
     woken: int
     # Whether a repeat of the call is sure to get the same number.
@@ -61,7 +61,7 @@ class Events(Service):
         self._runtime.tasks.every(2 * self._runtime.config.heartbeat, self.recover)
 
     async def fan_out(self, namespace: str, published: Published) -> Count:
-        """Wake every wait that a stored event fits, and say how many. Harmless to repeat.
+        """Wake every wait that a stored event fits, and say how many. It is safe to repeat.
 
         What cannot be done now is left to `recover`, and no later event overtakes this one.
         """

@@ -1,4 +1,4 @@
-"""The gauges that take queries. They are read every few seconds, so that a scrape costs none."""
+"""Updates the gauges that take queries every few seconds, so that a scrape costs none."""
 
 from retoma_server.core import lanes
 from retoma_server.core.lanes import LaneKind

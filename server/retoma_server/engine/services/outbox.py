@@ -1,4 +1,4 @@
-"""Delivering outbox messages: in order from one run to another, and at least once."""
+"""Delivers outbox messages at least once, and in order from one run to another."""
 
 import asyncio
 from collections import deque
@@ -145,9 +145,9 @@ class OutboxRelay(Service):
         except _REFUSALS as error:
             refusal = steps.refusal(error)
         if message.step and (refusal or message.acknowledge or not message.HasField("start")):
-            receipt = children.Delivered(message.step, message.claim, refusal, number)
+            delivered = children.Delivered(message.step, message.claim, refusal, number)
             try:
-                await self._committer.apply(Job(sender, receipt))
+                await self._committer.apply(Job(sender, delivered))
             except RunNotFound:
                 return
 
@@ -162,8 +162,8 @@ class OutboxRelay(Service):
             case "cancel":
                 operation = Cancel(message.cancel, message.at)
             case "signal":
-                signal, receipt = message.signal, f"m:{sender.hex()}:{number}"
-                operation = signals.Send(signal.name, signal.payload, receipt, signal.actor)
+                signal, dedupe_key = message.signal, f"m:{sender.hex()}:{number}"
+                operation = signals.Send(signal.name, signal.payload, dedupe_key, signal.actor)
             case _:
                 raise RetomaError("this server does not know its kind, and must be upgraded")
         target = message.target

@@ -1,4 +1,4 @@
-"""Callers who wait for runs to end."""
+"""Tells waiting callers how their runs ended."""
 
 import asyncio
 from collections.abc import Collection, Iterator
@@ -17,7 +17,10 @@ Waiter = asyncio.Future[RunOutcome]
 
 
 def outcome_of(state: RunState, last: Record | None) -> RunOutcome:
-    """Of a settled run. `last` is the last record of one that has ended."""
+    """Build the outcome of a run that has ended or passed its deadline.
+
+    `last` is the run's last record, or None if it has not ended yet.
+    """
     if last is None:
         return RunOutcome(id=state.id, status=STATUS_TIMED_OUT, failure=state.cancel)
     closed = last.events[-1]
@@ -43,7 +46,10 @@ class Outcomes(Service):
 
     @contextmanager
     def watch(self, key: bytes) -> Iterator[Waiter]:
-        """Hears of this server's commits from now on. `check` finds what happened before."""
+        """Yield a future for the run's outcome.
+
+        It hears only of new commits, so also call `check`.
+        """
         waiter: Waiter = asyncio.get_running_loop().create_future()
         waiters = self._waiters.setdefault(key, [])
         waiters.append(waiter)

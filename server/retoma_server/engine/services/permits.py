@@ -1,4 +1,4 @@
-"""Letting attempts through their limits, as permits and workers have room."""
+"""Lets attempts through their limits, as permits and workers have room."""
 
 import asyncio
 from functools import partial
@@ -65,7 +65,10 @@ class PermitGranter(Service):
         self._hints.send(Hints(lanes=[LaneKind.PERMIT]))
 
     def _watch_slots(self, run: Run, changes: Changes) -> None:
-        """Slots freed through another server are found at the next heartbeat instead."""
+        """Look for waiters when a commit frees a slot.
+
+        The heartbeat finds those freed elsewhere.
+        """
         if not self._admitted or (steps := self._admitted.get(run.key)) is None:
             return
         ended = {step for step in steps if not (item := run.items.get(step)) or not item.worker}

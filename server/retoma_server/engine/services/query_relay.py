@@ -1,4 +1,4 @@
-"""Putting a query or a validation to a worker, whichever server that worker polls.
+"""Puts a query or a validation to a worker, whichever server that worker polls.
 
 If no fitting worker polls this server, the question is posted in the store for the others to relay.
 """
@@ -23,7 +23,7 @@ _STALE_AFTER = 40.0
 
 
 def _name(namespace: str, question: str) -> str:
-    """Only a worker of the asker's namespace can answer."""
+    """Prefix a question's id with its namespace, so that no other's worker can answer it."""
     return f"{namespace}/{question}"
 
 

@@ -1,4 +1,4 @@
-"""Deleting what has outlived the retention period, a small batch at a time."""
+"""Deletes what has outlived the retention period, a small batch at a time."""
 
 from retoma_server.engine.runtime import Runtime
 from retoma_server.engine.service import Service
@@ -8,7 +8,7 @@ _ROWS = 2000
 _LONGEST_PAUSE = 10.0
 _SHORTEST_PAUSE = 0.05
 # However short the retention, a call that is repeated within a day is still known as a repeat.
-_RECEIPTS_LAST = 24 * 3600.0
+_DEDUPE_KEYS_LAST = 24 * 3600.0
 
 
 class Retention(Service):
@@ -24,7 +24,7 @@ class Retention(Service):
 
 
 async def sweep(runtime: Runtime, period: float) -> None:
-    """Goes on until nothing is left, so it keeps up with any rate that Postgres can."""
+    """Delete all that is older than `period`, batch by batch until nothing is left."""
     store, more = runtime.store.retention, True
     while more:
         now = runtime.clock.now()
@@ -32,12 +32,12 @@ async def sweep(runtime: Runtime, period: float) -> None:
         before = max(0.0, now - period)
         more = await store.expire_runs(before, _RUNS) == _RUNS
         more |= await store.trim_history(before, _ROWS) == _ROWS
-        # Events go first, or a run that lost its receipt for one would see it again.
-        before = min(before, now - _RECEIPTS_LAST)
+        # Events go first, or a run that lost its dedupe key for one would see it again.
+        before = min(before, now - _DEDUPE_KEYS_LAST)
         if await runtime.store.events.forget(before, _ROWS) == _ROWS:
             more = True
         else:
-            more |= await store.expire_receipts(before, _ROWS) == _ROWS
+            more |= await store.expire_dedupe_keys(before, _ROWS) == _ROWS
 
 
 async def finish_deletions(runtime: Runtime) -> None:

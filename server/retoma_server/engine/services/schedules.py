@@ -1,4 +1,4 @@
-"""Changing and firing schedules. Every server tries, and a row's version decides among them."""
+"""Changes and fires schedules. Every server tries, and a row's version decides among them."""
 
 import asyncio
 from collections.abc import Callable
@@ -26,7 +26,7 @@ _PAUSE_AFTER_FAILURE = 30.0
 
 @dataclass(slots=True)
 class _Copy:
-    """A schedule as it was read, or as it was last written from here."""
+    """Holds a schedule as it was read, or as it was last written from here."""
 
     namespace: str
     id: str
@@ -91,7 +91,7 @@ class Scheduler(Service):
                 return copy.state
 
     async def trigger(self, namespace: str, schedule_id: str, run_id: str, actor: str) -> bool:
-        """False if an earlier call has started that run."""
+        """Fire a schedule now. Returns False if an earlier call has started that run."""
         while True:
             copy = await self._load(namespace, schedule_id)
             if copy.state.HasField("pending"):
@@ -144,7 +144,10 @@ class Scheduler(Service):
             await self._store.schedules.put(later, row.version)
 
     async def _carry_out(self, copy: _Copy) -> None:
-        """Harmless to repeat."""
+        """Start the pending firing's run, after cancelling any that it replaces.
+
+        Repeats are safe.
+        """
         namespace, state = copy.namespace, copy.state
         replaced = state.pending.replaces
         if replaced and (found := await self._store.runs.find(namespace, replaced)):

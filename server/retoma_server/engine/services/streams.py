@@ -1,4 +1,4 @@
-"""Readers who follow runs' streams. One who keeps up is served from commits, with no query."""
+"""Passes runs' chunks to their readers. One who keeps up is served with no query."""
 
 import asyncio
 from collections.abc import Iterator
@@ -13,6 +13,8 @@ from retoma_server.store.streams import PAGE_BYTES, StreamStore
 
 
 class Follower:
+    """Tracks one reader's place in a run's streams, and reads the store when it falls behind."""
+
     def __init__(self, store: StreamStore, key: bytes, after: int) -> None:
         self._store = store
         self._key = key
@@ -25,7 +27,7 @@ class Follower:
         self._stirred = asyncio.Event()
 
     async def take(self) -> list[Chunk]:
-        """The next chunks of all the run's streams. Empty if there are none yet."""
+        """Return the next chunks of all the run's streams, which may be none yet."""
         self._stirred.clear()
         while self._behind and not self._fresh:
             self._behind = False
@@ -37,7 +39,7 @@ class Follower:
         return fresh
 
     async def wait(self) -> None:
-        """Until something has happened since `take` began."""
+        """Wait until something has happened since `take` began."""
         await self._stirred.wait()
 
     def offer(self, chunks: list[Chunk], size: int) -> None:
@@ -58,7 +60,7 @@ class Follower:
         self._position = max(self._position, chunks[-1].offset)
 
 
-class Followers(Service):
+class StreamFollowers(Service):
     """Keeps the readers of each run's streams, and passes new chunks to them."""
 
     def __init__(self, runtime: Runtime) -> None:

@@ -1,4 +1,4 @@
-"""Handing suspects to workers, as the workers have room to try them apart.
+"""Hands suspects to workers, as the workers have room to try them apart.
 
 Suspects wait in lanes of their own, so that one which cannot start yet holds up no other work.
 """

@@ -1,4 +1,4 @@
-"""Handing on the work of workers and servers whose lease has ended."""
+"""Hands on the work of workers and servers whose lease has ended."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""Feeding the wheel from commits and from Postgres, and firing what it names."""
+"""Fills the timer wheel from commits and from the store, and fires what comes due."""
 
 import asyncio
 from math import inf

@@ -1,4 +1,4 @@
-"""The timer wheel: an in-memory cache of the due times of the next few seconds."""
+"""Implements the timer wheel, which caches the due times of the next few seconds."""
 
 import asyncio
 from collections.abc import Callable

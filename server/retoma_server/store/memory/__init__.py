@@ -1,4 +1,4 @@
-"""The store in memory, for `retoma.testing` and the simulation.
+"""Implements the store in memory, for `retoma.testing` and the simulation.
 
 It keeps the rows that Postgres would, serialised, so it shares no state with an engine. Each call
 is atomic because none awaits. `tests/store/test_contract*.py` hold both stores to one contract.
@@ -33,6 +33,8 @@ check_arguments(
 
 
 class MemoryStore:
+    """Implements `Store` in this process's memory, on a clock that tests can move on."""
+
     def __init__(self, clock: SkippableClock | None = None) -> None:
         self.clock = clock = clock or SkippableClock()
         self.runs = MemoryRuns(clock)

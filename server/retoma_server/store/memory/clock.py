@@ -1,4 +1,4 @@
-"""The time of a store in memory."""
+"""Provides the clock of the store in memory."""
 
 from time import monotonic, time
 
@@ -15,7 +15,7 @@ class SkippableClock(Clock):
         self._offset: float = (time() if start is None else start) - monotonic()
 
     def observe(self, remote: float, asked_at: float) -> None:
-        """It follows no other."""
+        """Ignore the remote time, since this clock follows no other."""
 
     def skip(self, seconds: float) -> None:
         self._offset += seconds

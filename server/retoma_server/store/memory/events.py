@@ -1,4 +1,4 @@
-"""Published events, in memory."""
+"""Keeps published events in memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,15 +15,19 @@ from retoma_server.store.memory.tables import Tables
 
 @dataclass(slots=True)
 class _Row:
+    """Holds a stored event, and says whether it has been fanned out."""
+
     new: NewEvent
     at: float
-    spread: bool = False
+    fanned_out: bool = False
 
     def published(self) -> Published:
         return Published(self.new.id, self.at, Event.FromString(self.new.body))
 
 
 class MemoryEvents:
+    """Implements `EventStore` in memory."""
+
     def __init__(self, tables: Tables, clock: SkippableClock) -> None:
         self._tables = tables
         self._clock = clock
@@ -37,11 +41,11 @@ class MemoryEvents:
 
     async def find(self, namespace: str, name: str, key: str) -> Kept | None:
         rows = (row for row in self._rows.values() if row.new[1:4] == (namespace, name, key))
-        return next((Kept(row.published(), row.spread) for row in rows), None)
+        return next((Kept(row.published(), row.fanned_out) for row in rows), None)
 
     async def overtakes(self, namespace: str, published: Published, terms: Sequence[int]) -> bool:
         return any(
-            not row.spread
+            not row.fanned_out
             and row.at <= published.at
             and row.new.id != published.id
             and (row.new.namespace, row.new.name) == (namespace, published.event.name)
@@ -72,17 +76,22 @@ class MemoryEvents:
     async def fan_out(self, event: bytes, defaults: bytes = b"", done: bool = True) -> Event | None:
         if (row := self._rows.get(event)) is None:
             return None
-        row.spread, row.new = row.spread or done, row.new._replace(body=defaults + row.new.body)
+        row.fanned_out, row.new = (
+            row.fanned_out or done,
+            row.new._replace(body=defaults + row.new.body),
+        )
         return row.published().event
 
     async def not_fanned_out(
         self, before: float, after: float = 0.0
     ) -> list[tuple[str, Published]]:
-        rows = (row for row in self._rows.values() if not row.spread and after < row.at < before)
+        rows = (
+            row for row in self._rows.values() if not row.fanned_out and after < row.at < before
+        )
         return [(row.new.namespace, row.published()) for row in rows]
 
     async def forget(self, before: float, limit: int) -> int:
-        old = [key for key, row in self._rows.items() if row.spread and row.at < before][:limit]
+        old = [key for key, row in self._rows.items() if row.fanned_out and row.at < before][:limit]
         for key in old:
             del self._rows[key]
         return len(old)

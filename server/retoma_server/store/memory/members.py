@@ -1,4 +1,4 @@
-"""Leases of workers and servers, and what workers registered."""
+"""Keeps members' leases and workers' definitions in memory."""
 
 from collections.abc import Collection, Mapping
 
@@ -7,6 +7,8 @@ from retoma_server.store.memory.clock import SkippableClock
 
 
 class MemoryMembers:
+    """Implements `MemberStore` in memory."""
+
     def __init__(self, clock: SkippableClock) -> None:
         self._now = clock.now
         self._members: dict[str, Member] = {}

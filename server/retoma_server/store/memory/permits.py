@@ -1,4 +1,4 @@
-"""Permits under limits, in memory."""
+"""Keeps the permits of concurrency and rate limits in memory."""
 
 from collections.abc import Collection, Sequence
 
@@ -11,12 +11,14 @@ from retoma_server.store.permits import Choose
 
 
 class MemoryPermits:
+    """Implements `PermitStore` in memory."""
+
     def __init__(self, tables: Tables, clock: SkippableClock) -> None:
         self._tables = tables
         self._clock = clock
         self._permits: list[Permit] = []
 
-    async def waiting(self, after: str, gates: int, each: int) -> list[Waiter]:
+    async def waiting(self, after: str, most_lanes: int, each: int) -> list[Waiter]:
         found: dict[str, list[tuple[float, bytes, bytes]]] = {}
         for key, run in self._tables.waiting.items():
             for item in run.items.values():
@@ -24,8 +26,8 @@ class MemoryPermits:
                     found.setdefault(item.lane, []).append((item.since, key, item.body))
         return [
             Waiter(key, Item.FromString(body))
-            for gate in sorted(found)[:gates]
-            for _, key, body in sorted(found[gate])[:each]
+            for lane in sorted(found)[:most_lanes]
+            for _, key, body in sorted(found[lane])[:each]
         ]
 
     async def grant(

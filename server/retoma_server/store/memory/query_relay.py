@@ -1,4 +1,4 @@
-"""Queries on their way between servers."""
+"""Keeps in memory the queries that are on their way between servers."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from retoma_server.store.memory.clock import SkippableClock
 
 @dataclass(slots=True)
 class _Row:
+    """Holds a posted question, and its answer once there is one."""
+
     posted_at: float
     lane: str
     question: bytes
@@ -16,6 +18,8 @@ class _Row:
 
 
 class MemoryQueryRelay:
+    """Implements `QueryRelayStore` in memory."""
+
     def __init__(self, clock: SkippableClock) -> None:
         self._clock = clock
         self._rows: dict[str, _Row] = {}

@@ -1,4 +1,4 @@
-"""Refusing in memory the text that Postgres would refuse, so that tests meet the same failures."""
+"""Refuses in memory the text that Postgres would refuse, so that tests meet the same failures."""
 
 import inspect
 import re

@@ -1,9 +1,11 @@
-"""Retention in memory. What `RunRow` holds goes with its run."""
+"""Deletes expired data from memory. Whatever a `RunRow` holds goes with its run."""
 
 from retoma_server.store.memory.tables import Tables
 
 
 class MemoryRetention:
+    """Implements `RetentionStore` in memory."""
+
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
 
@@ -37,7 +39,7 @@ class MemoryRetention:
                     room -= 1
         return most - room
 
-    async def expire_receipts(self, before: float, most: int) -> int:
+    async def expire_dedupe_keys(self, before: float, most: int) -> int:
         runs = self._tables.runs.values()
         old = [(run, key) for run in runs for key, at in run.dedupe_keys.items() if at < before][
             :most

@@ -1,4 +1,4 @@
-"""Keeping and finding runs."""
+"""Keeps and finds runs in memory."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from heapq import nlargest, nsmallest
@@ -27,6 +27,8 @@ from retoma_server.store.rows import rows_of
 
 
 class MemoryRuns:
+    """Implements `RunStore` in memory."""
+
     def __init__(self, clock: SkippableClock) -> None:
         self._now = clock.now
         self.tables = Tables()
@@ -125,7 +127,7 @@ class MemoryRuns:
             self.tables.outbox.pop(message, None)
 
     def items(self) -> Iterator[tuple[bytes, int, ItemRow]]:
-        """Every item of every run."""
+        """Yield every item of every run."""
         for key, run in self.tables.waiting.items():
             for step, item in run.items.items():
                 yield key, step, item
@@ -152,7 +154,7 @@ def _load(run: RunRow, wanted: Wanted, due_before: float) -> Loaded:
 
 
 def _page(rows: dict[int, bytes], numbers: Iterable[int], most_bytes: int) -> dict[int, bytes]:
-    """The rows that begin within the page."""
+    """Return the rows that begin within the page."""
     page, size = {}, 0
     for number in numbers:
         if size >= most_bytes:

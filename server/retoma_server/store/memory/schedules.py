@@ -1,9 +1,11 @@
-"""Schedules, in memory."""
+"""Keeps schedules in memory."""
 
 from retoma_server.store.schedules import ScheduleRow
 
 
 class MemorySchedules:
+    """Implements `ScheduleStore` in memory."""
+
     def __init__(self) -> None:
         self._rows: dict[tuple[str, str], ScheduleRow] = {}
 

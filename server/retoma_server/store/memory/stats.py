@@ -1,4 +1,4 @@
-"""Reading across runs."""
+"""Reads lanes and counts across the runs in memory."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -10,6 +10,8 @@ from retoma_server.store.stats import Backlog, PinnedRuns, Place
 
 
 class MemoryStats:
+    """Implements `StatsStore` in memory."""
+
     def __init__(self, runs: MemoryRuns) -> None:
         self._runs = runs
 

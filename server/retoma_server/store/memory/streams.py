@@ -1,4 +1,4 @@
-"""Finding a run's chunks."""
+"""Reads the chunks of runs' streams from memory."""
 
 from bisect import bisect_right
 from collections.abc import Collection
@@ -9,6 +9,8 @@ from retoma_server.store.streams import PAGE_BATCHES, PAGE_BYTES
 
 
 class MemoryStreams:
+    """Implements `StreamStore` in memory."""
+
     def __init__(self, tables: Tables) -> None:
         self._runs = tables.runs
 

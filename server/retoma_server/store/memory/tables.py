@@ -1,4 +1,4 @@
-"""The rows of runs, and how a commit changes them: the twin of `retoma.commit`."""
+"""Holds runs' rows in memory, and commits to them as the SQL function `retoma.commit` does."""
 
 import json
 from dataclasses import dataclass, field
@@ -10,6 +10,8 @@ from retoma_server.store.rows import Rows
 
 @dataclass(slots=True)
 class ItemRow:
+    """Holds a stored item, with the columns by which it is found."""
+
     claim: int
     since: float
     due: float | None
@@ -22,7 +24,7 @@ class ItemRow:
 
 @dataclass(slots=True)
 class RunRow:
-    """A run's header, and the rows that belong to it."""
+    """Holds a run's header, and the rows that belong to it."""
 
     version: int
     created_at: float
@@ -47,6 +49,8 @@ class RunRow:
 
 
 class Tables:
+    """Holds all runs, hooks and outboxes, and applies a commit's rows to them atomically."""
+
     def __init__(self) -> None:
         self.runs: dict[bytes, RunRow] = {}
         self.ids: dict[tuple[str, str], bytes] = {}
@@ -122,9 +126,9 @@ class Tables:
         for key, number, body in rows.messages:
             if key in runs:
                 self.outbox[key, number] = now, body
-        for key, receipt in rows.dedupe_keys:
+        for key, dedupe_key in rows.dedupe_keys:
             if key in runs:
-                runs[key].dedupe_keys[receipt] = now
+                runs[key].dedupe_keys[dedupe_key] = now
         for key, until in rows.generations:
             if key in runs:
                 runs[key].generations[until] = now

@@ -1,10 +1,12 @@
-"""Tokens in memory."""
+"""Keeps API tokens in memory."""
 
 from retoma_server.store.memory.clock import SkippableClock
 from retoma_server.store.tokens import Token
 
 
 class MemoryTokens:
+    """Implements `TokenStore` in memory."""
+
     def __init__(self, clock: SkippableClock) -> None:
         self._now = clock.now
         self._tokens: dict[bytes, Token] = {}

@@ -1,4 +1,4 @@
-"""The store on Postgres."""
+"""Implements the store on Postgres."""
 
 from base64 import b64decode, b64encode
 from collections.abc import Callable
@@ -19,6 +19,8 @@ _CHANNEL = "retoma"
 
 
 class PostgresStore:
+    """Implements `Store` on one Postgres database, and carries hints by NOTIFY."""
+
     def __init__(self, database: Database) -> None:
         self.database = database
         self.runs = PostgresRuns(database)

@@ -1,4 +1,4 @@
-"""Connections to Postgres: a small pool that heals itself, and one listener."""
+"""Manages the connections to Postgres: a small pool that heals itself, and one listener."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -26,7 +26,7 @@ _LOST = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
 
 def location(url: str) -> str:
-    """Where a database is, without its credentials."""
+    """Say where a database is, without its credentials."""
     try:
         parts = urlsplit(url)
     except ValueError:
@@ -37,7 +37,7 @@ def location(url: str) -> str:
 
 
 def _next_host_first(url: str) -> str:
-    """asyncpg goes on to the next host only from one that refuses, not from one that is silent."""
+    """Move a URL's first host to the end, since asyncpg does not go on from a silent host."""
     parts = urlsplit(url)
     user, at, hosts = parts.netloc.rpartition("@")
     first, comma, others = hosts.partition(",")
@@ -45,7 +45,10 @@ def _next_host_first(url: str) -> str:
 
 
 async def _learn_array_types(connection: asyncpg.Connection) -> None:
-    """asyncpg turns JIT off to look a type up. A pooler keeps that only within a transaction."""
+    """Make asyncpg look up the array types now, inside a transaction.
+
+    It turns JIT off to look a type up, and a pooler keeps that only within a transaction.
+    """
     try:
         async with asyncio.timeout(_STATEMENT_TIMEOUT), connection.transaction():
             await connection.fetch(f"SELECT {_ARRAY_TYPES}", *[[]] * _ARRAY_TYPES.count("$"))
@@ -55,6 +58,8 @@ async def _learn_array_types(connection: asyncpg.Connection) -> None:
 
 
 class Database:
+    """Runs named statements on pooled connections, and turns failures into the store's errors."""
+
     def __init__(
         self, url: str, *, listen_url: str | None = None, listen: bool = True, pool_size: int = 10
     ) -> None:

@@ -1,4 +1,4 @@
-"""Published events."""
+"""Keeps published events in Postgres."""
 
 from collections.abc import Sequence
 from math import inf
@@ -14,6 +14,8 @@ from retoma_server.store.postgres.database import Database
 
 
 class PostgresEvents:
+    """Implements `EventStore` with named SQL statements."""
+
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
 
@@ -45,13 +47,13 @@ class PostgresEvents:
         return [Waiting(*row) for row in await self._fetch("event_waits", lane, *start, limit)]
 
     async def fan_out(self, event: bytes, defaults: bytes = b"", done: bool = True) -> Event | None:
-        rows = await self._fetch("event_spread", event, defaults, done)
+        rows = await self._fetch("event_fanned_out", event, defaults, done)
         return Event.FromString(rows[0][0]) if rows else None
 
     async def not_fanned_out(
         self, before: float, after: float = 0.0
     ) -> list[tuple[str, Published]]:
-        rows = await self._fetch("unspread_events", before, after)
+        rows = await self._fetch("events_not_fanned_out", before, after)
         return [(row[0], _published(row)) for row in rows]
 
     async def forget(self, before: float, limit: int) -> int:

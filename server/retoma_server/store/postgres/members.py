@@ -1,4 +1,4 @@
-"""Leases of workers and servers, and what workers registered."""
+"""Keeps members' leases and workers' definitions in Postgres."""
 
 from collections.abc import Collection, Mapping
 
@@ -7,6 +7,8 @@ from retoma_server.store.postgres.database import Database
 
 
 class PostgresMembers:
+    """Implements `MemberStore` with named SQL statements."""
+
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
 
@@ -22,7 +24,7 @@ class PostgresMembers:
     async def heartbeat(
         self, server: str, lease: float, *, reap: bool
     ) -> tuple[float, bool, list[Member]]:
-        rows = await self._fetch("pulse", server, lease, reap, urgent=True)
+        rows = await self._fetch("heartbeat", server, lease, reap, urgent=True)
         members = {row[1]: Member(*tuple(row)[1:]) for row in rows if row[1] is not None}
         own = members.pop(server, None)
         return rows[-1][0], own is None or own.ended, list(members.values())

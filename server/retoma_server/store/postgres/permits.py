@@ -1,4 +1,4 @@
-"""Permits under limits."""
+"""Keeps the permits of concurrency and rate limits in Postgres."""
 
 from collections.abc import Collection, Sequence
 
@@ -10,11 +10,13 @@ from retoma_server.store.postgres.statements import STATEMENTS
 
 
 class PostgresPermits:
+    """Implements `PermitStore` with named SQL statements."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def waiting(self, after: str, gates: int, each: int) -> list[Waiter]:
-        rows = await self._database.fetch("gated", after, gates, each)
+    async def waiting(self, after: str, most_lanes: int, each: int) -> list[Waiter]:
+        rows = await self._database.fetch("permit_waiters", after, most_lanes, each)
         return [Waiter(row[0], Item.FromString(row[1])) for row in rows]
 
     async def grant(

@@ -1,4 +1,4 @@
-"""Queries on their way between servers."""
+"""Keeps in Postgres the queries that are on their way between servers."""
 
 from collections.abc import Collection
 
@@ -6,6 +6,8 @@ from retoma_server.store.postgres.database import Database
 
 
 class PostgresQueryRelay:
+    """Implements `QueryRelayStore` with named SQL statements."""
+
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
 

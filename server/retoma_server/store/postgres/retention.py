@@ -1,9 +1,11 @@
-"""Retention on Postgres. The functions that it calls are in `migrations/`."""
+"""Deletes expired data from Postgres, through functions that `migrations/` defines."""
 
 from retoma_server.store.postgres.database import Database
 
 
 class PostgresRetention:
+    """Implements `RetentionStore` with named SQL statements."""
+
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
 
@@ -16,8 +18,8 @@ class PostgresRetention:
     async def trim_history(self, before: float, most: int) -> int:
         return await self._count("trim_history", before, most)
 
-    async def expire_receipts(self, before: float, most: int) -> int:
-        return await self._count("expire_receipts", before, most)
+    async def expire_dedupe_keys(self, before: float, most: int) -> int:
+        return await self._count("expire_dedupe_keys", before, most)
 
     async def _count(self, statement: str, *args: object) -> int:
         return int((await self._fetch(statement, *args))[0][0])

@@ -1,4 +1,4 @@
-"""Keeping and finding runs."""
+"""Keeps and finds runs in Postgres."""
 
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -30,6 +30,8 @@ _KEY_LEAD = 60.0
 
 
 class PostgresRuns:
+    """Implements `RunStore` with named SQL statements."""
+
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
 
@@ -52,7 +54,7 @@ class PostgresRuns:
             [key for key, rows in wanted.items() for _ in rows.steps],
             [step for rows in wanted.values() for step in rows.steps],
             [key for key, rows in wanted.items() for _ in rows.dedupe_keys],
-            [receipt for rows in wanted.values() for receipt in rows.dedupe_keys],
+            [dedupe_key for rows in wanted.values() for dedupe_key in rows.dedupe_keys],
             due_before,
             FEW_ITEMS,
             SMALL_INPUT,

@@ -1,10 +1,12 @@
-"""Schedules on Postgres."""
+"""Keeps schedules in Postgres."""
 
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.schedules import ScheduleRow
 
 
 class PostgresSchedules:
+    """Implements `ScheduleStore` with named SQL statements."""
+
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
 

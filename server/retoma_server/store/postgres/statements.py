@@ -1,4 +1,4 @@
-"""The named statements in `sql/`. Each begins with a line `-- name: its_name`."""
+"""Loads the named statements in `sql/`. Each begins with a line `-- name: its_name`."""
 
 import re
 from importlib.resources import files

@@ -1,4 +1,4 @@
-"""Reading across runs."""
+"""Reads lanes and counts across the runs in Postgres."""
 
 from collections.abc import Collection
 
@@ -10,6 +10,8 @@ from retoma_server.store.stats import Backlog, PinnedRuns, Place
 
 
 class PostgresStats:
+    """Implements `StatsStore` with named SQL statements."""
+
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
 

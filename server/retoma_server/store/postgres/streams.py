@@ -1,4 +1,4 @@
-"""Finding a run's chunks."""
+"""Reads the chunks of runs' streams from Postgres."""
 
 from collections.abc import Collection
 
@@ -7,6 +7,8 @@ from retoma_server.store.streams import PAGE_BATCHES, PAGE_BYTES
 
 
 class PostgresStreams:
+    """Implements `StreamStore` with named SQL statements."""
+
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
 

@@ -1,10 +1,12 @@
-"""Tokens on Postgres."""
+"""Keeps API tokens in Postgres."""
 
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.tokens import Token
 
 
 class PostgresTokens:
+    """Implements `TokenStore` with named SQL statements."""
+
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
 

@@ -1,5 +1,8 @@
-"""A time axis, in percent of its width. It is linear but for a few long stretches in which nothing
-happened, which it shortens: two days' wait for an answer would leave no room for the work."""
+"""Scales time for the console's chart.
+
+The axis is linear but for a few long stretches in which nothing happened, which it shortens: two
+days' wait for an answer would leave no room for the work.
+"""
 
 from collections.abc import Iterable
 from itertools import pairwise
@@ -20,12 +23,16 @@ _TICKS += [3600 * n for n in (1, 2, 3, 6, 12)] + [86400 * 2**n for n in range(16
 
 
 class Break(NamedTuple):
+    """Describes an idle stretch that the axis draws shorter than it was."""
+
     left: float
     width: float
     seconds: float
 
 
 class Axis:
+    """Places moments on a time axis, in percent of its width."""
+
     def __init__(self, moments: Iterable[float]) -> None:
         ordered = sorted(set(moments))
         self.start = ordered[0]

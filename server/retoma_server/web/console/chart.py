@@ -1,4 +1,4 @@
-"""Where a timeline's rows lie on one time axis."""
+"""Lays out a timeline's rows on one time axis."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,18 +14,24 @@ _THINNEST = 0.7
 
 
 class Span(NamedTuple):
+    """Describes a stretch of a row's time that is drawn in one style."""
+
     style: str
     began: float
     ended: float
 
 
 class Bar(NamedTuple):
+    """Describes a span as it is drawn, in percent of the axis's width."""
+
     style: str
     left: float
     width: float
 
 
 class Line(NamedTuple):
+    """Holds a timeline's row with all that the chart shows for it."""
+
     row: Row
     pending: PendingStep | None
     # What it is doing or how it ended, in a word or two.
@@ -36,6 +42,8 @@ class Line(NamedTuple):
 
 
 class Chart:
+    """Turns the rows of a run into lines and bars on a shared axis."""
+
     def __init__(self, rows: Sequence[Row], described: RunDescription) -> None:
         run = described.run
         self._now = run.closed_at or described.now

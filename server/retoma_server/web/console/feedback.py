@@ -1,4 +1,4 @@
-"""What a person is told of an answer: why it was refused, or that it was given before."""
+"""Tells a person why an answer was refused, or that it was given before."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +22,7 @@ _UNKNOWN = (
 
 @dataclass
 class Feedback:
-    """What a form shows beyond its blank controls."""
+    """Holds what a form shows beyond its blank controls."""
 
     # What is in each control, by its name.
     given: Mapping[str, str] = field(default_factory=dict)
@@ -53,7 +53,7 @@ class Feedback:
 
 
 def is_unknown(error: RetomaError) -> bool:
-    """Whether a call that failed like this, or an earlier try of it, may have taken effect."""
+    """Return whether a call that failed like this, or an earlier try, may have had its effect."""
     return isinstance(error, Unavailable | DeadlineExceeded) or type(error) is RetomaError
 
 
@@ -124,7 +124,7 @@ def of_repeat(earlier: Event, given: Mapping[str, str], did: str = "answered thi
 
 
 def _is_same(one: Payload, other: Payload) -> bool:
-    """Whether two payloads hold the same value, if a null counts as a field that is left out."""
+    """Return whether two payloads hold the same value, counting a null as a missing field."""
     return bool(wire.bytes_of(one) == wire.bytes_of(other) and _value(one) == _value(other))
 
 

@@ -1,4 +1,4 @@
-"""Timelines that somebody is looking at. History only grows, so a refresh reads just its end."""
+"""Caches the timelines that somebody is looking at, so a refresh reads only new records."""
 
 import asyncio
 from dataclasses import dataclass, field, replace
@@ -20,6 +20,8 @@ _IDLE = 60.0
 
 @dataclass
 class Folded:
+    """Holds the timeline of one part of a history, and how far that part has been read."""
+
     next: int
     timeline: Timeline = field(default_factory=Timeline)
     # The record that last changed each row, which has its payload in full.
@@ -29,6 +31,8 @@ class Folded:
 
 
 class Foldings:
+    """Keeps a few timelines up to date, and forgets those that nobody has asked for lately."""
+
     def __init__(self) -> None:
         self._kept: dict[tuple[str, int], Folded] = {}
 
@@ -66,7 +70,7 @@ class Foldings:
 
 
 def _lighten(row: Row) -> None:
-    """A part of a message keeps its whole page of history in memory, and a copy does not."""
+    """Copy a row's payload and failures, so that it keeps no page of history in memory."""
     if row.payload is not None:
         row.payload = _beginning(row.payload)
     if row.failure is not None:

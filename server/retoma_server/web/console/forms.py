@@ -1,4 +1,4 @@
-"""A form made from a JSON Schema, and the JSON that a filled-in form stands for.
+"""Makes a form from a JSON Schema, and turns a filled-in form back into JSON.
 
 Whatever has no simple control is typed as JSON. Values are put together as text, so that numbers
 stay exact; the API then checks the whole against the schema.
@@ -28,7 +28,7 @@ _NUMBER = re.compile(r"([+-]?)0*([0-9]+)?(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 
 @dataclass
 class Control:
-    """One input of a form, or a group of them."""
+    """Describes one input of a form, or a group of them."""
 
     # The input's name, and the key of its value in the object that holds it.
     name: str
@@ -112,7 +112,7 @@ class Control:
 
 
 class Form:
-    """The controls for a signal's type."""
+    """Holds the controls for a signal's type."""
 
     def __init__(self, schema: str, signal: str) -> None:
         self._schema = {}
@@ -221,7 +221,7 @@ class Form:
             )
 
     def _resolve(self, schema: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-        """Follows local references, and takes null out of a union."""
+        """Follow local references, and take null out of a union."""
         nullable = False
         for _ in range(8):
             options = schema.get("anyOf")

@@ -1,4 +1,4 @@
-"""The approvals inbox, and the answers that are given on its cards."""
+"""Serves the approvals inbox, and takes the answers that are given on its cards."""
 
 from collections.abc import Mapping
 from math import isfinite
@@ -31,7 +31,7 @@ _CLOCK_SLACK = 0.01
 
 
 class Card(NamedTuple):
-    """A question, with the form that answers it."""
+    """Holds something that waits for a person, with the form that answers it."""
 
     asked: Approval
     form: Form

@@ -1,4 +1,4 @@
-"""Workers and queues."""
+"""Serves the page that shows workers and queues."""
 
 from aiohttp import web
 

@@ -1,4 +1,4 @@
-"""Why a value was refused, reworded for a reviewer who is no engineer.
+"""Rewords the reason why a value was refused, for a person who is no engineer.
 
 Pydantic and JSON Schema speak of inputs, types and regular expressions. A reason that is not known
 here was written by the type's own validator, for people, and stays as it is.

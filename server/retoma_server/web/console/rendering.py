@@ -1,4 +1,4 @@
-"""The templates, and how values read in them."""
+"""Loads the templates, and formats the values that appear in them."""
 
 from datetime import UTC, datetime
 from functools import cache
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class Shown(NamedTuple):
+    """Holds a value's text for a page, and says whether it was cut short."""
+
     text: str
     is_cut: bool
 
@@ -39,7 +41,7 @@ def templates() -> "Environment":
 
 
 def rough(seconds: float) -> str:
-    """For spans that end now, whose fractions would only flicker."""
+    """Describe a span in whole seconds, since the fractions of one that ends now would flicker."""
     return describe(max(1, round(seconds)))
 
 

@@ -1,4 +1,4 @@
-"""A run's page, and what can be done from it."""
+"""Serves a run's page, and the forms on it that cancel, terminate and fork the run."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The list of runs."""
+"""Serves the page that lists runs."""
 
 from aiohttp import web
 

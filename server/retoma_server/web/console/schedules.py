@@ -1,4 +1,4 @@
-"""Schedules."""
+"""Serves the page that lists schedules, and its forms that pause, resume and trigger them."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""The page that sends a run any signal, whether or not the run is waiting for it."""
+"""Serves the page that sends a run any signal, whether or not the run is waiting for it."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from retoma_server.web.console.visit import Notice, Page, Visit
 
 
 class Offer(NamedTuple):
-    """A signal that the run is known to take, with its form."""
+    """Holds a signal that the run is known to take, with its form."""
 
     schema: str
     form: Form

@@ -1,4 +1,4 @@
-"""Signing in and out. The token is kept in a cookie that scripts cannot read."""
+"""Signs people in and out. The token is kept in a cookie that scripts cannot read."""
 
 import re
 
@@ -14,7 +14,7 @@ _LOCAL = re.compile(r"/(?![/\\])[!-~]*")
 
 
 def ask(visit: Visit, problem: str = "", then: str = "") -> web.Response:
-    """The form, in place of the page that was asked for, to which it then leads."""
+    """Show the sign-in form in place of the requested page, to which it then leads."""
     visit.identity = None
     if visit.request.method == "GET" and not then:
         then = visit.request.raw_path

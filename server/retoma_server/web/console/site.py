@@ -1,4 +1,4 @@
-"""All pages, and what they have in common: signing in, and showing a refusal."""
+"""Registers all pages, and does what they share: signing in, and showing a refusal."""
 
 from functools import partial
 from pathlib import Path

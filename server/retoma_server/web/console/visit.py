@@ -1,4 +1,4 @@
-"""One request for a page: its caller, its calls, and its answer."""
+"""Defines a page, and the visit through which a page makes its calls and answers."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -22,12 +22,16 @@ _LIVE_HEADER = "Retoma-Live"
 
 
 class Tab(NamedTuple):
+    """Describes a page's link in the console's header."""
+
     title: str
     # The tab is shown to the roles that may call this.
     method: str
 
 
 class Page(NamedTuple):
+    """Ties a verb and a path to the function that serves them."""
+
     verb: str
     path: str
     serve: Callable[["Visit"], Awaitable[web.StreamResponse]]
@@ -36,7 +40,7 @@ class Page(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """What became of something that a person asked for."""
+    """Tells a person what became of something that they asked for."""
 
     text: str
     tone: Literal["good", "warn", "bad"] = "good"
@@ -47,6 +51,8 @@ TABS = web.AppKey("tabs", dict[str, Tab])
 
 @dataclass
 class Visit:
+    """Holds one request for a page, makes calls as its caller, and renders the response."""
+
     request: web.Request
     # None before signing in.
     identity: Caller | None = None
@@ -84,7 +90,7 @@ class Visit:
         return self._form
 
     def url(self, path: str, **query: Any) -> str:
-        """The namespace travels in each link, so that two tabs never act in each other's."""
+        """Build a link that carries the namespace, so that two tabs never act in each other's."""
         query.setdefault("namespace", self.query.get("namespace"))
         given = urlencode({name: value for name, value in query.items() if value}, doseq=True)
         return f"{path}?{given}" if given else path
@@ -96,7 +102,7 @@ class Visit:
         return self.url(f"{prefix}/runs/{segment}{action and '/'}{action}", **query)
 
     def here(self, **changes: Any) -> str:
-        """This page, with some of its query changed."""
+        """Link to this page, with some of its query changed."""
         query: Mapping[str, Any] = {name: self.query.getall(name) for name in self.query}
         return self.url(self.request.rel_url.raw_path, **{**query, **changes})
 

@@ -1,4 +1,4 @@
-"""A run's stream as server-sent events."""
+"""Serves a run's stream as server-sent events."""
 
 import asyncio
 from collections.abc import AsyncGenerator

@@ -1,4 +1,4 @@
-"""The OpenAPI document, made from the routes and the protos."""
+"""Builds the OpenAPI document from the routes and the protos."""
 
 from importlib.metadata import version
 from typing import Any
@@ -7,11 +7,11 @@ from retoma._shared.methods import METHODS
 from retoma.v1.history_pb2 import Problem
 from retoma_server.views.json_fields import (
     enum_names,
+    field_kind,
     is_list,
     is_map,
     is_shown,
     is_sparse,
-    sort_of,
 )
 from retoma_server.web.rest.reading import BUDGET_HEADER, KEY_HEADER
 from retoma_server.web.rest.routes import PREFIX, ROUTES, Route
@@ -95,7 +95,7 @@ def _operation(route: Route, schemas: dict[str, Schema]) -> Schema:
         operation["requestBody"] = {"description": "`true` if empty.", **_content(_PAYLOAD)}
     elif route.body:
         given = {
-            name: _GIVEN_DURATION if sort_of(field) == "duration" else _field(field, schemas)
+            name: _GIVEN_DURATION if field_kind(field) == "duration" else _field(field, schemas)
             for name, field in route.in_body.items()
         }
         required = [name for name in given if name in ("workflow", "cron")]
@@ -143,13 +143,13 @@ def _message(message: Any, schemas: dict[str, Schema]) -> Schema:
 def _field(field: Any, schemas: dict[str, Schema]) -> Schema:
     if is_map(field):
         return {"type": "object", "additionalProperties": _TEXT}
-    match sort := sort_of(field):
+    match kind := field_kind(field):
         case "message":
             one = _message(field.message_type, schemas)
         case "enum":
             one = {"type": "string", "enum": list(enum_names(field).values())}
         case _:
-            one = _SCALARS[sort]
+            one = _SCALARS[kind]
     return {"type": "array", "items": one} if is_list(field) else one
 
 

@@ -1,4 +1,4 @@
-"""A request's path, query, headers and body as the method's protobuf message."""
+"""Reads a request's path, query, headers and body as the method's protobuf message."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from retoma._shared.errors import InvalidArgument, PayloadTooLarge
 from retoma._shared.methods import METHODS
 from retoma_server.api.checks import suggestion
 from retoma_server.views import json_text
-from retoma_server.views.json_fields import enum_names, is_list, is_map, sort_of
+from retoma_server.views.json_fields import enum_names, field_kind, is_list, is_map
 from retoma_server.web.access import path_values, printable
 from retoma_server.web.rest.routes import Route
 
@@ -75,7 +75,7 @@ def read_budget(request: web.Request) -> float | None:
 
 
 def read_time(text: str, what: str) -> float:
-    """RFC 3339, in UTC unless it says otherwise; or seconds since the epoch."""
+    """Read a time as RFC 3339, which defaults to UTC, or as seconds since the epoch."""
     # 20300131 is a date, rather than a moment of 1970.
     if not re.fullmatch(r"[0-9]{8}", text):
         with suppress(ValueError):
@@ -120,7 +120,7 @@ def _from_body(route: Route, text: str) -> dict[str, Any]:
     known, parts = route.in_body, json_text.parts(text)
     for name, raw in zip(map(json.loads, parts[::2]), parts[1::2], strict=True):
         field = _known(name, known, "field")
-        if sort_of(field) != "payload":
+        if field_kind(field) != "payload":
             if raw != "null":
                 values[name] = _typed(field, raw)
         elif not is_list(field):
@@ -141,24 +141,24 @@ def _known(name: str, known: dict[str, Any], what: str) -> Any:
 
 
 def _typed(field: Any, raw: str) -> Any:
-    name, sort = field.name, sort_of(field)
+    name, kind = field.name, field_kind(field)
     if is_map(field):
         if raw.startswith("{") and all(it.startswith('"') for it in json_text.parts(raw)):
             return json.loads(raw)
         raise InvalidArgument(f"{name} must be an object whose values are strings")
     if raw.startswith('"'):
         return _scalar(field, json.loads(raw), name)
-    if sort == "text":
+    if kind == "text":
         raise InvalidArgument(f"{name} must be a string, and is {raw:.60}")
     if name == "abandon_after" and raw == "-1":
         return -1
-    if sort == "duration" and raw[0] in "-0123456789":
+    if kind == "duration" and raw[0] in "-0123456789":
         return seconds(float(raw), name)
     return _scalar(field, raw, name)
 
 
 def _scalar(field: Any, text: str, name: str) -> Any:
-    match sort_of(field):
+    match field_kind(field):
         case "duration":
             return seconds(text, name)
         case "time":

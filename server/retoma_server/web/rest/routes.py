@@ -1,4 +1,4 @@
-"""The routes. Both the handlers and the OpenAPI document are made from this table."""
+"""Lists the routes, from which both the handlers and the OpenAPI document are made."""
 
 import re
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ _PARAMETERS = {"statuses": "status", "labels": "label"}
 
 @dataclass(frozen=True)
 class Route:
+    """Maps a verb and a path to an API method, and says where each field of the request goes."""
+
     verb: str
     # Each `{name}` is a field of the request.
     path: str
@@ -51,7 +53,7 @@ class Route:
 
     @property
     def takes_key(self) -> bool:
-        """Whether it reads `Idempotency-Key`."""
+        """Return whether it reads `Idempotency-Key`."""
         return self.verb != "GET" and ("key" in self.fields or "request_id" in self.fields)
 
     def _rest(self) -> dict[str, Any]:

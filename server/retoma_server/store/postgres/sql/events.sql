@@ -8,7 +8,7 @@ RETURNING at
 SELECT spread, id, at, body FROM retoma.events WHERE namespace = $1 AND name = $2 AND key = $3
 
 -- name: overtaken_event
--- Materialised, so that only the few unspread events are read, and not all of the name's.
+-- Materialised, so that only the few events not fanned out are read, not all of the name's.
 WITH unspread AS MATERIALIZED (
     SELECT id, namespace, name, terms FROM retoma.events WHERE NOT spread AND at <= $4
 )
@@ -48,12 +48,12 @@ SELECT since, run, step FROM retoma.items
 WHERE lane = $1 AND since >= $2 AND (since, run, step) > ($2, $3, $4)
 ORDER BY since, run, step LIMIT $5
 
--- name: event_spread
+-- name: event_fanned_out
 -- Protobuf takes a field's last value, so of several servers that prepend one, the first wins.
 UPDATE retoma.events SET spread = spread OR $3, body = $2::bytea || body WHERE id = $1
 RETURNING body
 
--- name: unspread_events
+-- name: events_not_fanned_out
 SELECT namespace, id, at, body FROM retoma.events
 WHERE NOT spread AND at < $1 AND at > $2 ORDER BY at LIMIT 20
 

@@ -13,7 +13,7 @@ RETURNING id
 -- name: leave
 UPDATE retoma.members SET ended_at = retoma.now(), graceful = $2 WHERE id = $1 AND ended_at IS NULL
 
--- name: pulse
+-- name: heartbeat
 -- The final SELECT sees the table as it was before this statement, so the reaped are added to it.
 -- A server that was taken for dead comes back under the same id, and is told so.
 WITH renewed AS (

@@ -1,5 +1,5 @@
--- name: gated
--- A loose index scan over the gates, whose names begin with 'g', and then each one's head.
+-- name: permit_waiters
+-- A loose index scan over the permit lanes, whose names begin with 'g', and then each one's head.
 WITH RECURSIVE gate(lane) AS (
     SELECT min(lane) FROM retoma.items WHERE lane > greatest($1 COLLATE "C", 'g') AND lane < 'h'
     UNION ALL

@@ -7,7 +7,7 @@ SELECT retoma.expire_runs($1, $2)
 -- name: trim_history
 SELECT retoma.trim_history($1, $2)
 
--- name: expire_receipts
+-- name: expire_dedupe_keys
 WITH deleted AS (
     DELETE FROM retoma.receipts WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM retoma.receipts WHERE at < $1 ORDER BY at LIMIT $2 FOR UPDATE SKIP LOCKED
