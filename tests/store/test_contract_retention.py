@@ -52,6 +52,6 @@ async def test_old_receipts_go(store):
     for key in "abc":
         run.remember(key)
     await commit(store, run)
-    assert await store.retention.expire_receipts(0, 2) == 0
-    assert [await store.retention.expire_receipts(inf, 2) for _ in range(2)] == [2, 1]
+    assert await store.retention.expire_dedupe_keys(0, 2) == 0
+    assert [await store.retention.expire_dedupe_keys(inf, 2) for _ in range(2)] == [2, 1]
     assert not (await load(store, run, dedupe_keys=set("abc"))).dedupe_keys
