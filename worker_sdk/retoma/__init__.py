@@ -1,4 +1,4 @@
-"""Retoma: durable execution for AI agents. Write a plain async function; it survives any crash."""
+"""Retoma runs AI agents durably. Write a plain async function, and it survives any crash."""
 
 from retoma._authoring.activities import Activity, activity, step
 from retoma._authoring.attempts import activity_info, heartbeat

@@ -1,1 +1,1 @@
-"""What users write their workflows and activities with, a module for each thing."""
+"""Holds what users write workflows and activities with, in one module for each concept."""

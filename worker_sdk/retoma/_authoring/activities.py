@@ -1,4 +1,4 @@
-"""`@activity`, and `step` for a closure."""
+"""Defines `@activity`, and `step`, which runs a closure as if it were an activity."""
 
 import asyncio
 import copy
@@ -30,6 +30,8 @@ R = TypeVar("R")
 
 
 class AttemptSettings(TypedDict, total=False):
+    """These settings control the attempts of an activity or a step."""
+
     timeout: Duration
     heartbeat_timeout: Duration | None
     retry: Retry
@@ -38,11 +40,16 @@ class AttemptSettings(TypedDict, total=False):
 
 
 class ActivitySettings(AttemptSettings, total=False):
+    """An activity takes the settings of a step, and also the queue that it runs on."""
+
     queue: str
 
 
 def with_settings(base: Options | None, settings: dict[str, Any]) -> Options | None:
-    """None stands for all the defaults, which then cost nothing to send and store."""
+    """Return a copy of `base` with the settings applied.
+
+    None stands for all the defaults, which then cost nothing to send and store.
+    """
     options = Options()
     if base is not None:
         options.CopyFrom(base)
@@ -66,7 +73,9 @@ def with_settings(base: Options | None, settings: dict[str, Any]) -> Options | N
 
 
 class Activity(Generic[P, R]):
-    """A function whose calls from a workflow are retried and recorded. Always awaited.
+    """An activity is a function whose calls from a workflow are retried and recorded.
+
+    A call is always awaited, even if the function is a plain `def`.
 
     A method is called without its `self`, which is the object that the worker was given.
     """
@@ -121,6 +130,7 @@ class Activity(Generic[P, R]):
 
     @property
     def queue(self) -> str:
+        """Return the name of the queue that this activity runs on."""
         return (self._options and self._options.queue) or "default"
 
     def __repr__(self) -> str:
@@ -129,7 +139,7 @@ class Activity(Generic[P, R]):
     def options(
         self, *, idempotency_key: str | None = None, **settings: Unpack[ActivitySettings]
     ) -> "Activity[P, R]":
-        """The same activity, with these settings instead."""
+        """Return a copy of this activity that uses these settings."""
         key = {} if idempotency_key is None else {"idempotency_key": idempotency_key}
         other = copy.copy(self)
         other._options = with_settings(self._options, {**settings, **key})
@@ -137,6 +147,7 @@ class Activity(Generic[P, R]):
         return other
 
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run the activity and return its result. Outside a workflow, it runs once, in place."""
         instance = running_instance()
         if instance is None:
             if self._is_method and self._receiver is None:
@@ -182,6 +193,8 @@ class Activity(Generic[P, R]):
 
 
 class _Decorator:
+    """Holds the settings of `@activity(...)` until it is given the function."""
+
     def __init__(self, name: str | None, settings: dict[str, Any]) -> None:
         self._name = name
         self._options = with_settings(None, settings)
@@ -264,7 +277,7 @@ def is_async(fn: Any) -> bool:
 
 
 def _is_method(fn: Any) -> bool:
-    """Whether this is a function in the body of a class, whose first parameter is `self`."""
+    """Return whether this is a function in the body of a class, whose first parameter is `self`."""
     if not inspect.isfunction(fn) or fn.__qualname__.split(".")[-2:-1] in ([], ["<locals>"]):
         return False
     code = getattr(inspect.unwrap(fn), "__code__", None)
@@ -286,7 +299,7 @@ def _result_codec(fn: Callable[[], Any], name: str) -> Codec:
 
 
 async def _run_once(name: str, options: Options | None, call: Callable[[], Any]) -> Any:
-    """Outside a workflow. Inside another activity, it is part of that one's attempt."""
+    """Run an activity outside a workflow. Inside another activity, it shares that attempt."""
     key = (options and options.idempotency_key) or uuid4().hex
     outer = None if options and options.idempotency_key else current_activity.get()
     token = current_activity.set(outer or ActivityInfo(name, key))

@@ -1,4 +1,4 @@
-"""`activity_info` and `heartbeat`: how an activity talks about its own attempt."""
+"""Defines `activity_info` and `heartbeat`, by which an activity reads and reports its attempt."""
 
 from typing import Any
 

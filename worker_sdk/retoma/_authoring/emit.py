@@ -1,4 +1,4 @@
-"""`emit`: adding to a run's durable streams."""
+"""Defines `emit`, which appends values to a run's durable streams."""
 
 import asyncio
 from concurrent.futures import Future
@@ -24,7 +24,10 @@ async def emit(value: Any, stream: str = "default") -> None:
 
 
 def emit_sync(value: Any, stream: str = "default") -> None:
-    """`emit` for a plain `def` activity, or a callback. On an event loop it never blocks."""
+    """Append to the run's stream from a plain `def` activity or a callback.
+
+    It waits as `emit` does, except on an event loop, where it never blocks.
+    """
     if (room := _append(value, stream)) is not None and asyncio._get_running_loop() is None:
         room.result()
 

@@ -1,4 +1,4 @@
-"""`wait_for_event`."""
+"""Defines `wait_for_event`, by which a workflow waits for a published event."""
 
 import asyncio
 import json
@@ -23,7 +23,9 @@ _PATH_BYTES = 1000
 async def wait_for_event(
     signal: Signal[T], match: Mapping[str, Any] | None = None, timeout: Duration | None = None
 ) -> T | None:
-    """The first event published since the run started that fits, or None on timeout.
+    """Wait for the first matching event published since the run started, and return its payload.
+
+    Returns None if `timeout` passes first.
 
     `match` maps dotted field paths to values. Waiting again with the same match gives the next.
     """

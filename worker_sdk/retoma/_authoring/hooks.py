@@ -1,4 +1,4 @@
-"""`Hook`: one question with one answer, under a token that the workflow chooses."""
+"""Defines `Hook`, which waits for one answer under a token that the workflow chooses."""
 
 import asyncio
 from dataclasses import dataclass
@@ -19,14 +19,20 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Sender:
-    """Who answered. `name` is authenticated; `on_behalf_of` is only that sender's word."""
+    """Identifies who answered a hook.
+
+    `name` is authenticated, while `on_behalf_of` is only what that sender claims.
+    """
 
     name: str
     on_behalf_of: str | None = None
 
 
 class Hook(Generic[T]):
-    """One question with one answer. `sender` is None until it is answered."""
+    """A hook waits for one answer from outside the run.
+
+    `Signal.hook` opens it, and `sender` is None until it is answered.
+    """
 
     def __init__(
         self, instance: Instance, signal: SignalSpec, options: Options, expires: float | None
@@ -46,7 +52,11 @@ class Hook(Generic[T]):
             raise taken
 
     async def receive(self, timeout: Duration | None = None) -> T | None:
-        """The answer. None if the hook expires or is closed, or if only this wait times out."""
+        """Wait for the answer and return it.
+
+        Returns None if the hook expires or is closed, or if `timeout` passes, which leaves the hook
+        open.
+        """
         limit = optional_seconds(timeout, "timeout")
         if not self._done:
             waiter = self._instance.loop.create_future()

@@ -1,4 +1,4 @@
-"""All that an adapter for an agent framework may use, beside the public `retoma` package.
+"""Exports all that an agent framework's adapter may use, beside the public `retoma` package.
 
 Adapters reach into the SDK only through here, so the rest can change without reading them.
 """

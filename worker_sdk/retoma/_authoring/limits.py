@@ -1,4 +1,4 @@
-"""`Concurrency` and `Rate`: limits on activities that hold across all workers."""
+"""Defines `Concurrency` and `Rate`, the limits on activities that hold across all workers."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -15,6 +15,8 @@ _LONGEST_KEY = 100
 
 
 class _Limit:
+    """Holds what both kinds of limit share, and works out the key and cost of each call."""
+
     def __init__(
         self,
         name: str,
@@ -52,7 +54,7 @@ class _Limit:
 
 
 class Concurrency(_Limit):
-    """At most `limit` attempts at once, for each value that `key` gives for their arguments."""
+    """Allows at most `limit` attempts at once, for each value that `key` gives their arguments."""
 
     def __init__(self, name: str, limit: int, key: Callable[..., object] | None = None) -> None:
         if type(limit) is not int:
@@ -61,7 +63,7 @@ class Concurrency(_Limit):
 
 
 class Rate(_Limit):
-    """Attempts that start within any span of `per` cost at most `limit` together, for each key."""
+    """Limits the total cost of the attempts that start within any span of `per`, for each key."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What workflow code uses in place of clocks, dice, sleeps and loggers."""
+"""Gives workflow code replayable clocks, random values, sleeps, deadlines and logging."""
 
 import asyncio
 from collections.abc import Callable
@@ -34,7 +34,10 @@ async def sleep(duration: Duration) -> None:
 async def condition(
     predicate: Callable[[], object], timeout: Duration | None = None, *, prompt: str = ""
 ) -> bool:
-    """Wait until `predicate()` holds. False on timeout. `prompt` is shown to approvers."""
+    """Wait until `predicate()` holds, and return True.
+
+    Returns False if `timeout` passes first. `prompt` is shown to approvers.
+    """
     instance = require_instance("condition()")
     limit = optional_seconds(timeout, "timeout")
     if not callable(predicate):
@@ -56,21 +59,27 @@ async def condition(
 
 
 def now() -> datetime:
-    """The time of the current turn, in UTC. It is the same on replay, and never decreases."""
+    """Return the time of the current turn, in UTC.
+
+    It is the same on replay, and never decreases.
+    """
     return datetime.fromtimestamp(require_instance("now()").now, UTC)
 
 
 def random() -> Random:
-    """The run's own seeded generator. Not for secrets."""
+    """Return the run's own random generator, which repeats on replay. Do not use it for secrets."""
     return require_instance("random()").random()
 
 
 def uuid4() -> UUID:
+    """Return a random UUID that is the same on replay."""
     return UUID(int=require_instance("uuid4()").random().getrandbits(128), version=4)
 
 
 @dataclass(frozen=True)
 class RunInfo:
+    """Describes the run whose workflow code is executing."""
+
     id: str
     workflow: str
     queue: str
@@ -83,10 +92,12 @@ class RunInfo:
 
     @property
     def run_id(self) -> str:
+        """Return `id`, under the name that `activity_info()` uses for it."""
         return self.id
 
 
 def run_info() -> RunInfo:
+    """Describe the current run. It works only inside a workflow."""
     instance = require_instance("run_info()")
     start = instance.start
     return RunInfo(
@@ -102,7 +113,11 @@ def run_info() -> RunInfo:
 
 
 def patched(name: str) -> bool:
-    """True for a run that reaches this call now, and False for one that passed it before."""
+    """Return whether this run should take the new code path that `name` marks.
+
+    It is True for a run that reaches this call now, and False for one that passed this place before
+    the call was added.
+    """
     return require_instance("patched()").patched(check_name(name, "the patch's name"))
 
 
@@ -115,7 +130,7 @@ def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def remaining() -> float | None:
-    """The seconds left of the tightest deadline around this code, or None if there is none."""
+    """Return the seconds left of the tightest deadline around this code, or None if it has none."""
     if (instance := running_instance()) is None:
         return time_left()
     scope = tightest_scope()
@@ -161,27 +176,33 @@ class deadline:
 
 
 class Log:
-    """A structlog logger that names the run, and is silent while history is replayed."""
+    """Writes structlog lines that name the run, and is silent while history is replayed."""
 
     def __init__(self, **context: Any) -> None:
         self._context = context
 
     def bind(self, **context: Any) -> "Log":
+        """Return a logger that adds these fields to every line."""
         return Log(**self._context | context)
 
     def debug(self, event: str, *args: Any, **fields: Any) -> None:
+        """Log a line at the debug level."""
         self._write("debug", event, args, fields)
 
     def info(self, event: str, *args: Any, **fields: Any) -> None:
+        """Log a line at the info level."""
         self._write("info", event, args, fields)
 
     def warning(self, event: str, *args: Any, **fields: Any) -> None:
+        """Log a line at the warning level."""
         self._write("warning", event, args, fields)
 
     def error(self, event: str, *args: Any, **fields: Any) -> None:
+        """Log a line at the error level."""
         self._write("error", event, args, fields)
 
     def exception(self, event: str, *args: Any, **fields: Any) -> None:
+        """Log a line at the error level, with the exception that is being handled."""
         self._write("exception", event, args, fields)
 
     def _write(self, level: str, event: str, args: tuple[Any, ...], fields: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""`Query`: reading a run's state without changing it."""
+"""Defines `Query`, which reads a run's state without changing it."""
 
 import inspect
 from collections.abc import Callable
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Query(Generic[T]):
-    """A named, typed way to read a run's state. It records nothing."""
+    """A query is a named, typed way to read a run's state. It records nothing."""
 
     @overload
     def __init__(self, name: str, type: type[T]) -> None: ...

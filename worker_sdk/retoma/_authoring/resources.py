@@ -1,4 +1,4 @@
-"""`@resource`: a pool or a client that a worker's activities share."""
+"""Defines `@resource`, for a pool or a client that a worker's activities share."""
 
 import inspect
 from collections.abc import AsyncIterator, Callable
@@ -18,12 +18,14 @@ open_resources: ContextVar["dict[Resource[Any], Any] | None"] = ContextVar(
 
 
 class Resource(Generic[T]):
+    """A resource is a value that each worker opens once and shares among its activities."""
+
     def __init__(self, fn: Callable[[], AsyncIterator[T]]) -> None:
         self.name = fn.__name__
         self._open = asynccontextmanager(fn)
 
     def get(self) -> T:
-        """What the generator yielded in this worker."""
+        """Return what the generator yielded in this worker. Workflow code may not call this."""
         if running_instance() is not None:
             raise RetomaError(f"resource {self.name} is for activities: workflows do no I/O")
         values = open_resources.get() or {}

@@ -1,4 +1,4 @@
-"""When a failed attempt is tried again."""
+"""Defines `Retry`, the policy for trying a failed attempt again."""
 
 import math
 from collections.abc import Iterable
@@ -11,7 +11,9 @@ from retoma.v1.history_pb2 import RetryPolicy
 
 @dataclass(frozen=True)
 class Retry:
-    """`attempts=None` is unlimited, and `attempts=1` is at most once.
+    """Says how often, and how soon, a failed attempt is tried again.
+
+    `attempts=None` is unlimited, and `attempts=1` is at most once.
 
     The pause grows from `first_delay` by `backoff` up to `max_delay`, and `jitter` takes up to a
     fifth off. Exceptions in `fatal`, and their subclasses, are not retried.

@@ -1,4 +1,4 @@
-"""`Signal`: a typed message to a run, and the ways in which its code waits for one."""
+"""Defines `Signal`, a typed message to a run, and the ways in which a workflow waits for one."""
 
 import asyncio
 import types
@@ -27,7 +27,7 @@ LONGEST_PROMPT = 8000
 
 
 class Signal(Generic[T]):
-    """A named, typed message to a run. Signals are buffered until the code reads them."""
+    """A signal is a named, typed message to a run. It is buffered until the code reads it."""
 
     @overload
     def __init__(self: "Signal[bool]", name: str) -> None: ...
@@ -74,7 +74,11 @@ class Signal(Generic[T]):
         match: Mapping[str, Any] | Callable[[T], bool] | None = None,
         prompt: str = "",
     ) -> T | None:
-        """The next signal, or None on timeout. `match` is a predicate, or paths and values."""
+        """Wait for the next signal and return its payload, or None if `timeout` passes first.
+
+        `match` is a predicate, or maps dotted field paths to values. `prompt` is shown to
+        approvers.
+        """
         instance = require_instance("Signal.receive")
         limit = optional_seconds(timeout, "timeout")
         until = 0.0 if limit is None else instance.turn_at + limit
@@ -102,7 +106,10 @@ class Signal(Generic[T]):
         expires: Duration | None = None,
         allow: Iterable[str] | None = None,
     ) -> Hook[T]:
-        """Ask one question under `token`. Raises `HookTaken` if that has an open owner."""
+        """Open a hook that takes one answer of this signal's type, under `token`.
+
+        Raises `HookTaken` if another open hook has the token.
+        """
         names = [allow] if isinstance(allow, str) else list(allow or ())
         if allow is not None and not names:
             raise InvalidArgument(

@@ -1,4 +1,4 @@
-"""`@workflow`, and the handles by which one run acts on another."""
+"""Defines `@workflow`, and the handles by which one run acts on another."""
 
 import asyncio
 import copy
@@ -28,7 +28,10 @@ T = TypeVar("T")
 
 
 class Workflow(Generic[P, R]):
-    """An async function whose every step is recorded. Called from a workflow, it is a child."""
+    """A workflow is an async function whose every step is recorded.
+
+    Calling it from another workflow starts a child run.
+    """
 
     def __init__(
         self,
@@ -67,7 +70,7 @@ class Workflow(Generic[P, R]):
         deadline: Duration | None = None,
         detached: bool | None = None,
     ) -> "Workflow[P, R]":
-        """The same workflow, started with these settings."""
+        """Return a copy of this workflow that starts with these settings."""
         other = copy.copy(self)
         if id is not None:
             other._id = check_name(id, "the run's id")
@@ -80,6 +83,7 @@ class Workflow(Generic[P, R]):
         return other
 
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run this workflow as a child of the current one, and return its result."""
         instance, step = self._issue(args, kwargs, acknowledge=self._detached)
         result = self._signature.result
         return cast(R, await run_step(instance, step, result, self._result, ChildError))
@@ -127,7 +131,7 @@ class Workflow(Generic[P, R]):
 
 
 class OtherRun:
-    """Any run, as a workflow sees it."""
+    """Lets a workflow signal or cancel another run."""
 
     def __init__(self, id: str) -> None:
         self.id = id
@@ -139,7 +143,10 @@ class OtherRun:
     @overload
     async def signal(self, signal: str, payload: Any = True, /) -> None: ...
     async def signal(self, signal: Signal[Any] | str, payload: Any = True, /) -> None:
-        """Returns once the signal is stored. Raises `RunNotFound` or `RunClosed`."""
+        """Send the run a signal, and return once it is stored.
+
+        Raises `RunNotFound` or `RunClosed` if the run cannot take it.
+        """
         try:
             name, data = encode_signal(signal, payload)
         except InvalidPayload as error:
@@ -147,6 +154,7 @@ class OtherRun:
         await self._send(history.KIND_SEND_SIGNAL, name, [data])
 
     async def cancel(self, reason: str = "") -> None:
+        """Ask the run to stop, and let it clean up."""
         await self._send(history.KIND_SEND_CANCEL, "", None, preview=clip(reason, 2000))
 
     async def _send(
@@ -158,7 +166,7 @@ class OtherRun:
 
 
 class Child(OtherRun, Generic[R]):
-    """A child that has started. Awaiting it is the same as awaiting `result()`."""
+    """Refers to a child run that has started. Awaiting it is the same as awaiting `result()`."""
 
     def __init__(self, id: str, workflow: Workflow[..., R], ended: "asyncio.Future[Event]") -> None:
         super().__init__(id)
@@ -166,7 +174,10 @@ class Child(OtherRun, Generic[R]):
         self._ended = ended
 
     async def result(self) -> R:
-        """Giving up this wait leaves the child running; `cancel()` stops it."""
+        """Wait for the child to end, and return its result.
+
+        Giving up this wait leaves the child running, whereas `cancel()` stops it.
+        """
         instance, workflow = require_instance("a run's handle"), self._workflow
         event = await asyncio.shield(self._ended)
         codec = workflow._signature.result
@@ -177,11 +188,13 @@ class Child(OtherRun, Generic[R]):
 
 
 def other_run(id: str) -> OtherRun:
-    """A handle with which a workflow signals or cancels the run with this id."""
+    """Return a handle with which a workflow signals or cancels the run with this id."""
     return OtherRun(check_name(id, "the run's id"))
 
 
 class _Decorator:
+    """Holds the settings of `@workflow(...)` until it is given the function."""
+
     def __init__(self, *settings: Any) -> None:
         self._settings = settings
 

@@ -1,1 +1,1 @@
-"""`Client` and `Run`: starting runs, and talking to them."""
+"""Holds `Client` and its handles, which start runs and talk to them."""

@@ -1,4 +1,4 @@
-"""Blocking twins of async classes. Their calls run on one background event loop."""
+"""Derives blocking classes from async ones. Their calls run on one background event loop."""
 
 import asyncio
 import concurrent.futures
@@ -24,7 +24,7 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 class Twin:
-    """A subclass has the public methods of the class that it is a twin `of`, but they block."""
+    """Gives a subclass blocking versions of the public methods of the async class named by `of`."""
 
     _twins: ClassVar[dict[type, type["Twin"]]] = {}
     _inner: Any
@@ -66,7 +66,10 @@ def _twin_of(value: Any) -> Any:
 
 
 def _iterate(items: AsyncIterator[Any]) -> Iterator[Any]:
-    """If this is closed or dropped half way, the loop's own finalizer closes `items`."""
+    """Iterate over an async iterator from a thread.
+
+    If this is closed or dropped half way, the loop's own finalizer closes `items`.
+    """
 
     async def following() -> Any:
         return await anext(items, _END)
@@ -76,7 +79,10 @@ def _iterate(items: AsyncIterator[Any]) -> Iterator[Any]:
 
 
 def _wait(call: Coroutine[Any, Any, Any]) -> Any:
-    """The call runs in a copy of this thread's context, which holds the time budget."""
+    """Run a call on the background loop, and wait for it.
+
+    The call runs in a copy of this thread's context, which holds the time budget.
+    """
     try:
         if running_instance() is not None:
             raise RetomaError("a workflow cannot use a SyncClient: move the call to an activity")

@@ -1,4 +1,4 @@
-"""The client."""
+"""Defines `Client`, through which applications start, find and schedule runs."""
 
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
@@ -69,6 +69,7 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
+        """Close the connection. Calls in progress fail, and runs go on."""
         await self._connection.close()
 
     @overload
@@ -109,7 +110,10 @@ class Client:
         abandon_after: Duration | None = None,
         queue: str | None = None,
     ) -> Run[Any]:
-        """Returns once the run is durable. The same id and input gives the same run."""
+        """Start a run, and return its handle once the run is durable.
+
+        Repeating the call with the same id and input gives the same run.
+        """
         request, codec = start_request(workflow, args, id, deadline, labels, queue)
         if delay is not None:
             request.delay = seconds(delay, "delay")
@@ -168,7 +172,7 @@ class Client:
     @overload
     def run(self, id: str, workflow: Workflow[..., R]) -> Run[R]: ...
     def run(self, id: str, workflow: Workflow[..., Any] | None = None) -> Run[Any]:
-        """A handle on an existing run. With `workflow`, its result has the declared type."""
+        """Return a handle on an existing run. With `workflow`, its result has the declared type."""
         codec = None if workflow is None else workflow._signature.result
         return Run(self._connection, check_name(id, "the run's id"), codec)
 
@@ -180,7 +184,7 @@ class Client:
         labels: Mapping[str, str] | None = None,
         parent: str | None = None,
     ) -> AsyncIterator[RunSummary]:
-        """The runs that fit all the filters, newest first."""
+        """Yield the runs that fit all the filters, newest first."""
         name = workflow.name if isinstance(workflow, Workflow) else workflow
         request = service.ListRequest(
             statuses=map(status_number, [status] if isinstance(status, str) else status or ()),
@@ -193,7 +197,7 @@ class Client:
                 yield summary_of(run)
 
     async def approvals(self, *, run_id: str | None = None) -> AsyncIterator[Approval]:
-        """The open hooks and signal waits that this client may answer, oldest first."""
+        """Yield the open hooks and signal waits that this client may answer, oldest first."""
         request = service.ApprovalsRequest(
             run_id=check_name(run_id, "the run's id") if run_id else ""
         )
@@ -289,11 +293,11 @@ class Client:
         return Schedule(self._connection, id, codec)
 
     def get_schedule(self, id: str) -> Schedule[Any]:
-        """A handle on an existing schedule."""
+        """Return a handle on an existing schedule."""
         return Schedule(self._connection, id)
 
     async def schedules(self) -> AsyncIterator[ScheduleDescription]:
-        """All schedules, in the order of their ids."""
+        """Yield all schedules, in the order of their ids."""
         request = service.ListSchedulesRequest()
         async for page in self._pages("ListSchedules", request):
             for described in page.schedules:
@@ -308,14 +312,17 @@ class Client:
 
 
 def answer_id(token: str, key: str | None) -> str:
-    """The request id of an answer to a hook. A key gives the same one as it does over HTTP."""
+    """Return the request id of an answer to a hook.
+
+    A key gives the same one as it does over HTTP.
+    """
     if key is None:
         return token_hex(12)
     return request_id_for({"token": token}, check_name(key, "the answer's key"))
 
 
 def tls_setting(text: str) -> Tls:
-    """`RETOMA_TLS` is a yes, a no, or the path of the roots to trust."""
+    """Parse `RETOMA_TLS`, which is a yes, a no, or the path of the roots to trust."""
     if text.lower() in ("", "0", "false", "no", "off"):
         return False
     return text.lower() in ("1", "true", "yes", "on") or text

@@ -1,4 +1,4 @@
-"""Calls that outlast a server: batched over one stream, and repeated when that breaks."""
+"""Batches a client's calls over one stream, and repeats them when that stream breaks."""
 
 import asyncio
 import itertools
@@ -24,7 +24,7 @@ _LATE_TRIES = 6
 
 
 class Backoff:
-    """Pauses between tries: short at first, since the next address may be fine."""
+    """Spaces out retries. The pauses are short at first, since the next address may be fine."""
 
     def __init__(self) -> None:
         self._pause = 0.01
@@ -35,7 +35,7 @@ class Backoff:
 
 
 class _Session:
-    """One `Session` stream. When it ends, every call on it fails."""
+    """Carries calls over one `Session` stream. When the stream ends, every call on it fails."""
 
     def __init__(self, transport: Transport) -> None:
         self.loop = asyncio.get_running_loop()
@@ -64,7 +64,10 @@ class _Session:
                 self._send(number, "", b"")
 
     async def stream(self, method: str, request: bytes) -> AsyncGenerator[bytes, None]:
-        """Never ends by itself. A page is asked for once the last one has been used."""
+        """Yield a call's pages until the caller stops.
+
+        A page is asked for once the last one has been used.
+        """
         number, more = next(self._numbers), False
         try:
             while not self.ended:
@@ -123,6 +126,8 @@ class _Session:
 
 
 class Connection:
+    """Makes calls over a transport, and retries them while no server is available."""
+
     def __init__(self, transport: Transport, patience: float) -> None:
         self.transport = transport
         self.patience = patience
@@ -144,7 +149,7 @@ class Connection:
         return METHODS[method].response.FromString(await self.repeat(attempt, forever=forever))
 
     def stream(self, method: str, request: Any) -> AsyncGenerator[bytes, None]:
-        """One try at a call that streams back. The caller closes it after the last page."""
+        """Make one try at a call that streams back. The caller closes it after the last page."""
         return self._open().stream(method, request.SerializeToString())
 
     async def execute_within(self, request: StartRequest, budget: float) -> RunOutcome | None:

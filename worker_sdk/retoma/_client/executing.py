@@ -1,4 +1,4 @@
-"""`execute` under a deadline. The server says how the run ended, never the caller's own clock."""
+"""Executes a run under a deadline. The server says how it ended, never the caller's clock."""
 
 import asyncio
 from math import inf
@@ -44,7 +44,7 @@ async def execute(connection: Connection, request: StartRequest) -> RunOutcome:
 
 
 async def _may_exist(connection: Connection, run_id: str) -> bool:
-    """Whether a call with no time at all may still find the outcome of an earlier one."""
+    """Return whether a call with no time at all may still find the outcome of an earlier one."""
     if not run_id:
         return False
     try:

@@ -1,4 +1,4 @@
-"""A handle on one run."""
+"""Defines `Run`, a client's handle on one run."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -32,7 +32,7 @@ def result_of(outcome: service.RunOutcome, codec: Codec | None) -> Any:
 
 
 class Run(Generic[R]):
-    """Made by a `Client`. It holds only the id, so any number may exist for one run."""
+    """Refers to one run. A `Client` makes it, and any number may exist for the same run."""
 
     def __init__(self, connection: Connection, id: str, codec: Codec | None = None) -> None:
         self.id = id
@@ -43,7 +43,10 @@ class Run(Generic[R]):
         return f"<Run {self.id}>"
 
     async def result(self) -> R:
-        """Wait through any outage. Raises `RunFailed`, `DeadlineExceeded` or `RunCancelled`."""
+        """Wait for the run to end, through any outage, and return its result.
+
+        Raises `RunFailed`, `DeadlineExceeded` or `RunCancelled` if it did not complete.
+        """
         request = service.RunRequest(id=self.id, request_id=token_hex(12))
         outcome = await self._connection.call("Result", request, forever=True)
         return cast(R, result_of(outcome, self._codec))
@@ -59,7 +62,10 @@ class Run(Generic[R]):
     async def stream(
         self, name: str = "default", after: int | None = None, *, type: Any = Any
     ) -> AsyncGenerator[Chunk[Any], None]:
-        """The chunks past the offset `after`, live. It ends, or raises, as `result()` would."""
+        """Yield the stream's chunks past the offset `after`, as they arrive.
+
+        It ends, or raises, as `result()` would.
+        """
         after = 0 if after is None else after
         if not isinstance(after, int) or not 0 <= after < 2**63:
             raise InvalidArgument(f"after is {after!r:.40}: give a chunk's offset, as a number")
@@ -107,7 +113,9 @@ class Run(Generic[R]):
         key: str | None = None,
         since: datetime | None = None,
     ) -> None:
-        """Returns once the signal is durable. One whose `key` the run has seen is dropped.
+        """Send the run a signal, and return once it is durable.
+
+        A signal whose `key` the run has already seen is dropped.
 
         With an `Approval`'s `since`, it answers that very wait, or raises `HookClosed`.
         """
@@ -171,12 +179,13 @@ class Run(Generic[R]):
         return Run(self._connection, (await self._connection.call("Fork", request)).id, self._codec)
 
     async def describe(self) -> RunDescription:
+        """Return the run's status, its input and result, and what it is waiting for."""
         return description_of(
             await self._connection.call("Describe", service.RunRequest(id=self.id))
         )
 
     async def history(self) -> list[HistoryEvent]:
-        """Every event since the run began, or last continued as new."""
+        """Return every event since the run began, or last continued as new."""
         events: list[HistoryEvent] = []
         request = service.HistoryRequest(id=self.id)
         while True:

@@ -1,4 +1,4 @@
-"""A handle on one schedule."""
+"""Defines `Schedule`, a client's handle on one schedule."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -18,6 +18,8 @@ from retoma.v1 import run_service_pb2 as service
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleDescription:
+    """Describes a schedule's settings, and what it has started so far."""
+
     id: str
     workflow: str
     # Plain JSON values.
@@ -41,7 +43,7 @@ class ScheduleDescription:
 
 
 class Schedule(Generic[R]):
-    """Made by a `Client`. It holds only the id, so any number may exist for one schedule."""
+    """Refers to one schedule. A `Client` makes it, and any number may exist for the same one."""
 
     def __init__(self, connection: Connection, id: str, codec: Codec | None = None) -> None:
         self.id = check_name(id, "the schedule's id")
@@ -52,10 +54,11 @@ class Schedule(Generic[R]):
         return f"<Schedule {self.id}>"
 
     async def describe(self) -> ScheduleDescription:
+        """Return the schedule's settings, its next time and its counts."""
         return schedule_of(await self._call("DescribeSchedule"))
 
     async def pause(self) -> None:
-        """Stop firing. Its runs go on."""
+        """Stop starting runs. Those that have started go on."""
         await self._call("PauseSchedule")
 
     async def resume(self) -> None:
@@ -69,7 +72,7 @@ class Schedule(Generic[R]):
         return Run(self._connection, started.id, self._codec)
 
     async def delete(self) -> None:
-        """Its runs go on. Deleting a schedule that does not exist does nothing."""
+        """Delete the schedule, if it exists. The runs that it has started go on."""
         await self._call("DeleteSchedule")
 
     async def _call(self, method: str) -> Any:

@@ -1,4 +1,4 @@
-"""Building the request that starts a run."""
+"""Builds the request that starts a run."""
 
 from collections.abc import Mapping
 from secrets import token_hex

@@ -1,4 +1,4 @@
-"""Reading a run's stream, through any number of broken connections."""
+"""Reads a run's stream, and resumes it after a broken connection."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Chunk(Generic[T]):
+    """Holds one value of a run's stream, or a reset that withdraws earlier values."""
+
     # Pass it as `after=` to go on from here.
     offset: int
     # None in a reset.
@@ -37,7 +39,10 @@ def chunk_of(chunk: history.Chunk, codec: Codec, run_id: str) -> Chunk[Any]:
 async def pages_of(
     connection: Connection, request: StreamRequest
 ) -> AsyncGenerator[StreamPage, None]:
-    """Up to the page with the outcome. After an outage, it goes on from its last chunk."""
+    """Yield a stream's pages, up to the one with the outcome.
+
+    After an outage, it goes on from its last chunk.
+    """
     tries = count()
 
     async def connect() -> AsyncGenerator[bytes, None]:

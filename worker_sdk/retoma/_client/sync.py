@@ -1,4 +1,4 @@
-"""`Client` and its handles for code without an event loop. `make proto` writes sync.pyi."""
+"""Offers `Client` and its handles to code without an event loop. `make proto` writes sync.pyi."""
 
 import functools
 
@@ -9,21 +9,24 @@ from retoma._client.schedules import Schedule
 
 
 class SyncRun(Twin, of=Run):
-    """A `Run` whose methods block. Made by a `SyncClient`."""
+    """Offers the methods of `Run` as blocking calls. A `SyncClient` makes it."""
 
     def __repr__(self):
         return f"<SyncRun {self.id}>"
 
 
 class SyncSchedule(Twin, of=Schedule):
-    """A `Schedule` whose methods block. Made by a `SyncClient`."""
+    """Offers the methods of `Schedule` as blocking calls. A `SyncClient` makes it."""
 
     def __repr__(self):
         return f"<SyncSchedule {self.id}>"
 
 
 class SyncClient(Twin, of=Client):
-    """A `Client` whose methods block, for Django, Flask and scripts. Threads may share one."""
+    """Offers the methods of `Client` as blocking calls, for Django, Flask and scripts.
+
+    Threads may share one.
+    """
 
     @functools.wraps(Client.__init__)
     def __init__(self, *args, **kwargs):

@@ -24,7 +24,8 @@ class SyncRun(Generic[R]):
         """Stop the run and all below it, and let it clean up. Does nothing if it has ended."""
     def delete(self) -> None:
         """Delete the ended run and its history for good. Its id can then be used again."""
-    def describe(self) -> RunDescription: ...
+    def describe(self) -> RunDescription:
+        """Return the run's status, its input and result, and what it is waiting for."""
     def fork(
         self, step: int | None = None, *, id: str | None = None, new_keys: bool = False
     ) -> SyncRun[R]:
@@ -33,7 +34,7 @@ class SyncRun(Generic[R]):
         A step whose name and input are unchanged keeps its idempotency key, unless `new_keys`.
         """
     def history(self) -> list[HistoryEvent]:
-        """Every event since the run began, or last continued as new."""
+        """Return every event since the run began, or last continued as new."""
     @overload
     def query(self, query: Query[T]) -> T:
         """Read the run's state, as of all that it has accepted so far."""
@@ -41,12 +42,17 @@ class SyncRun(Generic[R]):
     def query(self, query: str) -> Any:
         """Read the run's state, as of all that it has accepted so far."""
     def result(self) -> R:
-        """Wait through any outage. Raises `RunFailed`, `DeadlineExceeded` or `RunCancelled`."""
+        """Wait for the run to end, through any outage, and return its result.
+
+        Raises `RunFailed`, `DeadlineExceeded` or `RunCancelled` if it did not complete.
+        """
     @overload
     def signal(
         self, signal: Signal[bool], /, *, key: str | None = None, since: datetime | None = None
     ) -> None:
-        """Returns once the signal is durable. One whose `key` the run has seen is dropped.
+        """Send the run a signal, and return once it is durable.
+
+        A signal whose `key` the run has already seen is dropped.
 
         With an `Approval`'s `since`, it answers that very wait, or raises `HookClosed`.
         """
@@ -59,7 +65,9 @@ class SyncRun(Generic[R]):
         key: str | None = None,
         since: datetime | None = None,
     ) -> None:
-        """Returns once the signal is durable. One whose `key` the run has seen is dropped.
+        """Send the run a signal, and return once it is durable.
+
+        A signal whose `key` the run has already seen is dropped.
 
         With an `Approval`'s `since`, it answers that very wait, or raises `HookClosed`.
         """
@@ -72,7 +80,9 @@ class SyncRun(Generic[R]):
         key: str | None = None,
         since: datetime | None = None,
     ) -> None:
-        """Returns once the signal is durable. One whose `key` the run has seen is dropped.
+        """Send the run a signal, and return once it is durable.
+
+        A signal whose `key` the run has already seen is dropped.
 
         With an `Approval`'s `since`, it answers that very wait, or raises `HookClosed`.
         """
@@ -80,12 +90,18 @@ class SyncRun(Generic[R]):
     def stream(
         self, name: str = "default", after: int | None = None, *, type: type[T]
     ) -> Generator[Chunk[T]]:
-        """The chunks past the offset `after`, live. It ends, or raises, as `result()` would."""
+        """Yield the stream's chunks past the offset `after`, as they arrive.
+
+        It ends, or raises, as `result()` would.
+        """
     @overload
     def stream(
         self, name: str = "default", after: int | None = None, *, type: Any = Any
     ) -> Generator[Chunk[Any]]:
-        """The chunks past the offset `after`, live. It ends, or raises, as `result()` would."""
+        """Yield the stream's chunks past the offset `after`, as they arrive.
+
+        It ends, or raises, as `result()` would.
+        """
     def terminate(self, reason: str = "") -> None:
         """End the run and all below it at once, and cut any cleanup that is under way."""
 
@@ -94,10 +110,11 @@ class SyncSchedule(Generic[R]):
 
     id: str
     def delete(self) -> None:
-        """Its runs go on. Deleting a schedule that does not exist does nothing."""
-    def describe(self) -> ScheduleDescription: ...
+        """Delete the schedule, if it exists. The runs that it has started go on."""
+    def describe(self) -> ScheduleDescription:
+        """Return the schedule's settings, its next time and its counts."""
     def pause(self) -> None:
-        """Stop firing. Its runs go on."""
+        """Stop starting runs. Those that have started go on."""
     def resume(self) -> None:
         """Fire again from its next time on. The times that passed meanwhile are not made up."""
     def trigger(self) -> SyncRun[R]:
@@ -115,8 +132,9 @@ class SyncClient:
         patience: Duration = 30,
     ) -> None: ...
     def approvals(self, *, run_id: str | None = None) -> Iterator[Approval]:
-        """The open hooks and signal waits that this client may answer, oldest first."""
-    def close(self) -> None: ...
+        """Yield the open hooks and signal waits that this client may answer, oldest first."""
+    def close(self) -> None:
+        """Close the connection. Calls in progress fail, and runs go on."""
     @overload
     def execute(
         self,
@@ -148,7 +166,7 @@ class SyncClient:
         In an activity or behind `DeadlineMiddleware`, the run gets no more than the time left.
         """
     def get_schedule(self, id: str) -> SyncSchedule[Any]:
-        """A handle on an existing schedule."""
+        """Return a handle on an existing schedule."""
     @overload
     def publish(self, signal: Signal[bool], /, *, key: str | None = None) -> int:
         """Store an event, and say how many waits it ended. A repeated `key` gets the same reply."""
@@ -174,10 +192,10 @@ class SyncClient:
         """
     @overload
     def run(self, id: str) -> SyncRun[Any]:
-        """A handle on an existing run. With `workflow`, its result has the declared type."""
+        """Return a handle on an existing run. With `workflow`, its result has the declared type."""
     @overload
     def run(self, id: str, workflow: Workflow[..., R]) -> SyncRun[R]:
-        """A handle on an existing run. With `workflow`, its result has the declared type."""
+        """Return a handle on an existing run. With `workflow`, its result has the declared type."""
     def runs(
         self,
         *,
@@ -186,7 +204,7 @@ class SyncClient:
         labels: Mapping[str, str] | None = None,
         parent: str | None = None,
     ) -> Iterator[RunSummary]:
-        """The runs that fit all the filters, newest first."""
+        """Yield the runs that fit all the filters, newest first."""
     @overload
     def schedule(
         self,
@@ -216,7 +234,7 @@ class SyncClient:
     ) -> SyncSchedule[Any]:
         """Create or update a schedule. Repeating the call changes nothing, and never unpauses."""
     def schedules(self) -> Iterator[ScheduleDescription]:
-        """All schedules, in the order of their ids."""
+        """Yield all schedules, in the order of their ids."""
     @overload
     def start(
         self,
@@ -230,7 +248,10 @@ class SyncClient:
         abandon_after: Duration | None = None,
         queue: str | None = None,
     ) -> SyncRun[R]:
-        """Returns once the run is durable. The same id and input gives the same run."""
+        """Start a run, and return its handle once the run is durable.
+
+        Repeating the call with the same id and input gives the same run.
+        """
     @overload
     def start(
         self,
@@ -244,6 +265,9 @@ class SyncClient:
         abandon_after: Duration | None = None,
         queue: str | None = None,
     ) -> SyncRun[Any]:
-        """Returns once the run is durable. The same id and input gives the same run."""
+        """Start a run, and return its handle once the run is durable.
+
+        Repeating the call with the same id and input gives the same run.
+        """
     def __enter__(self) -> Self: ...
     def __exit__(self, *_: object) -> None: ...

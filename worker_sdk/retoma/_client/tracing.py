@@ -1,4 +1,4 @@
-"""OpenTelemetry spans, once the application has set a tracer provider.
+"""Makes OpenTelemetry spans, once the application has set a tracer provider.
 
 A run's context is stored with it, so the trace holds across processes and days. Workflow code makes
 no spans, so replay repeats none.
@@ -24,7 +24,7 @@ def enabled() -> bool:
 
 
 def current_parent() -> str:
-    """The caller's span, as a W3C `traceparent`."""
+    """Return the caller's span, as a W3C `traceparent`."""
     return _parent_of(None) if enabled() else ""
 
 
@@ -42,7 +42,10 @@ class RunSpan:
         self.parent = _parent_of(trace.set_span_in_context(self._span))
 
     def finish(self, committed: bool) -> None:
-        """A turn that was refused will be taken again, so its span is never ended or exported."""
+        """End the span if the turn committed.
+
+        A refused turn is taken again, so its span is never exported.
+        """
         if committed:
             self._span.end()
 

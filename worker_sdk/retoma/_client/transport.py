@@ -1,4 +1,4 @@
-"""How the SDK reaches a server: gRPC, to one of a list of addresses."""
+"""Reaches a server over gRPC, at one of a list of addresses."""
 
 import asyncio
 import os
@@ -63,21 +63,26 @@ def check_not_forked() -> None:
 
 
 class Duplex(Protocol):
+    """Sends and receives messages on one two-way stream."""
+
     async def write(self, message: Any) -> None: ...
 
     async def read(self) -> Any:
-        """The next message. Raises a `RetomaError` when the stream ends."""
+        """Return the next message. Raises a `RetomaError` when the stream ends."""
 
     def close(self) -> None: ...
 
 
 class Transport(Protocol):
-    """Each method makes one try, and raises `Unavailable` if another might succeed."""
+    """Carries calls to a server.
+
+    Each method makes one try, and raises `Unavailable` if another might succeed.
+    """
 
     async def call(self, method: str, request: Any, timeout: float | None) -> Any: ...
 
     def call_blocking(self, method: str, request: Any, timeout: float) -> Any:
-        """For a thread of its own, so that it works while the event loop is blocked."""
+        """Make a call from another thread, which works even while the event loop is blocked."""
 
     def duplex(self, method: str) -> Duplex: ...
 
@@ -85,6 +90,8 @@ class Transport(Protocol):
 
 
 class GrpcTransport:
+    """Calls a server over gRPC, and moves on to the next address when one fails."""
+
     def __init__(self, address: str, token: str, namespace: str, tls: Tls) -> None:
         self._addresses = _parse_addresses(address)
         self._credentials = _credentials(tls)
@@ -153,7 +160,10 @@ class GrpcTransport:
                 await channel.close()
 
     def failure(self, index: int, error: Any) -> errors.RetomaError:
-        """What a failed call means. If the server is at fault, the next call goes to another."""
+        """Return what a failed call means.
+
+        If the server is at fault, the next call goes to another.
+        """
         result: errors.RetomaError
         details = "it closed the connection" if error is None else error.details() or ""
         trailers = {} if error is None else dict(tuple(error.trailing_metadata() or ()))
@@ -218,7 +228,10 @@ class GrpcTransport:
                 await channel.close()
 
     def _forget_other_loops(self) -> None:
-        """An aio channel belongs to one event loop, and `asyncio.run` makes a new one each time."""
+        """Drop the channels of earlier event loops.
+
+        An aio channel belongs to one event loop, and `asyncio.run` makes a new one each time.
+        """
         if (loop := asyncio.get_running_loop()) is not self._loop:
             if self._loop is not None and self._loop.is_closed():
                 _drop_late_endings(self._loop)
@@ -256,6 +269,8 @@ class GrpcTransport:
 
 
 class _GrpcDuplex:
+    """Wraps a two-way gRPC call, and turns its failures into Retoma's errors."""
+
     def __init__(self, transport: GrpcTransport, index: int, call: Any) -> None:
         self._transport = transport
         self._index = index

@@ -1,4 +1,4 @@
-"""What a client is told about runs."""
+"""Defines what a client is told about runs, and builds it from the server's messages."""
 
 import json
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from retoma.v1 import run_service_pb2 as service
 
 @dataclass(frozen=True, kw_only=True)
 class RunSummary:
+    """Describes a run as `Client.runs` lists it."""
+
     id: str
     workflow: str
     queue: str
@@ -31,6 +33,8 @@ class RunSummary:
 
 @dataclass(frozen=True, kw_only=True)
 class PendingStep:
+    """Describes a step that a run has begun, and that has not ended."""
+
     step: int
     kind: str
     name: str
@@ -45,7 +49,7 @@ class PendingStep:
 
 @dataclass(frozen=True, kw_only=True)
 class RunDescription(RunSummary):
-    """Payloads are plain JSON values."""
+    """Describes a run in full. Its arguments and result are plain JSON values."""
 
     args: list[Any]
     result: Any
@@ -57,7 +61,10 @@ class RunDescription(RunSummary):
 
 @dataclass(frozen=True, kw_only=True)
 class HistoryEvent:
-    """`kind` is the lower-case name of a `Kind` in history.proto, such as "activity"."""
+    """Describes one event in a run's history.
+
+    `kind` is the lower-case name of a `Kind` in history.proto, such as "activity".
+    """
 
     kind: str
     at: datetime
@@ -73,7 +80,7 @@ class HistoryEvent:
 
 @dataclass(frozen=True, kw_only=True)
 class Rejection:
-    """An answer that was accepted while no worker could check it, and that was then refused."""
+    """Describes an answer that was accepted while no worker could check it, and later refused."""
 
     # A plain JSON value. None if it is too large to show.
     answer: Any
@@ -85,7 +92,9 @@ class Rejection:
 
 @dataclass(frozen=True, kw_only=True)
 class Approval:
-    """Answer one with a `token` by `client.resume`, and any other by signalling its run.
+    """Describes an open hook or signal wait that someone can answer.
+
+    Answer one with a `token` by `client.resume`, and any other by signalling its run.
 
     Pass its `since` with the answer, which can then reach no later question.
     """

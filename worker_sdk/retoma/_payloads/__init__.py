@@ -1,1 +1,1 @@
-"""Values as they travel and are stored: typed JSON that comes back as it was sent."""
+"""Encodes values for transport and storage, as typed JSON that comes back as it was sent."""

@@ -1,4 +1,4 @@
-"""Common annotations that pydantic cannot take as they are, and their equivalents."""
+"""Rewrites the common annotations that pydantic cannot take as they are."""
 
 import sys
 import types
@@ -34,7 +34,7 @@ def with_readable_typed_dicts(annotation: Any, enclosing: tuple[Any, ...] = ()) 
 
 
 def with_iterables_as_lists(node: Any) -> Any:
-    """A core schema in which `Iterable[T]` decodes to a list, and not to a one-shot iterator.
+    """Return a core schema in which `Iterable[T]` decodes to a list, not a one-shot iterator.
 
     The message types of the model vendors' SDKs declare their lists that way.
     """

@@ -1,4 +1,4 @@
-"""Checking JSON against a type: the one procedure that both a worker and a server follow.
+"""Checks JSON against a type, by the one procedure that both a worker and a server follow.
 
 A value fits if pydantic accepts it in strict mode. It also fits if the JSON Schema accepts it and
 pydantic does in lax mode, since strict mode refuses some of what the schema invites: 5.0 for an
@@ -38,7 +38,7 @@ _LARGE_BYTES = 64 * 1024
 
 
 class Misfit(Exception):
-    """JSON that does not fit a type, with pydantic's account of why."""
+    """Some JSON does not fit a type. This holds pydantic's account of why."""
 
     def __init__(self, data: bytes, strict: ValidationError, lax: ValidationError | None) -> None:
         self._data, self._strict, self._lax = data, strict, lax
@@ -46,7 +46,7 @@ class Misfit(Exception):
 
     @cached_property
     def errors(self) -> list[ErrorDetails]:
-        """What has to be corrected. It is empty if there is too much to list."""
+        """Return what has to be corrected. It is empty if there is too much to list."""
         strict = _listed(self._strict)
         if self._lax is None:
             return [error for error in strict if not _is_whole_number(error)] or strict
@@ -74,7 +74,7 @@ class Misfit(Exception):
 
 
 class SchemaCheck:
-    """A JSON Schema, with the rules that it carries, ready to check values."""
+    """Checks values against a JSON Schema, and against the rules that it carries."""
 
     def __init__(self, schema: Any) -> None:
         self._rules = None
@@ -87,7 +87,7 @@ class SchemaCheck:
 
     @cached_property
     def shape(self) -> Any:
-        """The JSON Schema's validator, or None if the schema cannot be used."""
+        """Return the JSON Schema's validator, or None if the schema cannot be used."""
         import jsonschema_rs  # few workers ever need it
 
         try:
@@ -97,7 +97,10 @@ class SchemaCheck:
 
     @cached_property
     def has_rules(self) -> bool:
-        """False for a schema from 0.1.0, and for rules that this pydantic does not know."""
+        """Return whether the schema has usable rules.
+
+        One from 0.1.0 has none, and this pydantic may not know newer ones.
+        """
         if self._rules is None:
             return False
         try:
@@ -107,7 +110,7 @@ class SchemaCheck:
 
     @property
     def is_usable(self) -> bool:
-        """Whether all that the schema says can be checked here."""
+        """Return whether all that the schema says can be checked here."""
         return self.shape is not None and (self._rules is None or self.has_rules)
 
     @cached_property
@@ -119,7 +122,7 @@ class SchemaCheck:
         return validator_of(self._rules or {}, CORE_CONFIG, fail_fast=True).validate_json
 
     def invites(self, data: bytes) -> bool:
-        """Whether the JSON Schema alone, without the rules, accepts this text."""
+        """Return whether the JSON Schema alone, without the rules, accepts this text."""
         try:
             return self.shape is not None and self.shape.is_valid(json.loads(data))
         except (ValueError, RecursionError):
@@ -131,7 +134,7 @@ class SchemaCheck:
         read(self._validate if len(data) < _LARGE_BYTES else self._validate_large, self, data)
 
     def accepts(self, data: bytes) -> bool:
-        """Whether a server that knows this schema would let the text through."""
+        """Return whether a server that knows this schema would let the text through."""
         if self.shape is None:
             return True
         if not self.has_rules:
@@ -181,7 +184,7 @@ def _is_whole_number(error: ErrorDetails) -> bool:
 
 
 def _path(document: Any, error: ErrorDetails) -> Path:
-    """Pydantic's location without the labels that it adds for the members of unions."""
+    """Return pydantic's location without the labels that it adds for the members of unions."""
     location, absent = error["loc"], error["type"].startswith("missing")
     steps, last = (location[:-1], location[-1:]) if absent else (location, ())
     found = _route(document, steps, error["input"], [200])

@@ -1,4 +1,4 @@
-"""Payloads: UTF-8 JSON text, typed from annotations.
+"""Encodes and decodes payloads, which are UTF-8 JSON text typed from annotations.
 
 The law: a value comes back as it was sent, or is refused when it is encoded. Encoding proves this
 by decoding its own output, and what the text cannot say travels beside it as traits. The few
@@ -101,7 +101,7 @@ class Codec:
 
     @cached_property
     def for_results(self) -> "Codec":
-        """This codec for the results of work that is done, of which it refuses as few as it can."""
+        """Return a variant for the results of finished work, which refuses as few as it can."""
         if self._is_result:
             return self
         twin = copy.copy(self)
@@ -110,7 +110,7 @@ class Codec:
 
     @cached_property
     def timeless(self) -> "Codec":
-        """This codec without checks such as `FutureDatetime`, for a value that has passed them."""
+        """Return a variant without checks such as `FutureDatetime`, for a value that passed them."""
         if not self._has_key("now_op"):
             return self
         core = map_schemas(self._core, lambda it: {k: v for k, v in it.items() if k != "now_op"})
@@ -129,6 +129,7 @@ class Codec:
         return any(key in it and value in (None, it[key]) for it in found)
 
     def encode(self, value: Any, what: str) -> bytes:
+        """Return the value as JSON text. Raises `InvalidPayload` if it would not come back."""
         kind = type(value)
         try:
             if kind in self._direct and (kind is not int or abs(value) < _LONGEST_INT):
@@ -150,6 +151,7 @@ class Codec:
         raise InvalidPayload(_diagnose(value, failure).explain(what))
 
     def decode(self, data: bytes, what: str) -> Any:
+        """Return the value in the JSON text. Raises `InvalidPayload` if it does not fit."""
         value = self._decode(data, what)
         is_suspect = self._has_decimal and not _follows_first_semantics()
         if is_suspect and (number := rounded_decimal(data, value)):
@@ -181,11 +183,17 @@ class Codec:
             raise refusal from error
 
     def schema(self) -> dict[str, Any]:
-        """A JSON Schema that accepts whatever `decode` does. It is shared: do not change it."""
+        """Return a JSON Schema that accepts whatever `decode` does.
+
+        It is shared: do not change it.
+        """
         return self._schema
 
     def fits_schema(self, data: bytes) -> bool:
-        """Whether a server that has this type's schema accepts the text. No validator is run."""
+        """Return whether a server that has this type's schema accepts the text.
+
+        No validator is run.
+        """
         return self._check.accepts(data)
 
     @cached_property
@@ -205,7 +213,7 @@ class Codec:
         return unvalidated.Reader(self._core)
 
     def lacks(self, path: str) -> bool:
-        """Whether no value of this type has a field at this dotted path, by name or by alias."""
+        """Return whether this type has no field at this dotted path, by name or by alias."""
         names = path.split(".")
         return schemas.lacks_path(self._shape, names) and schemas.lacks_path(
             schemas.shape_of(self._adapter, by_alias=False), names
@@ -275,7 +283,7 @@ class Codec:
 
     @property
     def _takes_traits(self) -> bool:
-        """False for a reader that has no type and asks for plain JSON."""
+        """Return whether traits apply. They do not if an untyped reader asks for plain JSON."""
         return self._is_result or not self._untyped
 
     def _parse_with(self, data: bytes, traits: Traits) -> Any:
@@ -326,7 +334,7 @@ def brief(error: Exception) -> str:
 
 
 def _diagnose(value: Any, error: Exception) -> Flaw:
-    """The root cause: pydantic turns NaN into null, and says not where a bad string is."""
+    """Return the root cause: pydantic turns NaN into null, and says not where a bad string is."""
     if inspect.isawaitable(value):
         return Flaw("is a call that was never awaited: put `await` before it")
     try:
@@ -344,7 +352,7 @@ def _diagnose(value: Any, error: Exception) -> Flaw:
 
 
 def _follows_first_semantics() -> bool:
-    """Whether this is the code of a run that 0.1.0 opened, whose replay must not change.
+    """Return whether this is the code of a run that 0.1.0 opened, whose replay must not change.
 
     It is given values without their traits, and the same values are refused to it as were then.
     """
@@ -378,7 +386,10 @@ def _cached_codec(annotation: Any, spelling: str) -> Codec:
 
 
 def codec_for(annotation: Any = Any) -> Codec:
-    """The codec of an annotation. `inspect.Parameter.empty` means `Any`, and None means None."""
+    """Return the codec of an annotation.
+
+    `inspect.Parameter.empty` means `Any`, and None means None.
+    """
     if annotation is inspect.Parameter.empty:
         annotation = Any
     elif annotation is None or annotation is typing.NoReturn or annotation is typing.Never:

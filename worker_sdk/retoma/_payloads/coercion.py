@@ -1,4 +1,4 @@
-"""Turning a result into its annotated type, where nothing is lost by that.
+"""Converts a result to its annotated type, where nothing is lost by that.
 
 An argument of the wrong type is refused before anything has happened. A result has been paid for.
 """

@@ -1,4 +1,4 @@
-"""Comparing a value with what decoding its JSON gave back, more closely than `==` does."""
+"""Compares a value with what decoding its JSON gave back, more closely than `==` does."""
 
 import dataclasses
 import sys
@@ -34,7 +34,7 @@ _TEXT = {str}
 
 
 class Comparison:
-    """One walk over a value and its decoded twin. It raises `Flaw` where they plainly differ.
+    """Walks a value and its decoded copy together, and raises `Flaw` where they plainly differ.
 
     A finer difference becomes one of the `traits`, or the `loss` if no trait can make up for it.
     Release 0.1.0 overlooked both, so a loss is the caller's to raise.
@@ -276,7 +276,7 @@ def container_traits(value: Any) -> Traits:
 
 @lru_cache(maxsize=1024)
 def _is_numbered(kind: type[Enum]) -> bool:
-    """Whether an enum's values may come from the order of its members, as with `auto()`."""
+    """Return whether an enum's values may come from the order of its members, as with `auto()`."""
     values = [member.value for member in kind]
     if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
         return False

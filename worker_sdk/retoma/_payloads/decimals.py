@@ -1,4 +1,4 @@
-"""Finding a JSON number that lost digits on its way into a `Decimal`.
+"""Finds a JSON number that lost digits on its way into a `Decimal`.
 
 Pydantic reads a number with a fraction as a float first. Only one in quotes stays exact.
 """

@@ -1,10 +1,10 @@
-"""A value's JSON text, with what travels beside it."""
+"""Keeps a value's JSON text together with the fields that travel beside it."""
 
 from retoma.v1.history_pb2 import CHECK_UNSPECIFIED, Check
 
 
 class Encoded(bytes):
-    """JSON text that carries the other fields of its `Payload`. Plain `bytes` carries none."""
+    """Holds JSON text with the other fields of its `Payload`. Plain `bytes` carries none."""
 
     traits = ""
     name = ""

@@ -1,4 +1,4 @@
-"""Exceptions as they cross processes: described in a `Failure` or an `Error`, never pickled."""
+"""Describes exceptions as a `Failure` or an `Error`, so that they cross processes unpickled."""
 
 import asyncio
 import traceback
@@ -137,7 +137,10 @@ def _text_of(member: Failure) -> str:
 
 
 def exception_for(failure: Failure, kind: type[errors.RemoteError]) -> errors.RetomaError:
-    """What the receiver of a failure raises. `kind` is the class for an error in users' code."""
+    """Return what the receiver of a failure raises.
+
+    `kind` is the class for an error in users' code.
+    """
     if failure.reason == history.REASON_DEADLINE:
         cause = _remote(failure.cause, errors.ActivityError) if failure.HasField("cause") else None
         return errors.DeadlineExceeded(failure.message, cause=cause)

@@ -1,4 +1,4 @@
-"""`match=`: dotted field paths, and the values that a payload must have there."""
+"""Implements `match=`, which names dotted field paths and the values that they must have."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -49,5 +49,5 @@ def at_path(document: Any, path: str) -> Any:
 
 
 def same(found: Any, wanted: Any) -> bool:
-    """As JSON has it: 1 equals 1.0, and neither equals true."""
+    """Compare two values as JSON does: 1 equals 1.0, and neither equals true."""
     return bool(found == wanted) and isinstance(found, bool) == isinstance(wanted, bool)

@@ -1,4 +1,4 @@
-"""A type's validation rules as JSON, so that a server can apply them without the user's code.
+"""Writes a type's validation rules as JSON, which a server can apply without the user's code.
 
 The rules are pydantic's core schema with the classes and functions taken out. Whatever is taken
 out only makes them accept more, so a server never refuses what a worker would accept.
@@ -51,7 +51,7 @@ _CONVERTERS = frozenset({
 
 
 class Rules:
-    """The rules of a core schema. `complete` says whether the worker checks nothing more."""
+    """Extracts the rules of a core schema. `complete` says whether the worker checks no more."""
 
     def __init__(self, core: Any) -> None:
         self.complete = True
@@ -155,13 +155,13 @@ class Rules:
         return value
 
     def _is_linear(self, core: Node) -> bool:
-        """Whether a pattern is for the engine that no text can stall, which Python's is not."""
+        """Return whether a pattern uses the engine that no text can stall, unlike Python's."""
         engine = core.get("regex_engine", self._config.get("regex_engine"))
         return isinstance(core["pattern"], str) and engine != "python-re"
 
 
 def is_open_enum(core: Any) -> bool:
-    """Whether this is an enum that has values beyond those that it lists, as flags do."""
+    """Return whether this is an enum that has values beyond those that it lists, as flags do."""
     stock = vars(enum.Enum)["_missing_"].__func__
     return core["type"] == "enum" and getattr(core["cls"]._missing_, "__func__", None) is not stock
 
@@ -182,7 +182,7 @@ def _only_converts(core: Node) -> bool:
 
 
 def _members_may_merge(core: Node) -> bool:
-    """Whether it takes the user's code to tell that two members of a set are the same."""
+    """Return whether it takes the user's code to tell that two members of a set are the same."""
     kind = core.get("items_schema", {}).get("type", "any")
     return kind not in {"any", "bool", "int", "float", "str", "bytes", "uuid", "literal", *_TEXTUAL}
 

@@ -1,4 +1,4 @@
-"""Walks over values, to find what would not survive being stored as JSON."""
+"""Walks over values to find what would not survive being stored as JSON."""
 
 import copy
 import dataclasses
@@ -18,7 +18,10 @@ ATOMS = frozenset({str, int, bool, type(None)})
 
 
 class Flaw(Exception):
-    """What is wrong with part of a value. It names types and fields, and never quotes values."""
+    """Says what is wrong with part of a value.
+
+    It names types and fields, and never quotes values.
+    """
 
     def __init__(self, problem: str, path: Iterable[object] = ()) -> None:
         self.problem = problem
@@ -103,17 +106,21 @@ def _sort_key(member: Any) -> bytes:
 
 
 class _SortedSet(set[Any]):
+    """Iterates in sorted order, so that a set is written alike in every process."""
+
     def __iter__(self) -> Iterator[Any]:
         return iter(sorted(super().__iter__(), key=_sort_key))
 
 
 class _SortedFrozenSet(frozenset[Any]):
+    """Iterates in sorted order, so that a frozen set is written alike in every process."""
+
     def __iter__(self) -> Iterator[Any]:
         return iter(sorted(super().__iter__(), key=_sort_key))
 
 
 def with_sorted_sets(value: Any) -> Any:
-    """A copy whose sets iterate in an order that does not depend on the process's hash seed."""
+    """Return a copy whose sets iterate in an order that does not depend on the hash seed."""
     if type(value) in ATOMS:
         return value
     if isinstance(value, set | frozenset):

@@ -1,4 +1,4 @@
-"""JSON Schemas that a server can enforce without refusing what a worker would accept."""
+"""Builds JSON Schemas that a server can enforce without refusing what a worker would accept."""
 
 import json
 from typing import Any
@@ -22,7 +22,7 @@ _FIELDS = ("model-field", "dataclass-field", "typed-dict-field")
 
 
 class _Generator(GenerateJsonSchema):
-    """Pydantic's generator, corrected wherever its schema is stricter than its validation."""
+    """Corrects pydantic's generator wherever its schema is stricter than its validation."""
 
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default", "skipped-discriminator"}  # noqa: RUF012
     has_aliases = False
@@ -162,7 +162,7 @@ def with_rules(shape: dict[str, Any], core: Any) -> dict[str, Any]:
 
 
 def lacks_path(root: dict[str, Any], path: list[str], node: Any = None) -> bool:
-    """Whether the path certainly leads to a field that the schema does not list."""
+    """Return whether the path certainly leads to a field that the schema does not list."""
     node = root if node is None else node
     if not path or not isinstance(node, dict):
         return False
@@ -178,5 +178,5 @@ def lacks_path(root: dict[str, Any], path: list[str], node: Any = None) -> bool:
 
 
 def accepts(schema: dict[str, Any], data: bytes) -> bool:
-    """Whether the JSON Schema alone, without any rules that it carries, accepts the text."""
+    """Return whether the JSON Schema alone, without any rules that it carries, accepts the text."""
     return SchemaCheck(schema).invites(data)

@@ -1,4 +1,4 @@
-"""A function's arguments and result as payloads."""
+"""Turns a function's arguments and result into payloads, and back."""
 
 import inspect
 import typing
@@ -14,7 +14,7 @@ from retoma.v1.history_pb2 import CHECK_TYPE
 
 
 class Parameter(NamedTuple):
-    """One parameter of a function."""
+    """Describes one parameter of a function, with the codec for its arguments."""
 
     name: str
     codec: Codec
@@ -34,19 +34,21 @@ class Parameter(NamedTuple):
 
 
 class Call(list[bytes]):
-    """The encoded arguments of one call, in the order of the caller's parameters."""
+    """Holds the encoded arguments of one call, in the order of the caller's parameters."""
 
     # The defaults of the parameters that were left out. They are no part of a digest.
     defaults: Sequence[Encoded] = ()
     # The arguments that are only defaults, which fill a gap before a later argument.
     implied: Collection[str] = ()
-    # Which function the caller means: see `origins`.
+    # Which function the caller means: see `_replay.origins`.
     origin = ""
     # The class on which an inherited method was called.
     owner = ""
 
 
 class _Shape(NamedTuple):
+    """Holds a function's parameters and result, once its annotations are resolved."""
+
     signature: inspect.Signature
     fixed: list[Parameter]
     rest: Parameter | None
@@ -62,7 +64,7 @@ def name_of(data: bytes) -> str:
 
 
 class Signature:
-    """A function's arguments as a list of payloads, each with the name of its parameter.
+    """Maps a function's arguments to a list of payloads, each with the name of its parameter.
 
     Annotations are resolved at first use, so they may name types defined further down the module.
     The `self` of a `method` is no argument.
@@ -80,11 +82,11 @@ class Signature:
 
     @property
     def variadic(self) -> bool:
-        """Whether the last of `parameters()` is `*args`, and so may repeat."""
+        """Return whether the last of `parameters()` is `*args`, and so may repeat."""
         return self._shape.rest is not None
 
     def parameters(self) -> list[tuple[str, dict[str, Any], bool]]:
-        """Each parameter's name, its schema, and whether a list of payloads must reach it."""
+        """List each parameter's name, its schema, and whether a list of payloads must reach it."""
         shape = self._shape
         listed = shape.fixed + ([shape.rest] if shape.rest else [])
         return [(p.name, p.codec.schema(), i < shape.fewest) for i, p in enumerate(listed)]
@@ -179,7 +181,10 @@ class Signature:
         return args + rest, given
 
     def in_full(self, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """By position and with defaults, so that a limit's functions may name them as they like."""
+        """Return the arguments by position and with their defaults.
+
+        A limit's functions may then name them as they like.
+        """
         bound = self._shape.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return bound.args, bound.kwargs

@@ -1,4 +1,4 @@
-"""Traits: what a value has that its JSON text does not say, such as which fields were left unset.
+"""Restores a value's traits: what its JSON text does not say, such as which fields were unset.
 
 They are a tree of JSON objects that follows the value. These keys lead to a value's parts:
 

@@ -1,4 +1,4 @@
-"""Parts of a value that are rebuilt without validation, because they were made without it.
+"""Rebuilds without validation the parts of a value that were made without it.
 
 The Anthropic and OpenAI SDKs build their replies from whatever the provider sent, and take those
 objects back wherever their annotations ask for a dict. So a reply need not fit its own type, nor
@@ -120,7 +120,7 @@ def _unlisted(model: BaseModel) -> list[str]:
 
 @dataclass
 class _Held:
-    """The parts of one payload that its placeholders stand for."""
+    """Holds the parts of one payload that its placeholders stand for."""
 
     parts: dict[str, tuple[Any, str]]
     is_result: bool

@@ -1,4 +1,4 @@
-"""The only place that builds a `Payload` message, or reads the body of one.
+"""This is the only module that builds a `Payload` message, or reads the body of one.
 
 A payload's body is JSON text or, from a caller without the SDK, opaque bytes. Whatever changes how
 a body travels, such as compression, belongs here. A test keeps other modules from touching bodies.

@@ -1,4 +1,4 @@
-"""Running a workflow's code so that it can be run again with the same result.
+"""Runs a workflow's code so that it can be run again with the same result.
 
 Theory of operation. A run's code lives in an `Instance`, on an event loop of its own that has no
 I/O and no real clock (`loop`). Nothing happens to that code except that it is fed an *input*: its

@@ -1,4 +1,4 @@
-"""The attempt of an activity or a step that is running now.
+"""Tracks the attempt of an activity or a step that is running now.
 
 It lies in this layer because a workflow's loop must know when an attempt reaches into it.
 """
@@ -56,7 +56,7 @@ class ActivityInfo:
 
     @property
     def progress(self) -> Any:
-        """What the previous attempt last passed to `heartbeat`, as plain JSON values."""
+        """Return what the previous attempt last passed to `heartbeat`, as plain JSON values."""
         return None if self._progress is None else untyped(self._progress)
 
 

@@ -1,4 +1,4 @@
-"""Things done to an instance from outside its turns: queries, and the check for determinism."""
+"""Answers queries and checks determinism, both of which use an instance outside its turns."""
 
 from contextvars import Context
 

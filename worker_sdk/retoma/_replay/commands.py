@@ -1,4 +1,4 @@
-"""The commands that a run's code issues: written to a live turn, or compared with a record."""
+"""Writes the commands that a run's code issues to a live turn, or compares them with a record."""
 
 import sys
 from collections.abc import Sequence
@@ -138,7 +138,7 @@ class Commands:
                 turn.arguments.append(packed(arguments))
 
     def emit(self, chunk: Chunk) -> None:
-        """A chunk commits with its turn, so replay has nothing to add."""
+        """Add a chunk to the live turn. It commits with the turn, so replay adds nothing."""
         state = self._state
         state.check_may_act()
         if state.turn is not None and not state.catching_up:
@@ -147,7 +147,10 @@ class Commands:
                 state.turn.chunks.append(chunk)
 
     def refusal_of_last(self, live: Failure | None) -> Failure | None:
-        """Why the command just issued failed at once, if it did. History overrides the present."""
+        """Return why the command just issued failed at once, if it did.
+
+        History overrides the present.
+        """
         state = self._state
         if state.script is None or self._recorded is None:
             return live

@@ -1,4 +1,4 @@
-"""Finding the run whose workflow code is executing now."""
+"""Finds the run whose workflow code is executing now."""
 
 from asyncio import _get_running_loop
 from collections.abc import Callable

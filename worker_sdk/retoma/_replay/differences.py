@@ -1,4 +1,4 @@
-"""Finding where two JSON texts differ."""
+"""Finds where two JSON texts differ."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ _ABSENT = object()
 
 
 class Difference(NamedTuple):
-    """The first place at which two values differ, and what each has there."""
+    """Holds the first place at which two values differ, and what each has there."""
 
     path: list[str | int]
     first: Any

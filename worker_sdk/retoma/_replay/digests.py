@@ -1,4 +1,4 @@
-"""What stands for a command's arguments in a history, and so in its idempotency key."""
+"""Computes the digest that stands for a command's arguments in its history and idempotency key."""
 
 from collections.abc import Sequence
 from hashlib import blake2b
@@ -35,7 +35,7 @@ def packed(arguments: list[bytes]) -> bytes:
 
 
 class Orders:
-    """The order in which a history first had each function's parameters.
+    """Remembers the order in which a history first had each function's parameters.
 
     Digests keep to it, so that reordering the parameters changes no idempotency key.
     """

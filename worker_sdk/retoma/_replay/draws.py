@@ -1,4 +1,4 @@
-"""A run's random generator, which keeps track of what was drawn so that replay can compare it."""
+"""Defines a run's random generator, which tracks its draws so that replay can compare them."""
 
 import struct
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Noticing that new code makes another value of the same JSON.
+"""Detects drift, which is when new code decodes the same JSON to another value.
 
 Such code reads the text without an error. A renamed field with a default loses what was sent, and a
 new validator may change it. A field that is only added, or only removed, is no drift.
@@ -41,7 +41,7 @@ def require_same(
 
 
 def _holds(whole: Any, part: Any) -> bool:
-    """Whether one JSON value has all of another, and at most more keys."""
+    """Return whether one JSON value has all of another, and at most more keys."""
     if isinstance(whole, dict) and isinstance(part, dict):
         return all(key in whole and _holds(whole[key], item) for key, item in part.items())
     if isinstance(whole, list) and isinstance(part, list):

@@ -1,4 +1,4 @@
-"""What decoding adds to a value: the defaults of the fields that its sender left out.
+"""Records what decoding adds to a value: the defaults of the fields that its sender left out.
 
 A default can be made at run time, or change with a deploy. So what was filled in is kept, as a
 *filling* that holds only the missing parts, and later reads take it from there.
@@ -70,14 +70,14 @@ def complete(
 
 
 def agrees(codec: Codec, value: Any, text: bytes) -> bool:
-    """Whether a value has what the text has, in all fields that both know."""
+    """Return whether a value has what the text has, in all fields that both know."""
     whole = dump(codec, value)
     return whole is not None and not difference(from_json(whole), from_json(text), shared_only=True)
 
 
 @lru_cache(maxsize=4096)
 def may_fill(codec: Codec) -> bool:
-    """Whether a type has a default or a validator anywhere."""
+    """Return whether a type has a default or a validator anywhere."""
     nodes: list[Any] = [codec._core]
     for node in nodes:
         if type(node) is dict:
@@ -116,7 +116,7 @@ def with_missing(sent: Any, more: Any) -> Any:
 
 
 def _without(union: Any, sent: Any) -> Any:
-    """The least that gives `union` when it is added to `sent`. None stands for nothing."""
+    """Return the least that gives `union` when it is added to `sent`. None stands for nothing."""
     if union == sent:
         return None
     if isinstance(union, dict) and isinstance(sent, dict):

@@ -1,4 +1,4 @@
-"""The order in which a fork's code gets its inputs, and what it must do as its source did.
+"""Orders the inputs of a fork's code, and checks that it repeats the steps that it reuses.
 
 Steps are numbered as they are issued, so the reused results must come in their first order. An
 inherited input of a step that is not reused only marks a place: that step is carried out again, and
@@ -20,7 +20,7 @@ from retoma.v1.history_pb2 import (
 
 
 class Inheritance:
-    """What one fork has from its source."""
+    """Holds what a fork has from its source run, and feeds it to the code in the first order."""
 
     def __init__(self, state: State, orders: Orders) -> None:
         self._state = state
@@ -66,7 +66,7 @@ class Inheritance:
             )
 
     def release(self, event: Event) -> Iterator[Event]:
-        """What may be fed now that `event` has come. Feed each before asking for the next."""
+        """Yield what may be fed now that `event` has come. Feed each before asking for the next."""
         if event.kind == KIND_CANCEL and self._inherited:
             self._inherited.clear()
             self._state.reused.clear()  # cleanup takes the numbers of steps not reached

@@ -1,4 +1,4 @@
-"""One run's code, suspended between inputs."""
+"""Defines `Instance`, which holds one run's code while it is suspended between inputs."""
 
 import asyncio
 from collections.abc import Callable

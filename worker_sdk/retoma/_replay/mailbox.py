@@ -1,4 +1,4 @@
-"""A run's signals, from their arrival to whoever reads them.
+"""Carries a run's signals from their arrival to the code that reads them.
 
 Each wait has a number. A signal that carries one is an answer to that wait, and to no other.
 """
@@ -35,7 +35,7 @@ _CONDITIONS = ""
 
 @dataclass(slots=True, eq=False)
 class Receiver:
-    """One call of `Signal.receive`."""
+    """Stands for one call of `Signal.receive` that is waiting."""
 
     signal: SignalSpec
     matches: Matcher | None
@@ -51,7 +51,7 @@ class Receiver:
 
 @dataclass(slots=True)
 class Handler:
-    """What `Signal.on` was given, and the last signal that could not be passed to it."""
+    """Holds what `Signal.on` was given, and the last signal that could not be passed to it."""
 
     signal: SignalSpec
     call: Callable[[Any], object]
@@ -106,7 +106,7 @@ class Mailbox:
     # Signals
 
     def deliver(self, event: Event, *, first: bool = False) -> None:
-        """A waiting `receive` goes first, then the handler. Otherwise the signal is kept."""
+        """Give a signal to a waiting `receive`, or else to its handler, or else buffer it."""
         if event.wait and self._answer(event):
             return
         for receiver in self.receivers:
@@ -131,7 +131,7 @@ class Mailbox:
         return self.handlers.get(name) if is_open else None
 
     def is_over(self, name: str, number: int) -> bool:
-        """Whether this wait has ended. One that was never begun belongs to earlier code."""
+        """Return whether this wait has ended. One that was never begun belongs to earlier code."""
         generation, count = divmod(abs(number), 1 << _COUNT_BITS)
         if generation != self._state.start.generation % _GENERATIONS:
             return True
@@ -140,7 +140,7 @@ class Mailbox:
         return count <= begun and self.addressee(name, number) is None
 
     def _answer(self, event: Event) -> bool:
-        """Give a signal to the wait that it answers. False if this code has no such wait."""
+        """Give a signal to the wait that it answers. Returns False if the code has no such wait."""
         name = event.name
         to = self.addressee(name, event.wait)
         if isinstance(to, Handler):
@@ -174,7 +174,7 @@ class Mailbox:
         self.receivers.remove(receiver)
 
     def give_up(self, receiver: Receiver) -> None:
-        """The wait was cancelled, or failed. A signal that it was just given goes back."""
+        """Remove a wait that was cancelled or failed. A signal that it was just given goes back."""
         self.remove(receiver)
         future = receiver.future
         if future.done() and not future.cancelled() and not future.exception() and future.result():
@@ -208,7 +208,7 @@ class Mailbox:
     # Reading
 
     def _offer(self, receiver: Receiver, event: Event) -> bool:
-        """True if the signal is used up: received, or rejected."""
+        """Offer a signal to a receiver. Returns True if it was received or rejected."""
         if receiver.future.done():
             return False
         try:

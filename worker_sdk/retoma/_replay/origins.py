@@ -1,4 +1,4 @@
-"""Telling apart two functions that have the same name.
+"""Tells apart two functions that have the same name.
 
 A call names its function, and says in its *origin* where the caller found it. A worker whose
 function of that name is somewhere else must decide whether it has moved, or is another function.
@@ -35,7 +35,7 @@ _defined: "WeakValueDictionary[tuple[str, str], Origin]" = WeakValueDictionary()
 
 
 class Origin:
-    """Where a workflow or an activity is defined. One that is `named` is known by name alone."""
+    """Says where a workflow or an activity is defined. A `named` one is known by name alone."""
 
     def __init__(self, fn: Any, name: str, named: bool) -> None:
         self._fn = fn = inspect.unwrap(fn)
@@ -114,7 +114,7 @@ class Origin:
 
     @cached_property
     def _mentions(self) -> frozenset[str]:
-        """The places of the definitions that this function's own code names."""
+        """Return the places of the definitions that this function's own code names."""
         if self._code is None:
             return frozenset()
         names = {name for code in _codes(self._code) for name in code.co_names}
@@ -144,7 +144,7 @@ def _members(value: object, names: set[str]) -> Iterator[object]:
 
 
 def _module_of(fn: Any) -> str:
-    """A script goes by the name under which others would import it."""
+    """Return a function's module. A script goes by the name under which others would import it."""
     module = str(fn.__module__)
     if not module.startswith(_RENAMED_MODULES):
         return module
@@ -201,7 +201,7 @@ def _hash(code: CodeType) -> str:
 
 
 def _is_stub(code: CodeType) -> bool:
-    """Whether a function's body is only `...`, `pass`, a docstring or a `raise`."""
+    """Return whether a function's body is only `...`, `pass`, a docstring or a `raise`."""
     loaded: list[object] = []
     for instruction in dis.get_instructions(code):
         name = instruction.opname

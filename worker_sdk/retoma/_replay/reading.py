@@ -1,4 +1,4 @@
-"""Decoding what a run's code is given: its input, its messages and its steps' results.
+"""Decodes what a run's code is given: its input, its messages and its steps' results.
 
 What the run has read before is read the same way again, or blocks the run. What it reads for the
 first time and cannot read is either bad input, or good input that meets changed code.
@@ -48,7 +48,7 @@ def unreadable(subject: str, error: InvalidPayload, stack: str = "") -> Workflow
 
 
 def once_fitted(data: bytes, codec: Codec, *, presumed: bool) -> bool:
-    """Whether a value that cannot be read was found to fit a type, which has changed since.
+    """Return whether a value that cannot be read was found to fit a type, which has changed since.
 
     Release 0.1.0 did not say what it had checked. `presumed` is whether it checked such schemas.
     """
@@ -111,7 +111,7 @@ def read_message(state: State, signal: SignalSpec, event: Event) -> Any:
 
 
 def was_accepted(state: State, signal: SignalSpec, event: Event) -> bool:
-    """Whether a message that this code cannot read fitted the type that it was sent for."""
+    """Return whether a message that this code cannot read fitted the type that it was sent for."""
     declared = signal.name in state.workflow._signals and not event.actor.startswith("run ")
     presumed = declared if event.kind == KIND_SIGNAL else event.step in state.reads.hooks
     return once_fitted(body_of(event.payload), signal._codec, presumed=presumed)
@@ -190,7 +190,7 @@ def _read_argument(state: State, index: int, data: bytes, parameter: Parameter) 
 
 
 def _defaults(state: State, left_out: list[Parameter]) -> dict[str, bytes]:
-    """The defaults that the run's caller, or else its first turn, found for these parameters."""
+    """Return the defaults that the run's caller, or else its first turn, found for these."""
     if not left_out:
         return {}
     defaults = {payload.name: body_of(payload) for payload in state.start.defaults}
@@ -251,7 +251,7 @@ def _read(
 
 
 def _was_typed(state: State, argument: bytes) -> bool:
-    """Whether an argument was written from the type that the workflow had when it was called."""
+    """Return whether an argument was written from the type that the workflow had at the call."""
     return checked_of(argument) == history.CHECK_TYPE and state.start.origin != STUB
 
 

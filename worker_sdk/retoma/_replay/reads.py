@@ -1,4 +1,4 @@
-"""What a run's code made of its inputs, where the inputs alone do not say.
+"""Records what a run's code made of its inputs, where the inputs alone do not say.
 
 A *read* is an `Event` in `Record.reads`. It has the kind of the input that it is about, and then:
 
@@ -29,14 +29,14 @@ class Reread(Exception):
 
 
 class Recording(Protocol):
-    """Where a new read is written: the live turn and the transcript, if there are such."""
+    """Says where a new read is written: to the live turn and the transcript, if they exist."""
 
     turn: Turn | None
     transcript: Transcript | None
 
 
 class Reads:
-    """The reads of one history."""
+    """Keeps the reads of one history, and records new ones."""
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording

@@ -1,4 +1,4 @@
-"""Adding the user's line to the refusal of a value."""
+"""Adds the user's source line to the error for a refused value."""
 
 import inspect
 from typing import Any

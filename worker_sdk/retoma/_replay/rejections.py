@@ -1,4 +1,4 @@
-"""Describing an answer that the run's code would not take, for whoever gave it."""
+"""Describes an answer that the run's code would not take, for whoever gave it."""
 
 from retoma._payloads.failures import clip
 from retoma._shared.errors import InvalidPayload

@@ -1,4 +1,4 @@
-"""`deadline()` inside a workflow: a durable timer, and a bound on the commands issued under it."""
+"""Implements `deadline()` in a workflow, as a durable timer that bounds the commands under it."""
 
 import asyncio
 from collections.abc import Callable
@@ -62,7 +62,10 @@ class Scope:
 
 
 def tightest_scope() -> Scope | None:
-    """The scope that bounds the current code. Cleanup after a scope's expiry is free of it."""
+    """Return the scope that bounds the current code.
+
+    Cleanup after a scope's expiry is free of it.
+    """
     tightest, scope = None, current_scope.get()
     while scope is not None:
         if scope.open and not scope.expired and (tightest is None or scope.until <= tightest.until):

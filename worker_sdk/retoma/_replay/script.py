@@ -1,4 +1,4 @@
-"""Comparing the commands that code issues with those that a history recorded."""
+"""Compares the commands that code issues with those that a history recorded."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ class Mismatch(Exception):
 
 
 class Issued(NamedTuple):
-    """A command, as the code issued it."""
+    """Describes a command as the code issued it."""
 
     step: int
     kind: "Kind.ValueType"
@@ -69,7 +69,7 @@ def command_text(kind: "Kind.ValueType", name: str) -> str:
 
 
 class Script:
-    """What one recorded turn expects of the code. With `strict`, inputs must be the same too."""
+    """Holds what one recorded turn expects of the code. With `strict`, inputs must match too."""
 
     __slots__ = ("_events", "expected", "fed", "rejections", "strict", "warned", "withdrawn")
 

@@ -1,4 +1,4 @@
-"""What replay needs to know of the things that users define.
+"""Declares what replay needs to know of the things that users define.
 
 `Workflow`, `Signal` and a worker's registry are in higher layers, and fit these protocols.
 """
@@ -12,7 +12,7 @@ from retoma._replay.origins import Origin
 
 
 class SignalSpec(Protocol):
-    """A signal's name and type."""
+    """Gives replay a signal's name and type."""
 
     name: str
     # What messages call its payload.
@@ -28,7 +28,7 @@ class SignalSpec(Protocol):
 
 
 class WorkflowSpec(Protocol):
-    """A workflow's function, and the settings that bear on its replay."""
+    """Gives replay a workflow's function, and the settings that bear on it."""
 
     name: str
     _origin: Origin
@@ -47,7 +47,7 @@ class WorkflowSpec(Protocol):
 
 
 class Served(Protocol):
-    """A worker's workflows and activities, by name."""
+    """Gives replay a worker's workflows and activities, by name."""
 
     @property
     def workflows(self) -> Mapping[str, Any]: ...
@@ -57,4 +57,4 @@ class Served(Protocol):
 
     @property
     def queue(self) -> str:
-        """The one queue on which it serves them all, if it was given one."""
+        """Return the one queue on which it serves them all, if it was given one."""

@@ -1,4 +1,4 @@
-"""The data that the parts of a run's replay share."""
+"""Holds the data that the parts of a run's replay share."""
 
 import asyncio
 import sys
@@ -23,7 +23,7 @@ SEMANTICS = 2
 
 
 class Condition(NamedTuple):
-    """One call of `condition` that is still waiting."""
+    """Stands for one call of `condition` that is still waiting."""
 
     predicate: Callable[[], object]
     future: "asyncio.Future[Any]"

@@ -1,4 +1,4 @@
-"""How workflow code waits: for a step's result, and for anything with a timeout."""
+"""Lets workflow code wait for a step's result, or for any future with a durable timeout."""
 
 import asyncio
 from typing import Any
@@ -45,7 +45,7 @@ def value_of(
 
 
 async def wait_for(instance: Instance, future: "asyncio.Future[Any]", timeout: float | None) -> Any:
-    """The future's result, which a timeout makes None.
+    """Wait for a future and return its result, or None if the timeout passes first.
 
     A timeout of zero is a durable timer too, so whatever was accepted before it still wins.
     """

@@ -1,4 +1,4 @@
-"""Noticing that calls of one function have changed places, however many turns lie between them.
+"""Detects calls of one function that have changed places, however many turns lie between them.
 
 A step keeps its recorded result when new code gives it another input. That is harmless if the input
 was edited. If the same input turns up at another step, the call has moved, and its result has not.
@@ -13,7 +13,7 @@ _Input = tuple[int, str, bytes]
 
 
 class Swaps:
-    """The steps of one instance whose inputs differ from those that their results belong to."""
+    """Tracks the steps whose inputs differ from those that their results belong to."""
 
     def __init__(self, reused: Container[int]) -> None:
         self._reused = reused

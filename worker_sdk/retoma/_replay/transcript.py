@@ -1,4 +1,4 @@
-"""What an instance saw and did, kept so that a second instance can be checked against it."""
+"""Keeps what an instance saw and did, so that a second instance can be checked against it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _ROOM = 4 * 1024 * 1024
 
 
 class Transcript(list[Record]):
-    """Records like those of a history, whose commands also hold their values."""
+    """Lists records like those of a history, whose commands also hold their values."""
 
     _used = 0
 

@@ -1,4 +1,4 @@
-"""Taking a run's next turn, and replaying a recorded one."""
+"""Takes a run's next turn, or replays a recorded one."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Telling the server which signals a run's code waits for, and which it never read."""
+"""Tells the server which signals a run's code waits for, and which it never read."""
 
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ _Key = tuple[str, int]
 
 
 class _Wait(NamedTuple):
+    """Describes one wait for a signal, as the server is told of it."""
+
     signal: SignalSpec
     prompt: str
     until: float
@@ -35,7 +37,7 @@ class Waits:
         self._inherited = False
 
     def report(self, turn: protocol.Turn) -> None:
-        """Add to a turn that the code has just taken."""
+        """Add the changed waits to a turn, or the unread signals if the code has ended."""
         if self._state.ended:
             if unread := self._mailbox.unread():
                 turn.unread.extend(unread)

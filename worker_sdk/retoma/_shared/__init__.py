@@ -1,1 +1,1 @@
-"""What all layers of the SDK, and the server, may use: errors, names, times and the protocol."""
+"""Holds what all layers of the SDK, and the server, may use: errors, names, times and protocol."""

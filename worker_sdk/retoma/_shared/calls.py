@@ -1,4 +1,4 @@
-"""What the SDK and the server agree on about a call: its timing, and how a repeat is known."""
+"""Defines what the SDK and the server agree on about a call: its timing and its request id."""
 
 import json
 from collections.abc import Mapping
@@ -13,10 +13,13 @@ _TRAVEL = 0.1
 
 
 def travel_time(budget: float) -> float:
-    """The part of a budget that is set aside for a request and its reply to travel."""
+    """Return the part of a budget that is set aside for a request and its reply to travel."""
     return min(_TRAVEL, budget / 4)
 
 
 def request_id_for(target: Mapping[str, str], key: str) -> str:
-    """The request id of a call with an idempotency key. The key is scoped to the call's target."""
+    """Return the request id of a call with an idempotency key.
+
+    The key is scoped to the call's target.
+    """
     return blake2b(json.dumps([target, key]).encode(), digest_size=16).hexdigest()

@@ -1,4 +1,4 @@
-"""Durations as people write them, and as people read them."""
+"""Parses durations as people write them, and formats them for people to read."""
 
 import re
 from datetime import timedelta
@@ -41,7 +41,10 @@ _ISO = re.compile(
 
 
 def seconds(value: Duration, name: str = "duration") -> float:
-    """`value` in seconds. Raises `InvalidArgument`, naming `name`, if it is no clear duration."""
+    """Return `value` in seconds.
+
+    Raises `InvalidArgument`, naming `name`, if it is no clear duration.
+    """
     amount: float
     if type(value) is float or type(value) is int:
         amount = value
@@ -66,7 +69,7 @@ def seconds(value: Duration, name: str = "duration") -> float:
 
 
 def describe(seconds: float) -> str:
-    """A short form for people, in at most two units: "2d 3h", "1.5s", "250ms"."""
+    """Return a short form for people, in at most two units: "2d 3h", "1.5s", "250ms"."""
     if seconds < 0:
         return f"-{describe(-seconds)}"
     if seconds == 0 or not seconds < float("inf"):

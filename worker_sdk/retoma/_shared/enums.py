@@ -1,4 +1,4 @@
-"""The protocol's enums, under the names by which users know their values."""
+"""Translates the protocol's enums to and from the names by which users know their values."""
 
 from enum import StrEnum
 from typing import Literal, cast
@@ -11,6 +11,8 @@ Overlap = Literal["skip", "allow", "replace"]
 
 
 class RunStatus(StrEnum):
+    """Says whether a run is running or blocked, or else how it ended."""
+
     RUNNING = "running"
     BLOCKED = "blocked"
     COMPLETED = "completed"

@@ -1,10 +1,10 @@
-"""The errors that Retoma raises. Histories and replies name them, so their names never change."""
+"""Defines Retoma's errors. Histories and replies name them, so their names never change."""
 
 from typing import Any
 
 
 class RetomaError(Exception):
-    """The base of every Retoma error."""
+    """Every Retoma error derives from this one."""
 
 
 class FatalError(RetomaError):
@@ -17,7 +17,7 @@ class FatalError(RetomaError):
 
 
 class RemoteError(RetomaError):
-    """An exception that was raised in another process, described and not rebuilt."""
+    """Describes an exception that was raised in another process, without rebuilding it."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Looking inside exception groups."""
+"""Finds the exceptions inside exception groups."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""The server's methods, as the protos describe them."""
+"""Lists the server's methods, as the protos describe them."""
 
 import re
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ NAMESPACE_HEADER = "retoma-namespace"
 
 @dataclass(frozen=True, slots=True)
 class Method:
+    """Describes one gRPC method: its messages, and which directions stream."""
+
     service: str
     name: str
     request: Any

@@ -1,4 +1,4 @@
-"""What an id, a token or the name of a workflow, queue or signal may be."""
+"""Checks ids, tokens and the names of workflows, queues, signals and namespaces."""
 
 import re
 

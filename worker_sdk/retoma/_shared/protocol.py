@@ -1,4 +1,4 @@
-"""What workers, clients and servers agree on about the protocol's messages."""
+"""Defines what workers, clients and servers agree on about the protocol's messages."""
 
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import KIND_SIGNAL, KIND_STARTED, Event

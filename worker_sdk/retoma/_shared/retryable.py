@@ -1,4 +1,4 @@
-"""`RetryableError` stands apart from the other errors, because it has to parse a duration."""
+"""Defines `RetryableError`, apart from the other errors because it has to parse a duration."""
 
 from typing import Any
 

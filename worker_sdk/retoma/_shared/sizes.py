@@ -1,4 +1,7 @@
-"""Sizes as people type them."""
+"""Parses sizes as people type them.
+
+`pydantic.ByteSize` is not used, because it refuses spellings that settings accept, such as "4Ki".
+"""
 
 import math
 import re
@@ -9,6 +12,7 @@ _SIZE = re.compile(r"([0-9][0-9_]*(?:\.[0-9]+)?)\s*(?:([KMG])(I?)B?|B)?")
 
 
 def byte_count(text: str, what: str) -> int:
+    """Return the bytes in a size such as "4MiB". Raises `InvalidArgument`, naming `what`."""
     text = text.strip()
     if len(text) > 24 or not (size := _SIZE.fullmatch(text.upper())):
         raise InvalidArgument(f"{what} is {text!r:.40}: give bytes, or a size like 4MiB")

@@ -1,4 +1,4 @@
-"""The time left to the code that is running now, outside workflows."""
+"""Tracks the time left to the code that is running now, outside workflows."""
 
 import time
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ caller_gone: ContextVar[Event | None] = ContextVar("retoma_caller_gone", default
 
 
 def time_left() -> float | None:
-    """Seconds until the current deadline, never negative, or None if there is none."""
+    """Return the seconds until the current deadline, never negative, or None if there is none."""
     deadline = current_deadline.get()
     return None if deadline is None else max(0.0, deadline - time.monotonic())
 

@@ -1,4 +1,4 @@
-"""Doing first what the other side waits for."""
+"""Yields to the event loop, so that replies go out before the next gRPC read."""
 
 from asyncio import sleep
 
@@ -8,7 +8,7 @@ _LITTLE_WORK = 8
 
 
 async def after_the_work(pieces: int = 0) -> None:
-    """Call before asking gRPC for the next message, which costs as much as handling the last.
+    """Let pending work run before the next gRPC read, which costs as much as handling a message.
 
     The asking then happens while the other side is busy with the answer. With many pieces of work
     in hand, reading must not fall behind, and this does not wait.

@@ -1,1 +1,1 @@
-"""`Worker`: running workflows and activities for a server."""
+"""Holds `Worker`, which runs workflows and activities for a server."""

@@ -1,4 +1,4 @@
-"""Running attempts of activities and inline steps, and interrupting them."""
+"""Runs attempts of activities and inline steps, and interrupts them."""
 
 import asyncio
 import threading
@@ -38,6 +38,8 @@ Key = tuple[bytes, int]
 
 
 class Attempt:
+    """Holds the state of one attempt, from its delivery until its outcome has a receipt."""
+
     __slots__ = (
         "alarm",
         "beat_at",
@@ -71,6 +73,8 @@ class Attempt:
 
 
 class Attempts:
+    """Runs a worker's attempts within its concurrency, times them and reports their outcomes."""
+
     def __init__(
         self,
         calls: Calls,
@@ -108,7 +112,10 @@ class Attempts:
         self._renewal.set()
 
     def held(self) -> list[Held]:
-        """Safe to call from another thread, and so is told even while the event loop is blocked."""
+        """List the attempts that a lease renewal names.
+
+        Another thread may call this, so it works even while the event loop is blocked.
+        """
         listed = []
         for attempt in list(self._held.values()):
             task = attempt.task
@@ -239,7 +246,7 @@ class Attempts:
             self._progressed()
 
     def _sender_of(self, attempt: Attempt) -> ChunkSender:
-        """Safe to call from another thread."""
+        """Return the attempt's chunk sender, made at first use. Any thread may call this."""
         with self._sender_lock:
             if attempt.sender is None:
                 refused = partial(self._drop, attempt)
@@ -266,7 +273,7 @@ class Attempts:
             self._report(attempt, Outcome(failure=failure, fatal=is_fatal(task, TimeoutError)))
 
     def _end(self, attempt: Attempt, outcome: str) -> bool:
-        """Only the first of an attempt's endings counts."""
+        """Mark an attempt as ended, and free its place. Returns False if it had ended already."""
         if attempt.ended:
             return False
         attempt.ended = True
@@ -293,7 +300,7 @@ class Attempts:
         return True
 
     def _drop(self, attempt: Attempt) -> None:
-        """The server has ended the attempt, or will, and needs no report."""
+        """Stop an attempt without a report, because the server has ended it or will."""
         if self._interrupt(attempt):
             self._release(attempt.key)
 

@@ -1,4 +1,4 @@
-"""Calling the function of an activity or an inline step, from its input to its encoded result."""
+"""Calls the function of an activity or an inline step, from its input to its encoded result."""
 
 import inspect
 from collections.abc import Awaitable, Callable
@@ -105,7 +105,7 @@ def _require_owner(activity: Activity[..., Any], step: int, owner: str) -> None:
 
 
 async def _call_plain(call: Callable[[], Any]) -> Any:
-    """On a thread. A lambda, or a decorator, may still hand back something to await."""
+    """Call a plain function on a thread. A lambda or a decorator may return something to await."""
     value = await in_thread(call)
     return await value if inspect.isawaitable(value) else value
 

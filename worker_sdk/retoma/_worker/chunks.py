@@ -1,4 +1,4 @@
-"""One attempt's chunks on their way to the server: in order, one batch at a time."""
+"""Sends an attempt's chunks to the server, in order and one batch at a time."""
 
 import asyncio
 import threading
@@ -19,7 +19,10 @@ _DROPPED.set_result(None)
 
 
 class ChunkSender:
-    """`put` may be called from any thread, and the rest from the worker's event loop."""
+    """Buffers and sends one attempt's chunks.
+
+    `put` may be called from any thread, and the rest from the worker's event loop.
+    """
 
     def __init__(
         self,
@@ -42,7 +45,7 @@ class ChunkSender:
         self._when_empty: Callable[[], None] | None = None
 
     def put(self, chunk: Chunk) -> Future[None] | None:
-        """Returns what to wait for before the next one, if the buffer is full."""
+        """Queue a chunk. If the buffer is full, return a future to wait for before the next."""
         with self._lock:
             if self._closed:
                 return _DROPPED
@@ -66,7 +69,7 @@ class ChunkSender:
         then()
 
     def discard(self) -> None:
-        """The attempt no longer counts, and neither does what it has not sent."""
+        """Drop the unsent chunks and take no more, because the attempt no longer counts."""
         with self._lock:
             self._closed = True
             self._unsent.clear()

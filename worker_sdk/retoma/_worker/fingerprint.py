@@ -1,4 +1,4 @@
-"""Telling one version of a worker's code from another, where no build names it."""
+"""Tells one version of a worker's code from another, where no build names it."""
 
 import inspect
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""Histories outside a worker: read from a server, kept in files, and checked against code."""
+"""Reads histories from a server, keeps them in files, and checks them against code."""
 
 import json
 import os
@@ -35,7 +35,7 @@ _FORMAT_1 = {
 
 @dataclass(frozen=True)
 class History:
-    """A run's records since it began, or last continued as new."""
+    """Holds a run's records since it began, or last continued as new."""
 
     execution: bytes
     records: list[Record]
@@ -65,7 +65,7 @@ async def fetch(connection: Connection, run_id: str) -> History:
 
 
 def dumps(history: History) -> str:
-    """ASCII, with a record on each line, so that it survives pipes and diffs well."""
+    """Write a history as ASCII with a record on each line, which survives pipes and diffs well."""
     outstanding: dict[str, Any] = {}
     if history.inbox:
         outstanding["inbox"] = list(map(_as_dict, history.inbox))
@@ -114,7 +114,7 @@ def check(history: History, workflow: Workflow[..., Any], registry: Registry | N
 
 
 def mismatch(history: History, workflow: Workflow[..., Any]) -> str | None:
-    """Why this code would block the run, if it would. No activity or step is run."""
+    """Return why this code would block the run, if it would. No activity or step is run."""
     return check(history, workflow, None).problem
 
 

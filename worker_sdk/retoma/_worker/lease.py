@@ -1,4 +1,4 @@
-"""Renewing a worker's lease from a thread of its own, where users' code cannot starve it."""
+"""Renews a worker's lease from a thread of its own, where users' code cannot starve it."""
 
 import asyncio
 import threading
@@ -21,6 +21,8 @@ _WARN_AFTER = 2.0
 
 
 class LeaseKeeper:
+    """Renews the lease, and tells the server what the worker holds and if its loop is blocked."""
+
     def __init__(
         self,
         transport: Transport,

@@ -1,4 +1,4 @@
-"""A worker's Prometheus metrics. The only label from users is a registered activity's name."""
+"""Defines a worker's Prometheus metrics. The only label from users is an activity's name."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +9,8 @@ _SECONDS = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 30, 120, 600)
 
 
 class WorkerMetrics:
+    """Counts a worker's attempts, turns and replays, and serves the figures over HTTP."""
+
     def __init__(self, concurrency: int) -> None:
         import prometheus_client as prometheus
 

@@ -1,4 +1,4 @@
-"""What the server is told of an attempt that raised."""
+"""Builds what the server is told of an attempt that raised."""
 
 from retoma._payloads.failures import failure_of
 from retoma._replay.loop.event_loop import WorkflowFault

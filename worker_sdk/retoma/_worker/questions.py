@@ -1,4 +1,4 @@
-"""Answering queries and validations, from warm code or from a replay that is then thrown away."""
+"""Answers queries and validations, from cached code or from a replay that is then thrown away."""
 
 import asyncio
 from collections import OrderedDict
@@ -77,7 +77,7 @@ class Questions:
                 raise QueryFailed(f"query {question.name!r} was stopped. {fault}") from None
 
     async def _validate(self, question: Question) -> bool:
-        """Raise if the run would not take the payload. True if it is sure to."""
+        """Raise if the run would not take the payload. Returns True if it is sure to take it."""
         asked, where, name = question.validation, question.state, question.name
         if asked.step:
             return await self._validate_for_hook(question)

@@ -1,4 +1,4 @@
-"""The workflows, activities and resources that a worker was given."""
+"""Collects the workflows, activities and resources that a worker was given."""
 
 import copy
 from collections.abc import Iterable
@@ -68,7 +68,10 @@ class Registry:
                 )
 
     def describe(self) -> WorkerInfo:
-        """Also resolves every annotation, so that a bad one fails at start."""
+        """Describe the worker to the server.
+
+        This resolves every annotation, so that a bad one fails at start.
+        """
         info, queue = WorkerInfo(protocol=PROTOCOL), self.queue
         info.fingerprint = fingerprint(workflow.fn for workflow in self.workflows.values())
         for workflow in self.workflows.values():

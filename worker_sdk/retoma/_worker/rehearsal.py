@@ -1,4 +1,4 @@
-"""Trying code on a run's history before a deploy. No activity or step is run."""
+"""Tries code on a run's history before a deploy. No activity or step is run."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ from retoma.v1.worker_service_pb2 import Turn
 
 @dataclass
 class Findings:
-    """What new code would do to one run."""
+    """Says what new code would do to one run."""
 
     # Why it would block the run, or give an activity other arguments than were meant.
     problem: str | None = None

@@ -1,4 +1,4 @@
-"""Rebuilding a run's code from its history."""
+"""Rebuilds a run's code from its history."""
 
 import asyncio
 from collections import deque
@@ -48,7 +48,10 @@ class Replayer:
         return instance
 
     async def rebuild(self, where: Activation) -> Instance:
-        """Raises `WorkflowFault` if the code does not fit, and `RunNotFound` if the run is gone."""
+        """Replay a run's history into a new instance.
+
+        Raises `WorkflowFault` if the code does not fit, and `RunNotFound` if the run is gone.
+        """
         earlier = None
         while True:
             try:
@@ -79,7 +82,7 @@ class Replayer:
         return instance
 
     async def _pages(self, where: Activation) -> AsyncGenerator[deque[bytes], None]:
-        """The next page is on its way while one is being replayed."""
+        """Yield the history's pages, and fetch the next while one is being replayed."""
 
         def fetch(start: int) -> "asyncio.Task[Any]":
             request = ReplayRequest(

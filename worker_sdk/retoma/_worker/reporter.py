@@ -1,4 +1,4 @@
-"""Sending reports, many to a message, until each has its receipt."""
+"""Sends a worker's reports, many to a message, until each has its receipt."""
 
 import asyncio
 import itertools
@@ -22,11 +22,16 @@ Done = Callable[[bool], None]
 
 
 def may_pass(error: RetomaError) -> bool:
-    """Whether a worker should keep trying. It stops only where its own settings are at fault."""
+    """Return whether a worker should keep trying.
+
+    It stops only where its own settings are at fault.
+    """
     return not isinstance(error, Unauthenticated | PermissionDenied | InvalidArgument)
 
 
 class Reporter:
+    """Keeps a stream of reports open, and sends again those that have no receipt when it breaks."""
+
     def __init__(
         self, transport: Transport, worker: str, deliver: Callable[[Delivery, float], None]
     ) -> None:

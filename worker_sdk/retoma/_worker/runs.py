@@ -1,4 +1,4 @@
-"""The runs that a worker holds: a bounded cache of suspended code, and its turns."""
+"""Keeps a bounded cache of the runs that a worker holds, and takes their turns."""
 
 import asyncio
 from collections import OrderedDict
@@ -44,6 +44,8 @@ def fault_failure(fault: BaseException) -> Failure:
 
 
 class _Slot:
+    """Holds one cached run: its instance, its claim and the inputs that wait for its next turn."""
+
     def __init__(self, key: bytes) -> None:
         self.key = key
         # For the log. A 0.1.0 server does not send it.
@@ -62,6 +64,8 @@ class _Slot:
 
 
 class Runs:
+    """Takes and reports the turns of a worker's runs, and evicts those that have idled longest."""
+
     def __init__(
         self,
         replayer: Replayer,
@@ -96,7 +100,7 @@ class Runs:
         return any(slot.results for slot in self._slots.values())
 
     def answering(self) -> list[bytes]:
-        """Safe to call from another thread."""
+        """List the runs whose activations are being answered. Any thread may call this."""
         return [s.key for s in list(self._slots.values()) if s.answering or s.activation]
 
     def activate(self, activation: Activation) -> None:
@@ -111,7 +115,7 @@ class Runs:
         self._stir(slot)
 
     def finished(self, key: bytes, result: Result) -> None:
-        """A result rides with the next turn if this worker holds the run's code."""
+        """Piggyback a result on the run's next turn, or report it alone if it is not cached."""
         slot = self._slots.get(key)
         if slot is None or slot.instance is None:
             self.report_alone(key, result)
@@ -171,7 +175,7 @@ class Runs:
             self._block(slot, fault)
 
     def _adopt(self, slot: _Slot, activation: Activation) -> bool:
-        """Make the instance fit the activation. False if its history must be replayed first."""
+        """Make the instance fit the activation. Returns False if it must be replayed first."""
         instance, same_claim = slot.instance, activation.claim == slot.claim
         slot.claim = activation.claim
         if (
@@ -298,7 +302,7 @@ class Runs:
 
     @asynccontextmanager
     async def with_closure(self, where: Activation, step: int) -> AsyncIterator[Instance]:
-        """An instance that has issued this inline step, kept open for the block."""
+        """Lend an instance that has issued this inline step, and keep it open for the block."""
         slot = self._slots.get(where.run)
         if (
             slot is not None
@@ -332,7 +336,7 @@ class Runs:
                     replay.result().close()
 
     def settled_instance(self, where: Activation) -> Instance | None:
-        """The warm instance, if all of it is committed and it has seen all that `where` has."""
+        """Return the cached instance, if it is all committed and has seen all that `where` has."""
         slot = self._slots.get(where.run)
         if slot is None or slot.busy or slot.first_record != where.first_record:
             return None

@@ -1,4 +1,4 @@
-"""A worker's life under one lease. When that ends, all of this is dropped and a new one begins."""
+"""Runs a worker under one lease. When the lease ends, all is dropped and a new session begins."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -41,6 +41,8 @@ _LAST_WORDS = 3.0
 
 @dataclass(frozen=True)
 class Terms:
+    """Holds the settings and shared objects that a worker passes to each of its sessions."""
+
     registry: Registry
     cache_size: int
     verify: bool
@@ -51,6 +53,8 @@ class Terms:
 
 
 class LeaseSession:
+    """Polls for work under one lease, and hands each delivery to the part that handles it."""
+
     def __init__(
         self, connection: Connection, info: WorkerInfo, lease: float, terms: Terms
     ) -> None:
@@ -93,11 +97,11 @@ class LeaseSession:
 
     @property
     def idle(self) -> bool:
-        """No code runs, and the server has answered for all that did."""
+        """Return whether no code runs, and the server has answered for all that did."""
         return self.runs.idle and self.reporter.idle and not self.attempts.runners
 
     async def drain(self, grace: float) -> None:
-        """Take no more work, finish what fits in `grace`, hand back the rest and say goodbye."""
+        """Take no more work, finish what fits in `grace`, hand back the rest and leave."""
         attempts = self.attempts
         attempts.hand_back(running=False)
         self._spawn(self._poll())  # replaces the parked poll, and tells the server

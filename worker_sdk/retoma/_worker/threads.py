@@ -1,4 +1,4 @@
-"""Threads for plain `def` activities. They are daemons, so a hung one never holds up an exit."""
+"""Runs plain `def` activities on daemon threads, so that a hung one never holds up an exit."""
 
 import asyncio
 import threading

@@ -1,4 +1,4 @@
-"""Finding out for the server whether a run's code would take a payload."""
+"""Finds out for the server whether a run's code would take a payload."""
 
 from collections.abc import Iterator
 from contextvars import Context

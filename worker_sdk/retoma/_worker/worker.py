@@ -1,4 +1,4 @@
-"""The worker."""
+"""Defines `Worker`, which joins a server and runs the workflows and activities that it is sent."""
 
 import asyncio
 import os
@@ -84,10 +84,14 @@ class Worker:
         self._session: LeaseSession | None = None
 
     async def run(self) -> None:
+        """Serve until cancelled, and then give running activities `grace` to finish."""
         await self._serve(None)
 
     async def __aenter__(self) -> Self:
-        """Returns once the server knows this worker. Gives up after the client's `patience`."""
+        """Start serving, and return once the server knows this worker.
+
+        It gives up after the client's `patience`.
+        """
         joined: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._serving = asyncio.create_task(self._serve(joined))
         try:

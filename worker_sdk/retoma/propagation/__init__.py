@@ -1,4 +1,4 @@
-"""Carry the time left into outgoing gRPC and HTTP calls, and take it up on the other side."""
+"""Carries the time left into outgoing gRPC and HTTP calls, and takes it up on the other side."""
 
 from retoma.propagation._asgi import DeadlineMiddleware
 from retoma.propagation._grpc import grpc_interceptors, sync_grpc_interceptors

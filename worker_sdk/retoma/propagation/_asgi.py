@@ -1,4 +1,4 @@
-"""ASGI middleware that holds a handler to its caller's budget and presence."""
+"""Defines ASGI middleware that cancels a handler when its time is up or its caller has gone."""
 
 import asyncio
 import json
@@ -57,7 +57,7 @@ class DeadlineMiddleware:
 
 
 class _Exchange:
-    """One request. The only reader of the server's `receive`, which is how it sees a hang-up."""
+    """Serves one request. It alone reads the server's `receive`, which is how it sees a hang-up."""
 
     def __init__(self, scope: Message, receive: Receive, send: Send) -> None:
         self._scope = scope

@@ -1,4 +1,4 @@
-"""Client interceptors that give each gRPC call the time left as its deadline."""
+"""Defines client interceptors that give each gRPC call the time left as its deadline."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,10 @@ from retoma.propagation._wire import BUDGET_KEY, SMALLEST_BUDGET, in_millisecond
 
 
 class DeadlineExceeded(errors.DeadlineExceeded, aio.AioRpcError):
-    """Also a gRPC error: grpc.aio's calls log any other kind as a crash in their callbacks."""
+    """No time was left for a call.
+
+    This is also a gRPC error, because grpc.aio logs any other kind as a crash in its callbacks.
+    """
 
     def __init__(self, message: str) -> None:
         code = grpc.StatusCode.DEADLINE_EXCEEDED
@@ -21,6 +24,8 @@ class DeadlineExceeded(errors.DeadlineExceeded, aio.AioRpcError):
 
 
 class _SyncDetails(NamedTuple):
+    """Holds the details of a blocking call, with its shortened timeout."""
+
     method: str
     timeout: float
     metadata: Any
@@ -65,18 +70,26 @@ def _intercept_sync(self: object, continuation: Any, client_call_details: Any, s
 
 # grpc.aio registers an interceptor for only one call type, whatever its base classes.
 class _UnaryUnary(aio.UnaryUnaryClientInterceptor):
+    """Bounds async calls that have one request and one reply."""
+
     intercept_unary_unary: Any = _intercept
 
 
 class _UnaryStream(aio.UnaryStreamClientInterceptor):
+    """Bounds async calls that stream their replies."""
+
     intercept_unary_stream: Any = _intercept
 
 
 class _StreamUnary(aio.StreamUnaryClientInterceptor):
+    """Bounds async calls that stream their requests."""
+
     intercept_stream_unary: Any = _intercept
 
 
 class _StreamStream(aio.StreamStreamClientInterceptor):
+    """Bounds async calls that stream in both directions."""
+
     intercept_stream_stream: Any = _intercept
 
 
@@ -86,6 +99,8 @@ class _Sync(
     grpc.StreamUnaryClientInterceptor,
     grpc.StreamStreamClientInterceptor,
 ):
+    """Bounds blocking calls of all four types."""
+
     intercept_unary_unary: Any = _intercept_sync
     intercept_unary_stream: Any = _intercept_sync
     intercept_stream_unary: Any = _intercept_sync
@@ -93,7 +108,7 @@ class _Sync(
 
 
 def grpc_interceptors() -> list[aio.ClientInterceptor]:
-    """For `grpc.aio.insecure_channel(address, interceptors=grpc_interceptors())`.
+    """Return interceptors for `grpc.aio.insecure_channel(address, interceptors=...)`.
 
     A call's deadline becomes the time left, unless its own timeout is shorter. With no time left it
     raises `DeadlineExceeded` and sends nothing. With no budget it is left alone.
@@ -102,5 +117,8 @@ def grpc_interceptors() -> list[aio.ClientInterceptor]:
 
 
 def sync_grpc_interceptors() -> list[Any]:
-    """The same, for `grpc.intercept_channel(channel, *sync_grpc_interceptors())`."""
+    """Return interceptors that do for a blocking channel what `grpc_interceptors` does.
+
+    Use them as in `grpc.intercept_channel(channel, *sync_grpc_interceptors())`.
+    """
     return [_Sync()]

@@ -1,4 +1,4 @@
-"""Event hooks for httpx and its fork httpx2, neither of which is imported."""
+"""Defines event hooks for httpx and its fork httpx2, neither of which is imported."""
 
 from collections.abc import Callable, Generator
 from typing import Any
@@ -11,7 +11,7 @@ _PHASES = ("connect", "read", "write", "pool")
 
 
 class _Done:
-    """Async clients await a hook's result and sync ones drop it, so one hook serves both."""
+    """Lets one hook serve both kinds of client: async ones await it, and sync ones drop it."""
 
     def __await__(self) -> Generator[None, None, None]:
         yield from ()
@@ -31,7 +31,7 @@ def _bound_request(request: Any) -> _Done:
 
 
 def httpx_hooks() -> dict[str, list[Callable[..., Any]]]:
-    """For `event_hooks=` of an `AsyncClient` or a sync `Client`, in httpx or httpx2.
+    """Return the `event_hooks=` for an `AsyncClient` or a sync `Client`, in httpx or httpx2.
 
     Each request sends the time left in `Retoma-Budget-Ms`, and has its timeouts capped to it. With
     no time left it raises `DeadlineExceeded` and sends nothing. httpx times each read afresh, so a

@@ -1,4 +1,4 @@
-"""How a budget travels: whole milliseconds, rounded down so that it never grows."""
+"""Writes a time budget as whole milliseconds, rounded down so that it never grows."""
 
 BUDGET_KEY = "retoma-budget-ms"
 SMALLEST_BUDGET = 0.001

@@ -1,4 +1,4 @@
-"""An agent's waits for people, as hooks."""
+"""Turns an agent's waits for people into hooks."""
 
 import json
 from asyncio import CancelledError
@@ -33,7 +33,7 @@ _approval = Signal("approve_tool", ToolDecision)
 async def ask_for_approvals(
     agent: str, requests: DeferredToolRequests, expires: float | None, allow: Sequence[str]
 ) -> DeferredToolResults:
-    """Each call is its own question, and all are open at once."""
+    """Open a hook for each tool call that needs approval, all at once, and collect the answers."""
     # What each tool will receive, which may differ from what the model wrote.
     calls = {call.tool_call_id: call for call in requests.approvals}
     shown = {id: requests.validated_args.get(id, call.args) for id, call in calls.items()}
@@ -79,7 +79,10 @@ def _completed(call: ToolCallPart, shown: Any) -> dict[str, Any] | None:
 
 
 def _prompt(agent: str, tool: str, args: Any) -> str:
-    """Long texts and lists are cut first, so that they cannot push an amount out of sight."""
+    """Write the approver's prompt.
+
+    Long texts and lists are cut first, so that they cannot push an amount out of sight.
+    """
     longest = LONGEST_PROMPT
     while True:
         shown = json.dumps(_shortened(args, longest), ensure_ascii=False)
@@ -105,7 +108,7 @@ def _shortened(value: Any, longest: int) -> Any:
 
 
 class HookWaiter(ExternalEventWaiter):
-    """A resume token is a hook's token, so `client.resume` answers it."""
+    """Waits for an external event on a hook, whose token `client.resume` answers."""
 
     def __init__(self, agent: str) -> None:
         self._agent = agent

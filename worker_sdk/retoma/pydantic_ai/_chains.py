@@ -30,7 +30,7 @@ class MovedOn(BaseException):
 
 
 class Chain:
-    """One attempt's way through the models of a `FallbackModel`."""
+    """Tracks one attempt's way through the models of a `FallbackModel`."""
 
     def __init__(self, earlier: Answers) -> None:
         self._attempt = activity_info().attempt
@@ -61,7 +61,10 @@ class Chain:
         self._answers[-1] = self._answers[-1][0], answer
 
     def _failure(self) -> FatalError | None:
-        """Returns None if an answer cannot be stored. The chain then goes on in this attempt."""
+        """Build the failure that carries the answers so far to the next step.
+
+        Returns None if one cannot be stored, and the chain then goes on in this attempt.
+        """
         answers: Answers = []
         for model_id, answer in self._answers:
             if isinstance(answer, ModelResponse):

@@ -1,4 +1,4 @@
-"""The capability. The agent's own loop runs as workflow code, and its I/O as steps."""
+"""Defines `RetomaDurability`, which runs an agent's loop as workflow code and its I/O as steps."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
@@ -51,7 +51,7 @@ from retoma.pydantic_ai._variables import keep_out_of_steps
 
 
 class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
-    """Inside a workflow, makes each model request and tool call a step. Outside, does nothing.
+    """Makes each model request and tool call a step. Outside a workflow, it does nothing.
 
     The model's text goes to the run's stream `stream`, unless that is None. `model_steps` and
     `tool_steps` take the settings of `step`. A tool call that needs approval waits in the inbox,
@@ -102,20 +102,24 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
 
     @property
     def in_durable_context(self) -> bool:
+        """Return whether the caller is workflow code."""
         return in_workflow()
 
     def get_durable_operation_backend(self) -> StepBackend:
+        """Return the backend that runs the agent's operations as steps."""
         return StepBackend(
             self.name, self.default_model_id, self._stream, self._model_steps, self._tool_steps
         )
 
     def get_wrapper_model(self, model: Model) -> Model | None:
+        """Wrap the model for this agent's current model step. Returns None outside one."""
         attempt = model_attempt.get()
         return for_attempt(model, attempt) if attempt and attempt.agent == self.name else None
 
     async def wrap_run(
         self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
+        """Run the agent without threads in a workflow, and as usual anywhere else."""
         if not self.in_durable_context:
             return await handler()
         instance = require_instance("an agent's run")
@@ -136,24 +140,29 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
     # Ids and time that are the same on replay
 
     def get_default_run_id(self) -> str | None:
+        """Return an id for the agent's run that repeats on replay, or None outside a workflow."""
         return f"{run_info().id}:{uuid4()}" if self.in_durable_context else None
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
+        """Derive the conversation's id from the run's. Returns None outside a workflow."""
         return conversation_id_from_run_id(run_id) if self.in_durable_context else None
 
     def get_run_clock(self) -> Callable[[], datetime] | None:
+        """Return the workflow's clock, or None outside a workflow."""
         if not self.in_durable_context:
             return None
         # Steps read this clock too, through their run context.
         return lambda: now() if self.in_durable_context else datetime.now(UTC)
 
     async def durable_sleep(self, seconds: float) -> None:
+        """Sleep, on a durable timer if this is a workflow."""
         await asyncio.sleep(seconds)
 
     # Models that are given by name. One that is built for a single request would have its HTTP
     # client opened and closed by workflow code, so each is built once and kept.
 
     def for_agent(self, agent: AbstractAgent[AgentDepsT, Any]) -> AbstractCapability[AgentDepsT]:
+        """Bind to an agent, and register its model and its fallbacks."""
         others = _parts_of(agent.root_capability)
         resolved_by_another = any(
             each.has_resolve_model_id and not isinstance(each, RetomaDurability) for each in others
@@ -172,6 +181,7 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
         return super().for_agent(agent)
 
     def register_model(self, model_id: str, model: Model) -> None:
+        """Register a model that steps may use, and keep workflow code away from its client."""
         super().register_model(model_id, model)
         self._named[model_id] = model
         guard_provider_of(model)
@@ -187,6 +197,7 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
     async def resolve_model_id(
         self, ctx: ModelResolutionContext[AgentDepsT], *, model_id: str
     ) -> Model | None:
+        """Return the model with this id. In a workflow, an unknown one is built and kept."""
         model = await super().resolve_model_id(ctx, model_id=model_id)
         if model is None and self.in_durable_context:
             self.register_model(model_id, model := infer_model(model_id))
@@ -197,18 +208,23 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[AgentDepsT], *, requests: DeferredToolRequests
     ) -> DeferredToolResults | None:
+        """Wait for people to approve tool calls. Returns None outside a workflow."""
         if not self.in_durable_context or not requests.approvals:
             return None
         return await ask_for_approvals(self.name, requests, self._approval_expires, self._approvers)
 
     def external_event_waiter(self) -> HookWaiter:
+        """Return the waiter that turns the agent's external events into hooks."""
         return HookWaiter(self.name)
 
     # Tokens
 
     @property
     def has_wrap_run_event_stream(self) -> bool:
-        """Makes the agent itself stream. Under 0.1.0 it did so for the run's stream too."""
+        """Return whether the agent itself must stream.
+
+        Under 0.1.0 it did so for the run's stream too.
+        """
         if self._own_handler is not None:
             return True
         return bool(self._stream) and self.in_durable_context and opened_by_0_1_0()
@@ -216,6 +232,7 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
     async def wrap_run_event_stream(
         self, ctx: RunContext[AgentDepsT], *, stream: AsyncIterable[AgentStreamEvent]
     ) -> AsyncIterable[AgentStreamEvent]:
+        """Pass the agent's events on, through the user's handler if there is one."""
         # The base spends a step on each tool event, which only a user's handler is worth.
         if self._own_handler is not None:
             stream = super().wrap_run_event_stream(ctx, stream=stream)

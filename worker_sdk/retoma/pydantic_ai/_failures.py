@@ -1,4 +1,4 @@
-"""Which of an agent's errors are retried, and how they get back to the agent."""
+"""Decides which of an agent's errors are retried, and carries them back to the agent."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -122,7 +122,7 @@ def _summary(error: ModelAPIError) -> dict[str, Any]:
 
 
 def _kinds(base: type[ModelAPIError], root: Any = None) -> Iterator[Any]:
-    """The subclasses that are made with the same arguments as `base`."""
+    """Yield the subclasses that are made with the same arguments as `base`."""
     root = root or base
     for kind in base.__subclasses__():
         if kind.__init__ is root.__init__:

@@ -21,7 +21,7 @@ FALLBACK_PREFIX = "unlisted:"
 
 
 def in_workflow() -> bool:
-    """Also while an evicted run unwinds."""
+    """Return whether workflow code is running, which includes an evicted run that unwinds."""
     return type(asyncio._get_running_loop()) is WorkflowLoop
 
 

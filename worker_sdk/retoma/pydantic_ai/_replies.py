@@ -1,4 +1,4 @@
-"""Whether a model can stream its reply, and whether a reply that it streamed is whole."""
+"""Decides whether a model can stream its reply, and whether a streamed reply is whole."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -84,7 +84,10 @@ def check_whole(model: Model, reply: ModelResponse, stream: StreamedResponse | N
 
 @contextmanager
 def cut_as_lost_connection(model: Model) -> Iterator[None]:
-    """Google's Interactions model reports a cut stream with an error that is never retried."""
+    """Raise a cut stream as a lost connection, so that it is retried.
+
+    Google's Interactions model reports a cut stream with an error that is never retried.
+    """
     try:
         yield
     except UnexpectedModelBehavior as error:

@@ -1,4 +1,4 @@
-"""How a model's request is sent from inside a step.
+"""Sends a model's request from inside a step.
 
 The agent asks for a whole reply, as it does outside a workflow, since it falls back differently
 when it streams. The step gets that reply from a stream, whose text it emits on the way.
@@ -41,7 +41,7 @@ from retoma.pydantic_ai._sdk_retries import without_retries
 
 @dataclass(frozen=True)
 class ModelAttempt:
-    """What a model needs to know of the attempt in which it is asked."""
+    """Holds what a model needs to know of the attempt in which it is asked."""
 
     agent: str
     # The run's stream for the reply's text.

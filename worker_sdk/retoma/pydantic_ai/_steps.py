@@ -1,4 +1,4 @@
-"""An agent's model requests and tool calls, as inline steps."""
+"""Runs an agent's model requests and tool calls as inline steps."""
 
 import copy
 from collections.abc import Awaitable, Callable

@@ -1,4 +1,4 @@
-"""Test workflows on the real engine and worker, in one process, with time that skips."""
+"""Tests workflows on the real engine and worker, in one process, with time that skips."""
 
 from retoma.testing._environment import Environment
 

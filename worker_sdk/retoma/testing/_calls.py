@@ -1,4 +1,4 @@
-"""The server's API, watched for calls in progress and for callers who wait for a run."""
+"""Watches the server's API for calls in progress, and for callers who wait for a run."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable
@@ -19,7 +19,7 @@ _ROUTINE = frozenset({"Poll", "Renew"})
 
 @dataclass(eq=False)
 class Wait:
-    """A caller who waits for a result, or for a stream's next chunk."""
+    """Stands for a caller who waits for a result, or for a stream's next chunk."""
 
     interruption: asyncio.Timeout
     skips: int = 0
@@ -34,6 +34,8 @@ class Wait:
 
 
 class WatchedApi(Api):
+    """Serves the API, and counts its calls so that the environment knows when to skip time."""
+
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self.waits: list[Wait] = []

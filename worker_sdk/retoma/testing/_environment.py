@@ -1,4 +1,4 @@
-"""`Environment`."""
+"""Defines `Environment`, which runs a server and a worker inside a test."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ _CONFIG = Config(turn_timeout=inf)
 
 
 class Environment:
-    """A server and a worker for these modules and functions, with no database and no network.
+    """Runs a server and a worker for these modules and functions, with no database or network.
 
     `replace` maps activities, workflows and resources to fakes. Awaiting a result or a stream
     skips the time in which nothing happens. If nothing is due either, the wait fails after
@@ -62,15 +62,16 @@ class Environment:
 
     @property
     def client(self) -> Client:
+        """Return a client of this environment's server."""
         self._check_entered()
         return self._client
 
     def client_as(self, name: str) -> Client:
-        """A client whose token has this name, as a hook's `allow` and `sender` see it."""
+        """Return a client whose token has this name, as a hook's `allow` and `sender` see it."""
         return self._connect(Caller(name=check_name(name, "the client's name")))
 
     def now(self) -> datetime:
-        """The time that runs see, in UTC."""
+        """Return the time that runs see, in UTC."""
         self._check_entered()
         return datetime.fromtimestamp(self._store.clock.now(), UTC)
 

@@ -1,4 +1,4 @@
-"""Putting fakes in the place of a worker's activities, workflows and resources."""
+"""Puts fakes in the place of a worker's activities, workflows and resources."""
 
 import copy
 import inspect
@@ -21,7 +21,7 @@ def check_replaceable(real: object) -> object:
 
 
 def install(registry: Registry, real: Any, fake: Any) -> None:
-    """The fake keeps the real one's name, types and options. The real one is left untouched."""
+    """Register a fake with the real one's name, types and options. The real one is untouched."""
     if isinstance(real, Resource):
         stand_in = _StandIn(real, fake if isinstance(fake, Resource) else resource(fake))
         registry.resources[registry.resources.index(real)] = stand_in

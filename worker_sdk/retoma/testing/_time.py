@@ -1,4 +1,4 @@
-"""Skipping the time in which nothing would happen."""
+"""Skips the time in which nothing would happen."""
 
 import asyncio
 from collections.abc import Callable
@@ -25,6 +25,8 @@ _MOST_NAMED = 3
 
 
 class Timekeeper:
+    """Moves the clock to the next due time once all is idle, and fails waits that cannot end."""
+
     def __init__(
         self, store: MemoryStore, api: WatchedApi, worker_idle: Callable[[], bool], patience: float
     ) -> None:
@@ -148,7 +150,7 @@ class Timekeeper:
     # Explaining
 
     async def _stuck(self) -> str:
-        """Why some run cannot go on however much time passes, if there is one."""
+        """Return why some run cannot go on however much time passes, if there is one."""
         runs = self._store.runs.tables.runs
         keys = {
             key: None

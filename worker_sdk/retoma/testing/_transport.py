@@ -1,4 +1,4 @@
-"""A transport that calls a server's `Api` in the same event loop."""
+"""Defines a transport that calls a server's `Api` in the same event loop."""
 
 import asyncio
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from retoma_server.api.router import Api
 
 
 class LocalTransport:
-    """Messages are copied, as a wire would, so the two ends share nothing."""
+    """Calls the API directly. It copies messages, so that the two ends share nothing."""
 
     def __init__(self, api: Api, caller: Caller) -> None:
         self._api = api
@@ -55,6 +55,8 @@ class LocalTransport:
 
 
 class _LocalDuplex:
+    """Carries a two-way stream to the API in the same event loop."""
+
     def __init__(self, channel: Channel[Any], caller: Caller) -> None:
         self._channel = channel
         self._caller = caller

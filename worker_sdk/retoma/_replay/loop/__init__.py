@@ -1,1 +1,1 @@
-"""The event loop that workflow code runs on, and the patches that make asyncio repeat on it."""
+"""Holds the event loop that workflow code runs on, and the patches that make asyncio repeat."""

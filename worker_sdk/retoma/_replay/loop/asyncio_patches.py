@@ -7,7 +7,7 @@
 - Before 3.13, a cancelled `Condition.wait` does not wake the next waiter, and a `TaskGroup` with a
   failed child leaves its own cancel counted against the parent, which breaks an outer `timeout`.
 
-Under the first semantics one difference remains, which `loop_cancels` mends for later runs. If a
+Under the first semantics one difference remains, which `cancels` fixes for later runs. If a
 task is cancelled from outside while a child of its `TaskGroup` fails, and it catches the group's
 error, only 3.13 and later cancel it again.
 
@@ -46,6 +46,8 @@ def _repeatable_hash(future: Any) -> int:
 
 
 class NumberedFuture(asyncio.Future[Any]):
+    """This future hashes by a number that is the same on replay, and not by its address."""
+
     __slots__ = ("_retoma_number",)
     __hash__ = _repeatable_hash
 
@@ -202,7 +204,10 @@ _adapting = threading.Lock()
 
 @cache
 def adapt_asyncio() -> None:
-    """Left until the first run, so that a process that is only a client is not touched."""
+    """Patch asyncio, once.
+
+    This waits for the first run, so that a process that is only a client is not touched.
+    """
     gathering_future = cast(Any, asyncio.tasks)._GatheringFuture
     with _adapting:
         if gathering_future.__hash__ is _repeatable_hash:

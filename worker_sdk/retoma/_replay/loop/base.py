@@ -1,4 +1,4 @@
-"""The base of a workflow's loop: the parts of asyncio's interface that its code may not use."""
+"""Defines the base of a workflow's loop, which refuses the parts of asyncio that cannot replay."""
 
 import asyncio
 from collections import deque
@@ -63,19 +63,19 @@ class LoopWithoutIO(_EventLoop):
 
 
 class RepeatableLoop(LoopWithoutIO):
-    """What the adapters of asyncio and anyio need of a workflow's loop."""
+    """Declares what the patches of asyncio and anyio need of a workflow's loop."""
 
     _ready: deque[Any]
     _future_numbers: Iterator[int]
 
     @property
     def semantics(self) -> int:
-        """The version of the replay rules that the run follows."""
+        """Return the version of the replay rules that the run follows."""
         raise NotImplementedError
 
     @property
     def steps(self) -> int:
-        """How many steps the run has issued."""
+        """Return how many steps the run has issued."""
         raise NotImplementedError
 
 

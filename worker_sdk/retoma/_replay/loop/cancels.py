@@ -27,7 +27,7 @@ def is_anyio_message(message: object) -> bool:
 
 
 class NumberedTask(asyncio.Task[Any]):
-    """A workflow's task. It has a repeatable hash, and can owe cancels."""
+    """Runs a workflow's coroutine. It has a repeatable hash, and can owe cancels."""
 
     __slots__ = ("number",)
     number: int

@@ -1,4 +1,4 @@
-"""Ending the coroutines of an evicted run: now, quietly, and whatever they do about it."""
+"""Ends the coroutines of an evicted run at once and quietly, even if they resist."""
 
 import ctypes
 import re
@@ -40,7 +40,7 @@ def unwind(awaitable: Any, give_up: Callable[[], bool]) -> bool:
 def unwind_generator(
     generator: "AsyncGeneratorType[Any, Any]", give_up: Callable[[], bool]
 ) -> bool:
-    """The same for an async generator that is suspended at a `yield`."""
+    """Unwind an async generator that is suspended at a `yield`, and return whether it ended."""
     for _ in range(_ROUNDS):
         if generator.ag_frame is None or generator.ag_running or give_up():
             break

@@ -1,4 +1,4 @@
-"""The event loop of one run: first in, first out, on virtual time, with no I/O."""
+"""Defines one run's event loop, which runs callbacks in order, on virtual time, with no I/O."""
 
 import asyncio
 import itertools
@@ -45,19 +45,21 @@ IN_PLACE = Executor()
 
 
 class Host(Protocol):
-    """What a loop needs of the run that it belongs to."""
+    """Declares what a loop needs of the run that it belongs to."""
 
     semantics: int
     steps: int
 
     def elapsed(self) -> float:
-        """Virtual seconds since the run began."""
+        """Return the virtual seconds since the run began."""
 
     def start_timer(self, delay: float, fire: Callable[[], None]) -> Callable[[], None]:
         """Call `fire` between drains after a positive, finite delay. Returns what cancels that."""
 
 
 class _Timer(asyncio.TimerHandle):
+    """Links an asyncio timer to the durable timer behind it, so that both are cancelled."""
+
     __slots__ = ("cancel_at_host",)
     cancel_at_host: Callable[[], None] | None
 
@@ -126,11 +128,11 @@ class WorkflowLoop(RepeatableLoop):
         raise fault
 
     def tasks(self) -> list[asyncio.Task[Any]]:
-        """The unfinished tasks, in the order of their creation."""
+        """Return the unfinished tasks, in the order of their creation."""
         return [task for task, _ in self._tasks.values() if not task.done()]
 
     def stack(self) -> str:
-        """Where each unfinished task waits, in the workflow's own frames."""
+        """Return where each unfinished task waits, in the workflow's own frames."""
         tasks = self.tasks()
         parts = []
         for task in tasks[:_MOST_TASKS_SHOWN]:
@@ -221,7 +223,7 @@ class WorkflowLoop(RepeatableLoop):
         self.fail(WorkflowFault(located(message, stack), stack))
 
     def _places_here(self) -> tuple[Place, ...]:
-        """The calling code's places, after those that created its task if that is a library's."""
+        """Return the calling code's places, after those that created its task if a library did."""
         origin: tuple[Place, ...] = getattr(asyncio.current_task(self), "origin", ())
         return (*origin[-_MOST_PLACES_KEPT:], *user_places(calling_frames(sys._getframe())))
 
@@ -398,7 +400,7 @@ class WorkflowLoop(RepeatableLoop):
 
 
 class _Hang(WorkflowFault):
-    """The watchdog's verdict."""
+    """The watchdog found that the code computed, or blocked, for too long."""
 
 
 def _exit_fault(error: BaseException) -> WorkflowFault:

@@ -1,4 +1,4 @@
-"""Finding, and showing, the workflow's own frames among those of asyncio and Retoma."""
+"""Finds and formats the workflow's own frames among those of asyncio and Retoma."""
 
 import gc
 import os
@@ -25,7 +25,7 @@ def is_user_frame(frame: FrameType) -> bool:
 
 
 def calling_frames(frame: FrameType | None) -> list[FrameType]:
-    """The frames that led to `frame`, outermost first, back to where the watchdog took over."""
+    """List the frames that led to `frame`, outermost first, back to the watchdog's `guard`."""
     frames = []
     while frame is not None and (frame.f_code.co_name != "guard" or is_user_frame(frame)):
         frames.append(frame)
@@ -34,7 +34,7 @@ def calling_frames(frame: FrameType | None) -> list[FrameType]:
 
 
 def await_chain(awaitable: Any) -> list[tuple[Any, FrameType | None]]:
-    """What a suspended coroutine awaits, and so on down: outermost first, each with its frame."""
+    """List what a suspended coroutine awaits, outermost first, each with its frame."""
     chain = []
     while awaitable is not None:
         frame, awaited = _look_inside(awaitable)

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Interrupted(BaseException):
-    """Raised inside workflow code that is over a limit."""
+    """The watchdog raises this inside workflow code that is over a limit."""
 
 
 if sys.version_info >= (3, 12):
@@ -29,7 +29,7 @@ if sys.version_info >= (3, 12):
         return None
 
     class Tripwires:
-        """Those of one thread, which alone may lay and lift them."""
+        """Holds one thread's tripwires. Only that thread may lay and lift them."""
 
         def __init__(self) -> None:
             self._frames: set[FrameType] = set()
@@ -52,7 +52,7 @@ if sys.version_info >= (3, 12):
 else:
 
     class Tripwires:
-        """Those of one thread, which alone may lay and lift them."""
+        """Holds one thread's tripwires. Only that thread may lay and lift them."""
 
         def __init__(self) -> None:
             self.frames: set[FrameType] = set()
@@ -74,6 +74,8 @@ else:
                 sys.settrace(self._displaced_tracer)
 
     class _Tracer:
+        """Raises `Interrupted` on each line of a frame on Python 3.11, and reinstalls itself."""
+
         def __init__(self, tripwires: Tripwires, frame: FrameType) -> None:
             self._tripwires = tripwires
             self._frame = frame

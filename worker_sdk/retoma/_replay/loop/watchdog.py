@@ -58,6 +58,8 @@ OnHang = Callable[[str, str], None]
 
 
 class _InterruptedForGood(Interrupted):
+    """Interrupts code that caught the first interruption, by laying tripwires in its frames."""
+
     def __init__(self) -> None:
         # Python builds the exception on the interrupted thread, the only one that can trace it.
         watch: _Watch = _local.watch
@@ -75,7 +77,7 @@ def _raise_in_thread(thread: int, exception: type[BaseException]) -> None:
 
 
 class _Call:
-    """One guarded call. Only the watchdog's thread writes the measurements."""
+    """Holds the measurements of one guarded call. Only the watchdog's thread writes them."""
 
     cpu = 0.0
     blocked = 0.0
@@ -85,7 +87,7 @@ class _Call:
 
 
 class _Watch:
-    """What one thread shares with the watchdog."""
+    """Holds what one thread shares with the watchdog."""
 
     def __init__(self) -> None:
         self.call: _Call | None = None
