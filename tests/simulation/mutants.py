@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from retoma._payloads import codec, signature
 from retoma._replay import reading
-from retoma._replay.draws import Dice
+from retoma._replay.draws import RunRandom
 from retoma._replay.scopes import Scope
 from retoma._shared.errors import DeadlineExceeded, HookClosed, RetomaError
 from retoma.v1.storage_pb2 import ITEM_KIND_CHILD
@@ -223,7 +223,7 @@ def defaults_made_again():
 @planted
 def draws_unchecked():
     """Replay does not notice that the code draws other random values."""
-    return patch.object(Dice, "_note", lambda *_: None)
+    return patch.object(RunRandom, "_note", lambda *_: None)
 
 
 # Values

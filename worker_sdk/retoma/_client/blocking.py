@@ -16,7 +16,7 @@ from retoma._shared.errors import RetomaError
 from retoma._shared.time_left import caller_gone
 
 # How often a thread that waits in an activity or a handler looks whether that has been cancelled.
-_GLANCE = 0.01
+_CANCEL_POLL_INTERVAL = 0.01
 _END = object()
 
 _starting = threading.Lock()
@@ -94,11 +94,17 @@ def _wait(call: Coroutine[Any, Any, Any]) -> Any:
     try:
         # As in async code, a cancel interrupts one call, and those that follow are cleanup.
         if (activity := current_activity.get()) is not None and not activity.cancelled:
-            while not concurrent.futures.wait([future], _GLANCE).done and not future.done():
+            while (
+                not concurrent.futures.wait([future], _CANCEL_POLL_INTERVAL).done
+                and not future.done()
+            ):
                 if activity.cancelled:
                     raise asyncio.CancelledError("the activity was cancelled")
         elif (gone := caller_gone.get()) is not None and not gone.is_set():
-            while not concurrent.futures.wait([future], _GLANCE).done and not future.done():
+            while (
+                not concurrent.futures.wait([future], _CANCEL_POLL_INTERVAL).done
+                and not future.done()
+            ):
                 if gone.is_set():
                     raise asyncio.CancelledError("the HTTP client has gone")
         return future.result()

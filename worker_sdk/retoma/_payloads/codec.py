@@ -110,7 +110,7 @@ class Codec:
 
     @cached_property
     def timeless(self) -> "Codec":
-        """Return a variant without checks such as `FutureDatetime`, for a value that passed them."""
+        """Return a variant without checks such as `FutureDatetime`, for values that passed them."""
         if not self._has_key("now_op"):
             return self
         core = map_schemas(self._core, lambda it: {k: v for k, v in it.items() if k != "now_op"})

@@ -105,8 +105,8 @@ class Commands:
         if order:
             event.parameters.extend(order)
             self._orders.learn(event)
-        if state.dice is not None and state.dice.digest != self._draws:
-            event.draws = self._draws = state.dice.digest
+        if state.rng is not None and state.rng.digest != self._draws:
+            event.draws = self._draws = state.rng.digest
         if arguments is not None:
             self.turn_bytes += len(body := packed(arguments))
             turn.arguments.append(body if self.turn_bytes <= LARGEST_TURN else b"")

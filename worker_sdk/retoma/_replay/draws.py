@@ -10,13 +10,13 @@ from typing import Any
 Position = tuple[Any, bytes] | None
 
 # For draws that replay would not repeat: those of a query's handler, or of a step's closure.
-_ELSEWHERE = Random()
+_UNTRACKED = Random()
 
 
-class Dice(Random):
+class RunRandom(Random):
     """Gives the same values as `Random`, and hashes them in the order that they were drawn."""
 
-    def __new__(cls, *_: object) -> "Dice":
+    def __new__(cls, *_: object) -> "RunRandom":
         return super().__new__(cls)
 
     def __init__(self, seed: bytes, is_in_turn: Callable[[], bool]) -> None:
@@ -29,13 +29,13 @@ class Dice(Random):
 
     def random(self) -> float:
         if not self._is_in_turn():
-            return _ELSEWHERE.random()
+            return _UNTRACKED.random()
         self._note(struct.pack("<d", value := super().random()))
         return value
 
     def getrandbits(self, k: int, /) -> int:
         if not self._is_in_turn():
-            return _ELSEWHERE.getrandbits(k)
+            return _UNTRACKED.getrandbits(k)
         self._note(b"%x/%x," % (value := super().getrandbits(k), k))
         return value
 

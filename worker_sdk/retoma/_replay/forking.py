@@ -53,7 +53,7 @@ class Inheritance:
             command.inherited = True
         if state.cancelled:
             return
-        drawn = state.dice.digest if state.dice is not None else b""
+        drawn = state.rng.digest if state.rng is not None else b""
         if step < fork.step and self._draws.get(step, drawn) != drawn:
             state.loop.refuse(
                 f"Before step {step} the code has drawn other values from random() and uuid4() "

@@ -262,18 +262,18 @@ def _read_filled(
     if filling is None and not may_fill(codec):
         return codec.decode(sent, what), None
     # A default may be `retoma.uuid4`. Only this one decoding draws, live and on replay alike.
-    before = state.dice.position() if state.dice else None
+    before = state.rng.position() if state.rng else None
     try:
         value = codec.decode(sent, what)
     except InvalidPayload:
         if filling is None:
             raise
         value = _UNREAD
-    after = state.dice.position() if state.dice else None
+    after = state.rng.position() if state.rng else None
 
     def decode(text: bytes) -> Any:
-        if state.dice is not None:
-            state.dice.return_to(before)
+        if state.rng is not None:
+            state.rng.return_to(before)
         return codec.decode(text, what)
 
     try:
@@ -296,8 +296,8 @@ def _read_filled(
             "default in the workflow with retoma.uuid4() or now(), or have the sender give it."
         )
     finally:
-        if state.dice is not None:
-            state.dice.return_to(after)
+        if state.rng is not None:
+            state.rng.return_to(after)
     return (value, None) if found is None else found
 
 

@@ -7,7 +7,7 @@ from contextvars import Context
 from typing import Any, NamedTuple, NoReturn
 
 from retoma._payloads.codec import Codec
-from retoma._replay.draws import Dice
+from retoma._replay.draws import RunRandom
 from retoma._replay.loop.event_loop import WorkflowFault, WorkflowLoop
 from retoma._replay.loop.frames import calling_frames, format_user_frames, last_line
 from retoma._replay.reads import Reads
@@ -76,7 +76,7 @@ class State:
         self.taken: dict[str, str] = {}
         self.patches: dict[str, bool] = {}
         # Made at the first draw. `draws` is its digest as the last record that has one has it.
-        self.dice: Dice | None = None
+        self.rng: RunRandom | None = None
         self.draws = b""
         # The steps whose results a fork takes from its source.
         self.reused: dict[int, Event] = {}
@@ -153,12 +153,12 @@ class State:
             self.transcript[-1].events.add(kind=KIND_PATCH, name=name)
         return self.patches[name]
 
-    def random(self) -> Dice:
+    def random(self) -> RunRandom:
         self.check_may_act()
-        if self.dice is None:
+        if self.rng is None:
             seed = (self.start.seed or self.key) + b"%d" % self.start.generation
-            self.dice = Dice(seed, self._is_in_turn)
-        return self.dice
+            self.rng = RunRandom(seed, self._is_in_turn)
+        return self.rng
 
     def _is_in_turn(self) -> bool:
         acting = self.turn is not None or self.script is not None

@@ -48,8 +48,8 @@ def take_turn(
                 instance.feed(event)
     finally:
         instance.turn, instance.taken = None, {}
-    if instance.dice is not None and instance.dice.digest != instance.draws:
-        record.draws = instance.draws = instance.dice.digest
+    if instance.rng is not None and instance.rng.digest != instance.draws:
+        record.draws = instance.draws = instance.rng.digest
         if instance.transcript is not None:
             instance.transcript[-1].draws = record.draws
     instance.waits.report(turn)
@@ -94,7 +94,7 @@ def replay(instance: Instance, record: Record, *, strict: bool = False) -> None:
             ):
                 instance.block(script.mismatch(step, "the end of its wait", "nothing"))
         if record.draws:
-            if instance.dice is None or instance.dice.digest != record.draws:
+            if instance.rng is None or instance.rng.digest != record.draws:
                 instance.block(script.other_draws(instance.steps))
             instance.draws = record.draws
     finally:

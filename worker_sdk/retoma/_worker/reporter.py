@@ -21,7 +21,7 @@ _SILENCE = 15.0
 Done = Callable[[bool], None]
 
 
-def may_pass(error: RetomaError) -> bool:
+def is_transient(error: RetomaError) -> bool:
     """Return whether a worker should keep trying.
 
     It stops only where its own settings are at fault.
@@ -70,7 +70,7 @@ class Reporter:
                 for task in done:
                     task.result()
             except RetomaError as error:
-                if not may_pass(error):
+                if not is_transient(error):
                     raise
                 backoff = Backoff() if self._heard_at > opened else backoff
             finally:

@@ -28,7 +28,7 @@ _log = structlog.get_logger("retoma.worker")
 
 TRYING_ALONE = "workers have died with this work in hand, so it is being tried alone"
 
-_RIDING_BYTES = 16 * 1024 * 1024
+_PIGGYBACKED_BYTES = 16 * 1024 * 1024
 # So many turns are reported before the next are taken, so that the server works meanwhile.
 _TURNS_AT_ONCE = 64
 
@@ -85,7 +85,7 @@ class Runs:
         self._build = build
         self._slots: dict[bytes, _Slot] = {}
         self._idle: OrderedDict[bytes, _Slot] = OrderedDict()
-        self._stirred: dict[bytes, _Slot] = {}
+        self._scheduled: dict[bytes, _Slot] = {}
         self._borrowed: dict[tuple[bytes, int], tuple[asyncio.Task[Instance], list[None]]] = {}
 
     def __len__(self) -> int:
@@ -112,7 +112,7 @@ class Runs:
             _log.warning(TRYING_ALONE, run=slot.run_id)
         if slot.activation is None or _age(activation) >= _age(slot.activation):
             slot.activation = activation
-        self._stir(slot)
+        self._schedule(slot)
 
     def finished(self, key: bytes, result: Result) -> None:
         """Piggyback a result on the run's next turn, or report it alone if it is not cached."""
@@ -121,31 +121,31 @@ class Runs:
             self.report_alone(key, result)
         else:
             slot.results.append(result)
-            self._stir(slot)
+            self._schedule(slot)
 
     def close(self) -> None:
         slots, self._slots = self._slots, {}
         self._idle.clear()
-        self._stirred.clear()
+        self._scheduled.clear()
         for slot in slots.values():
             if slot.instance is not None:
                 slot.instance.close()
 
     # Turns
 
-    def _stir(self, slot: _Slot) -> None:
-        if not self._stirred:
+    def _schedule(self, slot: _Slot) -> None:
+        if not self._scheduled:
             asyncio.get_running_loop().call_soon(self._advance_all)
         self._idle.pop(slot.key, None)
-        self._stirred[slot.key] = slot
+        self._scheduled[slot.key] = slot
 
     def _advance_all(self) -> None:
-        stirred = self._stirred
-        if len(stirred) > _TURNS_AT_ONCE:
-            slots = [stirred.pop(key) for key in list(islice(stirred, _TURNS_AT_ONCE))]
+        scheduled = self._scheduled
+        if len(scheduled) > _TURNS_AT_ONCE:
+            slots = [scheduled.pop(key) for key in list(islice(scheduled, _TURNS_AT_ONCE))]
             asyncio.get_running_loop().call_soon(self._advance_all)
         else:
-            slots, self._stirred = list(stirred.values()), {}
+            slots, self._scheduled = list(scheduled.values()), {}
         for slot in slots:
             if not slot.busy:
                 self._advance(slot)
@@ -214,7 +214,7 @@ class Runs:
             self._block(slot, fault)
             return
         slot.busy = slot.answering = False
-        self._stir(slot)
+        self._schedule(slot)
 
     def _take_turn(self, slot: _Slot, instance: Instance, inputs: list[Event], ticket: int) -> None:
         report = Report()
@@ -246,7 +246,7 @@ class Runs:
             slot.busy = True
             self._reporter.send(report, partial(self._turn_done, slot, piggybacked))
         else:
-            self._stir(slot)
+            self._schedule(slot)
 
     def _turn_done(self, slot: _Slot, piggybacked: list[Result], accepted: bool) -> None:
         slot.busy = slot.answering = False
@@ -265,7 +265,7 @@ class Runs:
         else:
             self._discard(slot)
             slot.claim += 1  # whatever was sent under the old claim is void
-        self._stir(slot)
+        self._schedule(slot)
 
     def _block(self, slot: _Slot, fault: BaseException) -> None:
         failure = fault_failure(fault)
@@ -318,7 +318,7 @@ class Runs:
             finally:
                 slot.users -= 1
                 if self._slots.get(slot.key) is slot:
-                    self._stir(slot)
+                    self._schedule(slot)
             return
         # Parallel steps of a cold run share one replay.
         key = where.run, where.records
@@ -355,11 +355,11 @@ class Runs:
         """Throw away a settled instance that can no longer be trusted. Its next turn replays."""
         if (slot := self._slots.get(instance.key)) is not None and slot.instance is instance:
             self._discard(slot)
-            self._stir(slot)
+            self._schedule(slot)
 
     def is_active(self, key: bytes) -> bool:
         slot = self._slots.get(key)
-        return slot is not None and (slot.busy or key in self._stirred)
+        return slot is not None and (slot.busy or key in self._scheduled)
 
 
 def _age(activation: Activation) -> tuple[int, int]:
@@ -369,6 +369,6 @@ def _age(activation: Activation) -> tuple[int, int]:
 def _fitting(results: list[Result]) -> int:
     size = 0
     for count, (event, _) in enumerate(results, 1):
-        if (size := size + event.ByteSize()) > _RIDING_BYTES:
+        if (size := size + event.ByteSize()) > _PIGGYBACKED_BYTES:
             return count
     return len(results)

@@ -21,7 +21,7 @@ from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.questions import Questions
 from retoma._worker.registry import Registry
 from retoma._worker.replaying import Replayer
-from retoma._worker.reporter import Reporter, may_pass
+from retoma._worker.reporter import Reporter, is_transient
 from retoma._worker.runs import Runs
 from retoma.v1.worker_service_pb2 import (
     Delivery,
@@ -35,12 +35,12 @@ from retoma.v1.worker_service_pb2 import (
 _log = structlog.get_logger("retoma.worker")
 
 _POLL_TIMEOUT = 25.0
-# What reports and the goodbye get, once the grace for activities is over.
-_LAST_WORDS = 3.0
+# What reports and the `Leave` call get, once the grace for activities is over.
+_LEAVE_TIMEOUT = 3.0
 
 
 @dataclass(frozen=True)
-class Terms:
+class SessionSettings:
     """Holds the settings and shared objects that a worker passes to each of its sessions."""
 
     registry: Registry
@@ -56,15 +56,15 @@ class LeaseSession:
     """Polls for work under one lease, and hands each delivery to the part that handles it."""
 
     def __init__(
-        self, connection: Connection, info: WorkerInfo, lease: float, terms: Terms
+        self, connection: Connection, info: WorkerInfo, lease: float, settings: SessionSettings
     ) -> None:
         self.id = info.id
         # Resolves when the lease has ended, and fails if the worker cannot go on.
         self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._transport = transport = connection.transport
         self._tasks: set[asyncio.Task[None]] = set()
-        self._clock = clock = terms.clock
-        self._replayer = Replayer(connection, terms.registry, terms.verify)
+        self._clock = clock = settings.clock
+        self._replayer = Replayer(connection, settings.registry, settings.verify)
         self.reporter = reporter = Reporter(transport, info.id, self._deliver)
         self._keeper = LeaseKeeper(transport, info.id, lease, self._held, self._renewed, clock)
         self.runs = Runs(
@@ -72,23 +72,23 @@ class LeaseSession:
             reporter,
             clock,
             self._spawn,
-            terms.cache_size,
+            settings.cache_size,
             info.build,
-            terms.metrics,
+            settings.metrics,
         )
-        self._questions = Questions(terms.registry, self.runs, self._replayer, clock)
+        self._questions = Questions(settings.registry, self.runs, self._replayer, clock)
         self.attempts = Attempts(
-            Calls(terms.registry, self.runs),
+            Calls(settings.registry, self.runs),
             self.runs,
             reporter,
             clock,
             info.concurrency,
-            terms.context,
+            settings.context,
             self._keeper.renew_soon,
-            terms.metrics,
+            settings.metrics,
         )
-        if terms.metrics is not None:
-            terms.metrics.watch(lambda: self.attempts.running, lambda: len(self.runs))
+        if settings.metrics is not None:
+            settings.metrics.watch(lambda: self.attempts.running, lambda: len(self.runs))
         self._lease = lease
         self.attempts.leased(monotonic() + lease)
         self._keeper.start()
@@ -107,12 +107,12 @@ class LeaseSession:
         self._spawn(self._poll())  # replaces the parked poll, and tells the server
         await self._until(lambda: not attempts.running, grace)
         attempts.hand_back(running=True)
-        # The goodbye says that every started attempt is reported. Otherwise the lease must run out.
+        # `Leave` says that every started attempt is reported. Otherwise the lease must run out.
         if await self._until(
-            lambda: self.reporter.idle and not self.runs.holds_results, _LAST_WORDS
+            lambda: self.reporter.idle and not self.runs.holds_results, _LEAVE_TIMEOUT
         ):
             with suppress(RetomaError):
-                await self._transport.call("Leave", LeaveRequest(worker=self.id), _LAST_WORDS)
+                await self._transport.call("Leave", LeaveRequest(worker=self.id), _LEAVE_TIMEOUT)
 
     async def close(self) -> None:
         self.over.cancel()
@@ -148,7 +148,7 @@ class LeaseSession:
             try:
                 delivery = await self._transport.call("Poll", request, _POLL_TIMEOUT)
             except RetomaError as error:
-                if not may_pass(error):
+                if not is_transient(error):
                     raise
                 if backoff is None:
                     _log.warning("lost the server, and keeps trying", reason=str(error))

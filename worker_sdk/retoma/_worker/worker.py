@@ -19,7 +19,7 @@ from retoma._shared.errors import DeadlineExceeded, InvalidArgument, Unavailable
 from retoma._shared.names import check_name
 from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.registry import Registry
-from retoma._worker.session import LeaseSession, Terms
+from retoma._worker.session import LeaseSession, SessionSettings
 
 _log = structlog.get_logger("retoma.worker")
 
@@ -117,13 +117,15 @@ class Worker:
                 metrics = WorkerMetrics(self._info.concurrency)
                 stack.enter_context(metrics.served_on(self._metrics_address))
             context = await self._open(stack)
-            terms = Terms(
+            settings = SessionSettings(
                 self._registry, self._cache_size, self._verify, context, self._clock, metrics
             )
             while True:
                 impatient = joined is not None and not joined.done()
                 lease = await self._join(impatient)
-                session = self._session = LeaseSession(self._connection, self._info, lease, terms)
+                session = self._session = LeaseSession(
+                    self._connection, self._info, lease, settings
+                )
                 if joined is not None and not joined.done():
                     joined.set_result(None)
                 try:

@@ -132,5 +132,5 @@ class HookWaiter(ExternalEventWaiter):
 
 
 def _new_token() -> str:
-    # A fork draws the same lots as its source, whose hook may still be open.
+    # A fork draws the same random values as its source, whose hook may still be open.
     return f"tool-{uuid5(uuid4(), run_info().id).hex}"

@@ -14,7 +14,7 @@ from retoma._shared.names import check_name
 from retoma._worker.worker import Worker
 from retoma.testing import _fakes
 from retoma.testing._calls import WatchedApi
-from retoma.testing._time import Timekeeper
+from retoma.testing._time import TimeSkipper
 from retoma.testing._transport import LocalTransport
 from retoma_server.api.caller import Caller
 from retoma_server.engine.config import Config
@@ -103,10 +103,10 @@ class Environment:
         def worker_idle() -> bool:
             if worker._serving.done():
                 raise RetomaError("the worker has stopped") from worker._serving.exception()
-            shift = worker._session
-            return shift is not None and shift.idle and shift.id in engine.dispatcher.sessions
+            session = worker._session
+            return session is not None and session.idle and session.id in engine.dispatcher.sessions
 
-        self._time = Timekeeper(store, api, worker_idle, self._patience)
+        self._time = TimeSkipper(store, api, worker_idle, self._patience)
         skipping = asyncio.create_task(self._serve_waits())
         stack.push_async_callback(asyncio.wait, [skipping])
         stack.callback(skipping.cancel)

@@ -24,7 +24,7 @@ _MOST_FIRINGS = 100
 _MOST_NAMED = 3
 
 
-class Timekeeper:
+class TimeSkipper:
     """Moves the clock to the next due time once all is idle, and fails waits that cannot end."""
 
     def __init__(
@@ -36,19 +36,19 @@ class Timekeeper:
         self._worker_idle = worker_idle
         self._patience = patience
         # While the test itself settles or advances, nobody's wait moves the clock.
-        self._steered = 0
+        self._manual_calls = 0
 
     async def settle(self) -> None:
-        self._steered += 1
+        self._manual_calls += 1
         try:
             await self._next_due()
         finally:
-            self._steered -= 1
+            self._manual_calls -= 1
             self._api.moves += 1
 
     async def advance(self, seconds: float) -> None:
         # Only skipped time counts, or the real time that code takes would cost the last timer.
-        self._steered += 1
+        self._manual_calls += 1
         try:
             while True:
                 pause = await self._next_due() - self._store.clock.now()
@@ -58,7 +58,7 @@ class Timekeeper:
                     return
                 seconds -= await self._skip(min(pause, seconds))
         finally:
-            self._steered -= 1
+            self._manual_calls -= 1
             self._api.moves += 1
 
     async def serve_waits(self) -> None:
@@ -69,7 +69,7 @@ class Timekeeper:
                 api.waited_for.clear()
                 await api.waited_for.wait()
             due = await self._next_due()
-            if self._steered or not api.waits:
+            if self._manual_calls or not api.waits:
                 await asyncio.sleep(0.001 if api.waits else 0)
             elif reason := await self._stuck():
                 self._fail_waits(reason)
@@ -77,7 +77,7 @@ class Timekeeper:
                 await self._fire_for_waits(due)
             elif due < inf:
                 await self._skip_for_waits(due)
-            elif not await self._is_stirred():
+            elif not await self._call_arrives():
                 self._fail_waits(await self._report("Nothing is due, so this would wait for ever."))
 
     async def _only_schedules_are_due(self) -> bool:
@@ -89,7 +89,7 @@ class Timekeeper:
             for wait in self._api.waits:
                 wait.firings += 1
             await self._skip_for_waits(due)
-        elif not await self._is_stirred():
+        elif not await self._call_arrives():
             problem = (
                 f"Only schedules are due, and {_MOST_FIRINGS} firings have not ended the wait. "
                 "`env.advance` goes further."
@@ -114,7 +114,7 @@ class Timekeeper:
         for wait in self._api.waits:
             wait.fail(reason)
 
-    async def _is_stirred(self) -> bool:
+    async def _call_arrives(self) -> bool:
         """Give the test's other tasks and threads their time to make a call."""
         moves, end = self._api.moves, monotonic() + self._patience
         while monotonic() < end:
@@ -162,7 +162,7 @@ class Timekeeper:
     def _is_unserved(self, lane: str | None, body: bytes) -> bool:
         if not lane:
             return False
-        # Work that waits for a limit is in its gate's lane, and has its own as its home.
+        # Work that waits for a limit is in that limit's lane, and has its own as its home.
         home = Item.FromString(body).home or lanes.home_of(lane)
         return lanes.kind_of(home) in lanes.WORK and not self._engine.dispatcher.serving(home)
 

@@ -190,12 +190,12 @@ def _watch_this_thread() -> _Watch:
     watch = _local.watch = _Watch()
     with _starting:
         if not _watches:
-            threading.Thread(target=_patrol, name="retoma-watchdog", daemon=True).start()
+            threading.Thread(target=_sample_forever, name="retoma-watchdog", daemon=True).start()
         _watches[threading.get_ident()] = watch
     return watch
 
 
-def _patrol() -> None:
+def _sample_forever() -> None:
     pause = threading.Event()  # unlike `time.sleep`, applications' tests do not replace it
     while not pause.wait(_SAMPLE_INTERVAL):
         for watch in list(_watches.values()):
