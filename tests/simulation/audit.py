@@ -10,7 +10,7 @@ from tests.simulation.witness import tag_of
 
 # `now()` is in whole microseconds.
 _ROUNDING = 1e-5
-# Less than the pulse, after which a scan would hide a lost wake-up.
+# Less than the heartbeat, after which a scan would hide a lost wake-up.
 _PROMPT = 0.9
 
 

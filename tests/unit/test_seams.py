@@ -31,3 +31,12 @@ def test_no_import_is_hidden_from_the_interpreter():
         return is_guard and "from retoma" in ast.unparse(node)
 
     assert modules_with(hides_ours) == []
+
+
+def test_every_module_and_class_says_what_it_is_for():
+    assert [
+        f"{name}: {getattr(node, 'name', 'the module')}"
+        for name, tree in SOURCES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
+    ] == []

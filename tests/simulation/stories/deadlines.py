@@ -7,7 +7,7 @@ from retoma.v1 import history_pb2 as history
 from tests.simulation.stories.story import Story
 
 _BUDGET = 1.0
-# How long a fault's effects may last: a server notices an outage's end at its next pulse.
+# How long a fault's effects may last: a server notices an outage's end at its next heartbeat.
 _RECOVERY = 1.0
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from retoma._shared.durations import MAX_SECONDS, describe, seconds
 from retoma._shared.errors import InvalidArgument
+from retoma._shared.sizes import byte_count
 
 ACCEPTED = {
     0: 0, 30: 30, 0.25: 0.25, timedelta(days=2): 172800, Decimal("1.5"): 1.5,
@@ -55,3 +56,7 @@ def test_describe(amount, text):
 @given(st.floats(0.001, MAX_SECONDS))
 def test_a_description_reads_back_closely(amount):
     assert seconds(describe(amount)) == pytest.approx(amount, rel=0.025)
+
+
+def test_a_size_with_a_fraction_is_exact():
+    assert byte_count("4.1MB", "it") == 4_100_000

@@ -119,7 +119,9 @@ class State:
 
     def check_may_act(self) -> None:
         if self.turn is None and self.script is None:
-            raise QueryFailed("a query's handler may only read: it cannot start steps or draw lots")
+            raise QueryFailed(
+                "a query's handler may only read: it cannot start steps or draw values"
+            )
         if self.ended:
             raise GeneratorExit  # a task that runs on after continue_as_new
 

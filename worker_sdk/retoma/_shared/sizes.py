@@ -5,6 +5,7 @@
 
 import math
 import re
+from decimal import Decimal
 
 from retoma._shared.errors import InvalidArgument
 
@@ -18,4 +19,4 @@ def byte_count(text: str, what: str) -> int:
         raise InvalidArgument(f"{what} is {text!r:.40}: give bytes, or a size like 4MiB")
     power = " KMG".index(size[2] or " ")
     unit: int = (1024 if size[3] else 1000) ** power
-    return math.floor(float(size[1].replace("_", "")) * unit)
+    return math.floor(Decimal(size[1].replace("_", "")) * unit)
