@@ -9,6 +9,8 @@ Each `<engine>_client` module has `connect(target)`, an async context manager th
     timer(due)        sleeps until the Unix time `due`, then takes a step that reads the clock;
                       returns [seconds it had to sleep, that reading]
     parent(leaf)      awaits a child, which awaits a grandchild, whose activity is `probe.hang`
+    agent(turns)      gives each step all the replies so far; returns how many saw them all
+    document(size)    one step returns a text of that size, and the next returns its length
 """
 
 from dataclasses import dataclass, field

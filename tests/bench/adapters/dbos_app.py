@@ -4,7 +4,7 @@ import time
 
 from dbos import DBOS
 
-from .. import probe
+from .. import probe, texts
 
 TWO_DAYS = 2 * 24 * 3600
 
@@ -64,3 +64,31 @@ async def child(leaf: str) -> None:
 @DBOS.workflow()
 async def grandchild(leaf: str) -> None:
     await hang(leaf)
+
+
+@DBOS.step()
+async def call_model(conversation: list[str]) -> str:
+    return texts.reply_to(conversation)
+
+
+@DBOS.step()
+async def fetch(size: int) -> str:
+    return texts.text(size)
+
+
+@DBOS.step()
+async def measure(document: str) -> int:
+    return len(document)
+
+
+@DBOS.workflow()
+async def agent(turns: int) -> int:
+    conversation = []
+    for _ in range(turns):
+        conversation.append(await call_model(conversation))
+    return texts.count_right(conversation)
+
+
+@DBOS.workflow()
+async def document(size: int) -> int:
+    return await measure(await fetch(size))

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import restate
 
-from .. import probe
+from .. import probe, texts
 
 WORKFLOWS = {}
 
@@ -78,6 +78,35 @@ async def child(ctx, leaf: str) -> None:
 @workflow
 async def grandchild(ctx, leaf: str) -> None:
     await ctx.run_typed("hang", probe.hang, leaf=leaf)
+
+
+async def call_model(conversation: list[str]) -> str:
+    return texts.reply_to(conversation)
+
+
+async def fetch(size: int) -> str:
+    return texts.text(size)
+
+
+async def measure(document: str) -> int:
+    return len(document)
+
+
+@workflow
+async def agent(ctx, turns: int) -> int:
+    conversation = []
+    for _ in range(turns):
+        conversation.append(
+            await ctx.run_typed("call_model", call_model, conversation=conversation)
+        )
+    return texts.count_right(conversation)
+
+
+@workflow
+async def document(ctx, size: int) -> int:
+    return await ctx.run_typed(
+        "measure", measure, document=await ctx.run_typed("fetch", fetch, size=size)
+    )
 
 
 app = restate.app(list(WORKFLOWS.values()))

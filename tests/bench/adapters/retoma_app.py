@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+from functools import partial
 
-from retoma import Signal, activity, emit, now, sleep, workflow
+from retoma import Concurrency, Signal, activity, emit, now, sleep, step, workflow
 
-from .. import probe
+from .. import probe, texts
 
 approve = Signal("approve", int)
 
@@ -85,3 +86,53 @@ async def emit_clock(chunks: int, per_second: int) -> None:
 async def streaming(per_second: int) -> None:
     await emit("ready")
     await emit_clock(await approve.receive(), per_second)
+
+
+@activity
+async def call_model(conversation: list[str]) -> str:
+    return texts.reply_to(conversation)
+
+
+@activity
+async def fetch(size: int) -> str:
+    return texts.text(size)
+
+
+@activity
+async def measure(document: str) -> int:
+    return len(document)
+
+
+@workflow
+async def agent(turns: int) -> int:
+    conversation = []
+    for _ in range(turns):
+        conversation.append(await call_model(conversation))
+    return texts.count_right(conversation)
+
+
+@workflow
+async def inline_agent(turns: int) -> int:
+    conversation = []
+    for _ in range(turns):
+        conversation.append(
+            await step("call_model", partial(call_model.fn, conversation), result=str)
+        )
+    return texts.count_right(conversation)
+
+
+@workflow
+async def document(size: int) -> int:
+    return await measure(await fetch(size))
+
+
+@activity(limits=[Concurrency("never reached", 1_000_000)])
+async def limited_add_one(number: int) -> int:
+    return number + 1
+
+
+@workflow
+async def three_limited_steps(number: int) -> int:
+    for _ in range(3):
+        number = await limited_add_one(number)
+    return number

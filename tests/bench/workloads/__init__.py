@@ -7,10 +7,14 @@ Peers' clients load this package too: import Retoma inside functions.
 """
 
 from ..measuring import WORKLOADS
-from . import compared, deadlines, footprint, lengths, million, soak, streams
+from . import compared
+
+# isort: split
+from . import agents, deadlines, footprint, lengths, million, soak, streams
 
 __all__ = [
     "WORKLOADS",
+    "agents",
     "compared",
     "deadlines",
     "footprint",
