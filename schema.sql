@@ -10,6 +10,9 @@ CREATE TABLE retoma.migrations (
     applied_at timestamptz NOT NULL DEFAULT now()
 );
 
+-- Code that knows this schema or a later one may serve the database, even if that is newer.
+COMMENT ON TABLE retoma.migrations IS 'oldest schema: 8';
+
 -- The database's clock, in seconds since the epoch.
 CREATE FUNCTION retoma.now() RETURNS double precision LANGUAGE sql VOLATILE
 RETURN date_part('epoch', clock_timestamp());
@@ -69,6 +72,17 @@ CREATE TABLE retoma.generations (
 );
 
 CREATE INDEX generations_by_end ON retoma.generations (ended_at);
+
+-- Large inputs of activities, each as its difference from that of the step `base`. `history` is the
+-- number of the first record of the history that has the step.
+CREATE TABLE retoma.step_inputs (
+    history bigint NOT NULL,
+    step    bigint NOT NULL,
+    base    bigint NOT NULL,
+    run     bytea NOT NULL,
+    body    bytea NOT NULL,
+    PRIMARY KEY (run, history, step)
+);
 
 -- Streams. A row holds the chunks of one commit, the last of which has the offset `until`.
 CREATE TABLE retoma.chunks (
@@ -292,6 +306,7 @@ CREATE TYPE retoma.new_item AS (
 );
 CREATE TYPE retoma.new_hook AS (run bytea, step bigint, namespace text, token text, ending text);
 CREATE TYPE retoma.new_receipt AS (run bytea, key text);
+CREATE TYPE retoma.new_step_input AS (run bytea, history bigint, step bigint, base bigint, body bytea);
 CREATE TYPE retoma.run_number AS (run bytea, number bigint);
 CREATE TYPE retoma.run_row AS (run bytea, number bigint, body bytea);
 CREATE TYPE retoma.run_span AS (run bytea, after bigint, until bigint);
@@ -304,6 +319,7 @@ CREATE FUNCTION retoma.commit(
     consumed retoma.run_span[], new_inputs retoma.run_row[], new_messages retoma.run_row[],
     new_receipts retoma.new_receipt[], new_hooks retoma.new_hook[],
     new_generations retoma.run_number[], new_chunks retoma.run_row[],
+    new_step_inputs retoma.new_step_input[],
 
     OUT lost bytea[], OUT taken_run bytea[], OUT taken_token text[], OUT taken_by text[],
     OUT now float8
@@ -372,6 +388,11 @@ BEGIN
     IF new_chunks IS NOT NULL THEN
         INSERT INTO retoma.chunks (run, until, body)
         SELECT * FROM unnest(new_chunks) WHERE run <> ALL (lost);
+    END IF;
+
+    IF new_step_inputs IS NOT NULL THEN
+        INSERT INTO retoma.step_inputs (run, history, step, base, body)
+        SELECT * FROM unnest(new_step_inputs) WHERE run <> ALL (lost);
     END IF;
 
     IF dropped_items IS NOT NULL THEN
@@ -561,6 +582,7 @@ BEGIN
     DELETE FROM retoma.receipts WHERE run = ANY (gone);
     DELETE FROM retoma.hooks WHERE run = ANY (gone);
     DELETE FROM retoma.chunks WHERE run = ANY (gone);
+    DELETE FROM retoma.step_inputs WHERE run = ANY (gone);
     RETURN gone;
 END
 $$;
@@ -612,6 +634,7 @@ BEGIN
         GET DIAGNOSTICS deleted = ROW_COUNT;
         room := room - deleted;
         EXIT WHEN room = 0;
+        DELETE FROM retoma.step_inputs WHERE run = generation.run AND history < generation.until;
         DELETE FROM retoma.generations
         WHERE run = generation.run AND until = generation.until AND NOT EXISTS (
             SELECT FROM retoma.history
@@ -621,5 +644,21 @@ BEGIN
         EXIT WHEN room = 0;
     END LOOP;
     RETURN most - room;
+END
+$$;
+
+-- Postgres's default compression takes longer than all the rest of a large commit.
+DO $$
+DECLARE
+    target text[];
+BEGIN
+    FOREACH target SLICE 1 IN ARRAY ARRAY[
+        ['history', 'body'], ['inbox', 'body'], ['outbox', 'body'], ['step_inputs', 'body'],
+        ['items', 'input']
+    ] LOOP
+        EXECUTE format('ALTER TABLE retoma.%I ALTER %I SET COMPRESSION lz4', target[1], target[2]);
+    END LOOP;
+EXCEPTION WHEN feature_not_supported THEN
+    NULL;  -- this Postgres was built without lz4
 END
 $$;

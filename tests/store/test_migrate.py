@@ -166,3 +166,19 @@ async def test_leaves_nothing_on_a_poolers_sessions(pooled_url, connection, dire
     assert await asyncio.gather(*(migrate_through_pooler() for _ in range(6))) == [2] * 6
     await assert_applied_once(connection)
     assert not await connection.fetch("SELECT FROM pg_locks WHERE locktype = 'advisory'")
+
+
+async def test_serves_a_newer_schema_that_says_it_may(connection, directory):
+    third = directory / "0003_third.sql"
+    third.write_text("COMMENT ON TABLE retoma.migrations IS 'oldest schema: 2'")
+    await migrate(connection, directory=directory)
+    third.unlink()
+    assert await migrate(connection, directory=directory) == 3
+    (directory / "0002_second.sql").unlink()
+    with pytest.raises(MigrationError, match="0003_third, which is newer"):
+        await migrate(connection, directory=directory)
+
+
+def test_each_new_migration_says_which_code_can_serve_it():
+    said = "COMMENT ON TABLE retoma.migrations IS 'oldest schema: "
+    assert [it.name for it in load_migrations()[7:] if said not in it.sql] == []

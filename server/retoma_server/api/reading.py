@@ -90,7 +90,7 @@ class Reading:
             execution=key.hex(),
         )
         if request.outstanding and not page.more and not state.closed_at:
-            await add_outstanding(self._runs, key, state.generation, page)
+            await add_outstanding(self._engine, key, state.generation, page)
         return page
 
     async def list(self, caller: Caller, request: ListRequest) -> RunPage:

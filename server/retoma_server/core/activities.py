@@ -46,6 +46,8 @@ def schedule(decision: Decision, command: Event, arguments: bytes | None) -> Non
         item.kind, item.home = stored.ITEM_KIND_INLINE, lanes.of_code(LaneKind.INLINE, state)
     else:
         item.kind, item.home = stored.ITEM_KIND_ACTIVITY, _lane(decision, queue, name)
+    if step in decision.own_inputs:
+        item.stored_input = True
     if options is not None and options.limits:
         item.gate = permits.permit_lane_of(item)
     deadline, expiry = steps.budget_of(decision, command)

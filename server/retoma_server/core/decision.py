@@ -58,6 +58,7 @@ class Decision:
         "followups",
         "now",
         "offers",
+        "own_inputs",
         "run",
         "state",
         "taken",
@@ -72,6 +73,8 @@ class Decision:
         self.now = now
         # Steps that are ready for an attempt. They are placed last, if they still exist then.
         self.offers: list[int] = []
+        # Steps whose large inputs the run's holder has just sent, and so still has.
+        self.own_inputs: Container[int] = ()
         self.taken: dict[str, str] | None = None
         # Effects, which happen only after the commit.
         self.worker_messages: list[tuple[str, Activation | Task | Stop]] = []

@@ -201,6 +201,10 @@ def _task(decision: Decision, item: Item) -> Task:
     if item.kind == ITEM_KIND_INLINE:
         task.inline.run, task.inline.turns = run.key, state.turns
         task.inline.first_record, task.inline.records = state.first_record, state.records
+    elif item.stored_input and item.step in decision.own_inputs and item.worker == state.holder:
+        task.own_input = True
+    elif item.stored_input:
+        task.stored_in = state.first_record
     else:
         task.arguments = run.input_of(item.step)
     if item.HasField("options"):

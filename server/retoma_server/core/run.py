@@ -67,6 +67,7 @@ class Changes:
         "items",
         "messages",
         "records",
+        "step_inputs",
         "stored_until",
     )
 
@@ -88,6 +89,8 @@ class Changes:
         self.hooks: dict[str, tuple[int, str | None]] = {}
         self.generations: list[int] = []
         self.chunks: list[Chunk] = []
+        # By the first record of their history and their step: the base, and a `StepInput`.
+        self.step_inputs: dict[tuple[int, int], tuple[int, bytes]] = {}
 
 
 class Run:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from retoma._payloads.splicing import largest_value
 from retoma._shared.errors import LimitExceeded, RetomaError
 from retoma._shared.protocol import ENDINGS, INPUTS, STEPS, UNKNOWN_STEPS, is_closed
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import storage_pb2 as stored
-from retoma.v1.history_pb2 import Event, Failure, Record
+from retoma.v1.history_pb2 import Event, Failure, Record, StepInput
 from retoma.v1.worker_service_pb2 import Turn
 from retoma_server.core import (
     activities,
@@ -48,9 +49,14 @@ class ReportTurn(Operation[bool]):
     taken: dict[str, str] | None = None
     # The turn's events. Each walk over a message's own list would wrap them anew.
     listed: list[Event] = field(init=False)
+    # Its large inputs by step, each as it was sent and parsed.
+    step_inputs: dict[int, tuple[bytes, StepInput]] = field(init=False)
 
     def __post_init__(self) -> None:
         self.listed = self.turn.record.events[:]
+        self.step_inputs = {}
+        if sent := self.turn.step_inputs:
+            self.step_inputs = {n: (body, StepInput.FromString(body)) for n, body in sent.items()}
 
     def note_taken(self, taken: dict[str, str]) -> None:
         opened = [e for e in self.listed if e.kind == history.KIND_HOOK and not e.inherited]
@@ -140,6 +146,10 @@ class ReportTurn(Operation[bool]):
             return error
         if self.large and (big := oversize.in_commands(self.turn, state.id, limits.payload_bytes)):
             return big
+        for step, (_, given) in self.step_inputs.items():
+            if (size := largest_value(given)) > limits.payload_bytes:
+                name = next((e.name for e in listed if e.step == step and e.kind in STEPS), "")
+                return oversize.too_large(f"an argument of {name}", size, limits.payload_bytes)
         remedy = "call continue_as_new to begin a fresh history"
         if state.records - state.first_record >= limits.history_records:
             size = state.records - state.first_record + 1
@@ -180,6 +190,10 @@ class ReportTurn(Operation[bool]):
         state.now = at = record.at
         if turn.chunks:
             streams.append(decision, streams.WORKFLOW, turn.chunks)
+        # Also those of steps that never start, since a later input may build on them.
+        for step, (body, given) in self.step_inputs.items():
+            run.change().step_inputs[state.first_record, step] = given.base, body
+        decision.own_inputs = self.step_inputs
         arguments = iter(turn.arguments[:])
         last = None
         for event in record.events[:]:

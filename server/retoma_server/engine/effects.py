@@ -31,7 +31,8 @@ class Effects:
         self._dispatcher = dispatcher
         self._hints = hints
         self._metrics = metrics
-        # The outbox relay sets this.
+        # Services set these: one takes a task that lacks its input, and one a run's messages.
+        self.on_stored_input: Callable[[str, Task], None] | None = None
         self.on_undelivered: Callable[[bytes, list[tuple[int, Message]]], None] | None = None
 
     def changed(self, run: Run, changes: Changes) -> None:
@@ -48,20 +49,27 @@ class Effects:
             if type(message) is Stop and session is not None:
                 session.release(message.run, message.step)
                 self._dispatcher.room_freed()
-            if job.reply is not None and job.reply[0] == worker:
+            if type(message) is Task and message.HasField("stored_in"):
+                if session is None:
+                    self.send(worker, message)
+                elif self.on_stored_input is not None:
+                    self.on_stored_input(worker, message)
+            elif job.reply is not None and job.reply[0] == worker:
                 put_in(job.reply[1](), message)
-                continue
-            if session is not None:
-                session.post(message)
-                if session.usable:
-                    continue
-            # The worker polls another server, or may by now.
-            if isinstance(message, Stop):
-                self._hints.send(Hints(mail=[Mail(worker=worker, run=message.run, stop=message)]))
             else:
-                self._hints.send(
-                    Hints(mail=[Mail(worker=worker, run=message.run, step=_step(message))])
-                )
+                self.send(worker, message)
+
+    def send(self, worker: str, message: Activation | Task | Stop) -> None:
+        """Give a worker a message here, or have the server that it polls make the message again."""
+        if (session := self._dispatcher.sessions.get(worker)) is not None:
+            session.post(message)
+            if session.usable:
+                return
+        if isinstance(message, Stop):
+            mail = Mail(worker=worker, run=message.run, stop=message)
+        else:
+            mail = Mail(worker=worker, run=message.run, step=_step(message))
+        self._hints.send(Hints(mail=[mail]))
 
     def send_ahead(self, worker: str, activation: Activation) -> bool:
         session = self._dispatcher.sessions.get(worker)

@@ -129,6 +129,14 @@ class RunStore(Protocol):
     async def history(self, key: bytes, start: int, end: int) -> list[bytes]:
         """Read records from `start` up to `end`, or as many as fit a page, but at least one."""
 
+    async def input_chain(
+        self, key: bytes, history: int, step: int, known: Collection[int]
+    ) -> list[bytes]:
+        """Read a step's `StepInput` and those that it builds on, oldest first.
+
+        The chain stops short of a step that is in `known`.
+        """
+
     async def unsettled(self, keys: Collection[bytes]) -> set[bytes]: ...
 
     async def blocked(self, namespace: str, workflows: Collection[str]) -> list[bytes]: ...

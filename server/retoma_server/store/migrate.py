@@ -31,6 +31,10 @@ _CREATE_LEDGER = """
     )
 """
 _READ_LEDGER = "SELECT name FROM retoma.migrations ORDER BY version"
+# Each migration from the eighth on says in this comment which code can still serve its schema.
+_READ_OLDEST = """
+    SELECT substring(obj_description('retoma.migrations'::regclass) FROM 'oldest schema: ([0-9]+)')
+"""
 _RECORD = "INSERT INTO retoma.migrations (version, name) VALUES ($1, $2)"
 
 
@@ -62,10 +66,10 @@ async def migrate(connection: asyncpg.Connection, *, directory: Path | None = No
     async with connection.transaction(isolation="read_committed"):
         await connection.execute(_TAKE_LOCK)
         applied = await _read_ledger(connection)
-        _check_known(applied, migrations)
+        await _check_known(connection, applied, migrations)
         for migration in migrations[len(applied) :]:
             await _apply(connection, migration)
-    return len(migrations)
+    return max(len(applied), len(migrations))
 
 
 async def schema_version(connection: asyncpg.Connection) -> int:
@@ -73,7 +77,7 @@ async def schema_version(connection: asyncpg.Connection) -> int:
     if not await _fetch(connection, _FIND_LEDGER):
         return 0
     applied = [row["name"] for row in await _fetch(connection, _READ_LEDGER)]
-    _check_known(applied, load_migrations())
+    await _check_known(connection, applied, load_migrations())
     return len(applied)
 
 
@@ -115,8 +119,13 @@ async def _read_ledger(connection: asyncpg.Connection) -> list[str]:
         ) from error
 
 
-def _check_known(applied: list[str], migrations: list[Migration]) -> None:
-    if len(applied) > len(migrations):
+async def _check_known(
+    connection: asyncpg.Connection, applied: list[str], migrations: list[Migration]
+) -> None:
+    oldest = len(applied)
+    if oldest > len(migrations):
+        oldest = int((await _fetch(connection, _READ_OLDEST))[0][0] or oldest)
+    if oldest > len(migrations):
         raise MigrationError(
             f"The database's schema is at {applied[-1]}, which is newer than this Retoma's "
             f"{migrations[-1].name}. Upgrade Retoma: migrations are never undone."

@@ -67,6 +67,16 @@ class NewHook(NamedTuple):
     ending: str | None
 
 
+class NewStepInput(NamedTuple):
+    """Holds an activity's large input, as a `StepInput` that builds on the step `base`."""
+
+    run: bytes
+    history: int
+    step: int
+    base: int
+    body: bytes
+
+
 class NewKey(NamedTuple):
     """Holds a dedupe key that a run has seen."""
 
@@ -114,6 +124,7 @@ class Rows(NamedTuple):
     hooks: list[NewHook]
     generations: list[RunNumber]
     chunks: list[NumberedRow]
+    step_inputs: list[NewStepInput]
 
 
 def rows_of(runs: Sequence[Run], version: int) -> Rows:
@@ -166,6 +177,8 @@ def _add_parts(rows: Rows, run: Run, changes: Changes) -> None:
         rows.hooks.append(NewHook(key, step, state.namespace, token, ending))
     for until in changes.generations:
         rows.generations.append(RunNumber(key, until))
+    for place, stored in changes.step_inputs.items():
+        rows.step_inputs.append(NewStepInput(key, *place, *stored))
     if changes.chunks:
         body = Chunks(chunks=changes.chunks).SerializeToString()
         rows.chunks.append(NumberedRow(key, state.chunks, body))

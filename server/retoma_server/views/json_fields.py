@@ -57,7 +57,7 @@ _SCHEMAS = {
 }
 # Fields that only workers, servers and the SDK have a use for.
 _HIDDEN = {
-    "Event": {"request_id", "semantics", "parameters", "draws", "wait"},
+    "Event": {"request_id", "semantics", "parameters", "draws", "wait", "input_chain"},
     "Fork": {"fixed"},
     "HistoryPage": {"inbox", "arguments"},
     "Options": {"since"},

@@ -1,6 +1,7 @@
 """Short scenarios that a seed plays beside its random programs, each with an oracle of its own."""
 
 from tests.simulation.stories.approvals import Approvals
+from tests.simulation.stories.conversations import Conversations
 from tests.simulation.stories.deadlines import Deadlines
 from tests.simulation.stories.deploys import Deploys
 from tests.simulation.stories.events import Events
@@ -10,5 +11,5 @@ from tests.simulation.stories.undoing import Undoing
 
 STORIES = {
     story.__name__.lower(): story
-    for story in (Approvals, Deadlines, Deploys, Events, Killers, Schedules, Undoing)
+    for story in (Approvals, Conversations, Deadlines, Deploys, Events, Killers, Schedules, Undoing)
 }

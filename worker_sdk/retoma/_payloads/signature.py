@@ -37,7 +37,7 @@ class Call(list[bytes]):
     """Holds the encoded arguments of one call, in the order of the caller's parameters."""
 
     # The defaults of the parameters that were left out. They are no part of a digest.
-    defaults: Sequence[Encoded] = ()
+    defaults: Sequence[bytes] = ()
     # The arguments that are only defaults, which fill a gap before a later argument.
     implied: Collection[str] = ()
     # Which function the caller means: see `_replay.origins`.

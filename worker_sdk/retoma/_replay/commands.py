@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from retoma._payloads import wire
 from retoma._payloads.failures import clip, failure_of
@@ -14,6 +14,7 @@ from retoma._replay.mailbox import Mailbox
 from retoma._replay.scopes import current_scope, tightest_scope
 from retoma._replay.script import Issued, Mismatch, command_text
 from retoma._replay.state import State
+from retoma._replay.step_inputs import LARGE_INPUT, StepInputs
 from retoma._replay.swaps import Swaps
 from retoma._shared.errors import LimitExceeded
 from retoma._shared.protocol import STEPS
@@ -37,6 +38,7 @@ class Commands:
         self._inheritance = inheritance
         # The size of the inputs and chunks in the live turn.
         self.turn_bytes = 0
+        self.inputs = StepInputs()
         # Set by a check before a deploy: each activity's arguments as this code gives them.
         self.calls: dict[int, Call] | None = None
         self._occurrences: dict[tuple[str, bytes], int] = {}
@@ -70,8 +72,12 @@ class Commands:
         digest = own_digest = digest_of(joined) if values else b""
         if script is not None:
             recorded = self._match(Issued(step, kind, name, digest, values, fields.get("seconds")))
+            # Only in the recorded order does the digest vouch for each argument.
+            is_same = recorded.digest == digest and values is arguments and not order
             digest, order = recorded.digest, recorded.parameters
             self._draws = recorded.draws or self._draws
+            if is_same and recorded.input_chain:
+                self.inputs.replayed(recorded, cast(Call, arguments))
         if digest != own_digest or self._swaps is not None or state.reused:
             self._require_in_place(Issued(step, kind, name, own_digest, values), digest)
         state.steps = step
@@ -107,7 +113,14 @@ class Commands:
             self._orders.learn(event)
         if state.rng is not None and state.rng.digest != self._draws:
             event.draws = self._draws = state.rng.digest
-        if arguments is not None:
+        if kind == history.KIND_ACTIVITY and self.inputs.enabled and len(joined) > LARGE_INPUT:
+            self.turn_bytes += len(joined)
+            turn.arguments.append(b"")
+            if self.turn_bytes <= LARGEST_TURN:
+                self.inputs.send(turn, event, cast(Call, arguments), len(joined))
+                if values is not arguments:
+                    event.input_chain = 0  # the digest is of other values than are stored
+        elif arguments is not None:
             self.turn_bytes += len(body := packed(arguments))
             turn.arguments.append(body if self.turn_bytes <= LARGEST_TURN else b"")
         if current_scope.get() and kind != history.KIND_TIMER and (scope := tightest_scope()):

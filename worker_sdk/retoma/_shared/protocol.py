@@ -4,7 +4,9 @@ from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import KIND_SIGNAL, KIND_STARTED, Event
 
 # The revision of the worker protocol that this release speaks. That of 0.1.0 is zero.
-PROTOCOL = 1
+PROTOCOL = 2
+# The first revision in which a large input travels as its difference from an earlier one.
+WITH_STEP_INPUTS = 2
 
 # The origin of a call through a stub, which stands for whichever function has its name.
 STUB = "?"

@@ -12,6 +12,7 @@ import structlog
 
 from retoma._client import tracing
 from retoma._payloads import wire
+from retoma._payloads.signature import Call
 from retoma._payloads.wire import write
 from retoma._replay.attempt import ActivityInfo, current_activity
 from retoma._shared.clock import Clock
@@ -44,6 +45,7 @@ class Attempt:
         "alarm",
         "beat_at",
         "began",
+        "call",
         "deadline",
         "ended",
         "info",
@@ -55,8 +57,10 @@ class Attempt:
         "unsent",
     )
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, call: Call | None) -> None:
         self.task = task
+        # Its input, if that never left this worker.
+        self.call = call
         self.key: Key = task.run, task.claim
         self.info: ActivityInfo | None = None
         self.runner: asyncio.Task[None] | None = None
@@ -132,7 +136,10 @@ class Attempts:
         key = delivered.run, delivered.claim
         if key in self._held or key in self._past:
             return
-        attempt = self._held[key] = Attempt(delivered)
+        call = None
+        if delivered.own_input and (call := self._runs.own_input(delivered)) is None:
+            return  # the next renewal shows that it is not held, and it comes again whole
+        attempt = self._held[key] = Attempt(delivered, call)
         if self.draining:
             self._report(attempt, Outcome(interrupted=False))
         elif self.running < self._concurrency:
@@ -202,9 +209,9 @@ class Attempts:
                 await self._renewal.wait()
             if tracing.enabled():
                 with tracing.attempt_span(task):
-                    result = await self._calls.run(task)
+                    result = await self._calls.run(task, attempt.call)
             else:
-                result = await self._calls.run(task)
+                result = await self._calls.run(task, attempt.call)
         except BaseException as error:  # users' code: even SystemExit must not stop the worker
             if self._end(attempt, "failed"):
                 self._failed(attempt, error)

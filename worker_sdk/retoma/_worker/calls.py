@@ -7,7 +7,7 @@ from typing import Any
 
 from retoma._authoring.activities import Activity, is_async
 from retoma._payloads.codec import Codec
-from retoma._payloads.signature import Parameter
+from retoma._payloads.signature import Call, Parameter
 from retoma._payloads.wire import body_of
 from retoma._replay import drift
 from retoma._replay.context import WORKFLOW_ONLY
@@ -32,14 +32,15 @@ class Calls:
         self._registry = registry
         self._runs = runs
 
-    def run(self, task: Task) -> Awaitable[bytes]:
+    def run(self, task: Task, call: Call | None) -> Awaitable[bytes]:
         """Run a task. Raises `WorkflowFault` if this code cannot, which blocks the task's run."""
-        return self._inline(task) if task.HasField("inline") else self._activity(task)
+        return self._inline(task) if task.HasField("inline") else self._activity(task, call)
 
-    async def _activity(self, task: Task) -> bytes:
+    async def _activity(self, task: Task, call: Call | None) -> bytes:
         activity = self._registry.activities[task.name]
-        arguments = Arguments.FromString(task.arguments)
-        args, kwargs = read_arguments(activity, task.step, arguments, self._registry)
+        if call is None:
+            call = call_of(Arguments.FromString(task.arguments))
+        args, kwargs = read_arguments(activity, task.step, call, self._registry)
         if activity._is_async:
             value = await activity.fn(*args, **kwargs)
         else:
@@ -59,21 +60,24 @@ class Calls:
         return _encode(codec, value, f"the result of step {task.name!r}", fn)
 
 
+def call_of(arguments: Arguments) -> Call:
+    call = Call(map(body_of, arguments.values[:]))
+    call.defaults = [body_of(payload) for payload in arguments.defaults[:]]
+    call.origin, call.owner = arguments.origin, arguments.owner
+    return call
+
+
 def read_arguments(
-    activity: Activity[..., Any], step: int, arguments: Arguments, registry: Registry
+    activity: Activity[..., Any], step: int, call: Call, registry: Registry
 ) -> tuple[list[Any], dict[str, Any]]:
     """Decode a call. Raises `WorkflowFault` if it is not for this function as it is now."""
-    if (origin := arguments.origin) and (
-        why := activity._origin.refusal(origin, registry.workflows)
-    ):
+    if (origin := call.origin) and (why := activity._origin.refusal(origin, registry.workflows)):
         raise WorkflowFault(f"Step {step} cannot run. {why}")
-    _require_owner(activity, step, arguments.owner)
-    values = [body_of(payload) for payload in arguments.values[:]]
-    defaults = map(body_of, arguments.defaults[:])
+    _require_owner(activity, step, call.owner)
     read = partial(_read, from_stub=True) if origin == STUB else _read
     try:
         return activity._signature.decode_args(
-            values, defaults, from_stub=origin == STUB, read=read
+            call, call.defaults, from_stub=origin == STUB, read=read
         )
     except InvalidPayload as error:
         # A workflow's typed call made it, so it was good input for the code that it was meant for.

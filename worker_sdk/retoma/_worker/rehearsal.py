@@ -13,7 +13,7 @@ from retoma._replay.reading import unreadable, was_accepted
 from retoma._replay.reads import Reread
 from retoma._replay.turns import replay, take_turn
 from retoma._shared.errors import InvalidPayload, QueryFailed
-from retoma._worker.calls import read_arguments
+from retoma._worker.calls import call_of, read_arguments
 from retoma._worker.registry import Registry
 from retoma.v1.history_pb2 import KIND_ACTIVITY, KIND_CLOSED, Arguments, Event, Record
 from retoma.v1.worker_service_pb2 import Turn
@@ -56,7 +56,7 @@ def rehearse(
                     _check_order(step, names[step], arguments[step], calls.get(step), findings)
                     if registry is not None and names[step] in registry.activities:
                         activity = registry.activities[names[step]]
-                        read_arguments(activity, step, arguments[step], registry)
+                        read_arguments(activity, step, call_of(arguments[step]), registry)
                 _go_on(instance, inbox, records[-1].at)
         except Reread as reread:
             earlier = reread

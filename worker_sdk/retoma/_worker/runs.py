@@ -12,6 +12,7 @@ import structlog
 
 from retoma._client import tracing
 from retoma._payloads.failures import clip, failure_of
+from retoma._payloads.signature import Call
 from retoma._replay.checks import check_repeatable
 from retoma._replay.instance import Instance
 from retoma._replay.loop.event_loop import WorkflowFault
@@ -22,7 +23,7 @@ from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.replaying import Replayer
 from retoma._worker.reporter import Done, Reporter
 from retoma.v1.history_pb2 import Event, Failure
-from retoma.v1.worker_service_pb2 import Activation, Report
+from retoma.v1.worker_service_pb2 import Activation, Report, Task
 
 _log = structlog.get_logger("retoma.worker")
 
@@ -75,7 +76,12 @@ class Runs:
         cache_size: int,
         build: str,
         metrics: WorkerMetrics | None,
+        *,
+        sends_differences: bool,
     ) -> None:
+        self._sends_differences = sends_differences
+        # The large inputs of the turns that await their receipts, by run and step.
+        self._own_inputs: dict[bytes, dict[int, Call]] = {}
         self._metrics = metrics
         self._replayer = replayer
         self._reporter = reporter
@@ -122,6 +128,10 @@ class Runs:
         else:
             slot.results.append(result)
             self._schedule(slot)
+
+    def own_input(self, task: Task) -> Call | None:
+        """Return the input that the server has left out of a task, if it is still here."""
+        return self._own_inputs.get(task.run, {}).get(task.step)
 
     def close(self) -> None:
         slots, self._slots = self._slots, {}
@@ -233,7 +243,11 @@ class Runs:
         slot.answering = bool(inputs) or not instance.turns
         unused = [event for event, _ in piggybacked]
         if slot.answering or not instance.pending.keys().isdisjoint([e.step for e in unused]):
+            step_inputs = instance.commands.inputs
+            step_inputs.enabled = self._sends_differences
             unused = take_turn(instance, turn, self._clock.now(), inputs, unused)
+            if step_inputs.sent:
+                self._own_inputs[slot.key], step_inputs.sent = step_inputs.sent, {}
             check_repeatable(instance)
         del slot.results[:count]
         if unused:
@@ -250,6 +264,9 @@ class Runs:
 
     def _turn_done(self, slot: _Slot, piggybacked: list[Result], accepted: bool) -> None:
         slot.busy = slot.answering = False
+        if (sent := self._own_inputs.get(slot.key)) is not None:
+            # The tasks that come with this receipt are accepted first.
+            asyncio.get_running_loop().call_soon(self._drop_own_inputs, slot.key, sent)
         if slot.span is not None:
             slot.span.finish(accepted)
             slot.span = None
@@ -266,6 +283,10 @@ class Runs:
             self._discard(slot)
             slot.claim += 1  # whatever was sent under the old claim is void
         self._schedule(slot)
+
+    def _drop_own_inputs(self, key: bytes, sent: dict[int, Call]) -> None:
+        if self._own_inputs.get(key) is sent:
+            del self._own_inputs[key]
 
     def _block(self, slot: _Slot, fault: BaseException) -> None:
         failure = fault_failure(fault)

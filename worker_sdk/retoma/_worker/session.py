@@ -13,6 +13,7 @@ import structlog
 from retoma._client.connection import Backoff, Connection
 from retoma._shared.clock import Clock
 from retoma._shared.errors import RetomaError
+from retoma._shared.protocol import WITH_STEP_INPUTS
 from retoma._shared.yielding import after_the_work
 from retoma._worker.attempts import Attempts
 from retoma._worker.calls import Calls
@@ -26,6 +27,7 @@ from retoma._worker.runs import Runs
 from retoma.v1.worker_service_pb2 import (
     Delivery,
     Held,
+    Lease,
     LeaveRequest,
     PollRequest,
     Question,
@@ -56,9 +58,9 @@ class LeaseSession:
     """Polls for work under one lease, and hands each delivery to the part that handles it."""
 
     def __init__(
-        self, connection: Connection, info: WorkerInfo, lease: float, settings: SessionSettings
+        self, connection: Connection, info: WorkerInfo, granted: Lease, settings: SessionSettings
     ) -> None:
-        self.id = info.id
+        self.id, lease = info.id, granted.seconds
         # Resolves when the lease has ended, and fails if the worker cannot go on.
         self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._transport = transport = connection.transport
@@ -75,6 +77,7 @@ class LeaseSession:
             settings.cache_size,
             info.build,
             settings.metrics,
+            sends_differences=granted.protocol >= WITH_STEP_INPUTS,
         )
         self._questions = Questions(settings.registry, self.runs, self._replayer, clock)
         self.attempts = Attempts(

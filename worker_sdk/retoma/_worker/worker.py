@@ -20,6 +20,7 @@ from retoma._shared.names import check_name
 from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.registry import Registry
 from retoma._worker.session import LeaseSession, SessionSettings
+from retoma.v1.worker_service_pb2 import Lease
 
 _log = structlog.get_logger("retoma.worker")
 
@@ -147,20 +148,21 @@ class Worker:
             stack.push_async_callback(opened.__aexit__, None, None, None)
         return copy_context()
 
-    async def _join(self, impatient: bool) -> float:
+    async def _join(self, impatient: bool) -> Lease:
         connection = self._connection
 
-        async def try_once() -> float:
+        async def try_once() -> Lease:
             self._info.id = f"{socket.gethostname()}-{os.getpid()}-{token_hex(4)}"
             try:
-                lease = await connection.transport.call("Join", self._info, _JOIN_TIMEOUT)
+                lease: Lease = await connection.transport.call("Join", self._info, _JOIN_TIMEOUT)
             except DeadlineExceeded as error:
                 raise Unavailable(str(error)) from None
-            return float(lease.seconds)
+            return lease
 
         while True:
             try:
-                return float(await connection.repeat(try_once))
+                lease: Lease = await connection.repeat(try_once)
+                return lease
             except Unavailable as error:
                 if impatient:
                     raise

@@ -630,6 +630,7 @@ class Event(_message.Message):
     PARAMETERS_FIELD_NUMBER: _builtins.int
     DRAWS_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
+    INPUT_CHAIN_FIELD_NUMBER: _builtins.int
     kind: Global___Kind.ValueType
     step: _builtins.int
     """Steps count from 1, in the order in which the code issued them."""
@@ -670,6 +671,10 @@ class Event(_message.Message):
     """On a command: stands for all random values drawn before it, if any were since the last command."""
     wait: _builtins.int
     """On a signal that answers one very wait: that wait's `number`. `started_at` is its `since`."""
+    input_chain: _builtins.int
+    """On an activity whose input is stored as a `StepInput`: about how many bytes must be read to
+    rebuild that input. It is set only if a replay that finds the same digest may build on it.
+    """
     @_builtins.property
     def payload(self) -> Global___Payload: ...
     @_builtins.property
@@ -714,16 +719,83 @@ class Event(_message.Message):
         parameters: _abc.Iterable[_builtins.str] | None = ...,
         draws: _builtins.bytes = ...,
         wait: _builtins.int = ...,
+        input_chain: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "failure", b"failure", "options", b"options", "payload", b"payload", "seconds", b"seconds", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "actor", b"actor", "at", b"at", "attempt", b"attempt", "claim", b"claim", "digest", b"digest", "draws", b"draws", "failure", b"failure", "inherited", b"inherited", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "actor", b"actor", "at", b"at", "attempt", b"attempt", "claim", b"claim", "digest", b"digest", "draws", b"draws", "failure", b"failure", "inherited", b"inherited", "input_chain", b"input_chain", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seconds: _TypeAlias = _typing.Literal["seconds"]  # noqa: Y015
     _WhichOneofArgType__seconds: _TypeAlias = _typing.Literal["_seconds", b"_seconds"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds) -> _WhichOneofReturnType__seconds | None: ...
 
 Global___Event: _TypeAlias = Event  # noqa: Y015
+
+@_typing.final
+class StepInput(_message.Message):
+    """A large input of an activity, as its difference from the input of an earlier step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BASE_FIELD_NUMBER: _builtins.int
+    OUTLINE_FIELD_NUMBER: _builtins.int
+    TEXTS_FIELD_NUMBER: _builtins.int
+    base: _builtins.int
+    """That step, in the same history. Zero if this input stands alone."""
+    @_builtins.property
+    def outline(self) -> Global___Arguments:
+        """The arguments, but for the `json` and `traits` of their values."""
+
+    @_builtins.property
+    def texts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Splice]:
+        """Two for each value: its `json`, and then its `traits`."""
+
+    def __init__(
+        self,
+        *,
+        base: _builtins.int = ...,
+        outline: Global___Arguments | None = ...,
+        texts: _abc.Iterable[Global___Splice] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["outline", b"outline"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "outline", b"outline", "texts", b"texts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepInput: _TypeAlias = StepInput  # noqa: Y015
+
+@_typing.final
+class Splice(_message.Message):
+    """A text, made from the same text of the base's argument with that name, or else with that place."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFIX_FIELD_NUMBER: _builtins.int
+    SUFFIX_FIELD_NUMBER: _builtins.int
+    MIDDLE_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
+    prefix: _builtins.int
+    """How many bytes are kept of the base's beginning, and of its end."""
+    suffix: _builtins.int
+    middle: _builtins.bytes
+    checksum: _builtins.int
+    """The CRC-32 of the whole text."""
+    def __init__(
+        self,
+        *,
+        prefix: _builtins.int = ...,
+        suffix: _builtins.int = ...,
+        middle: _builtins.bytes = ...,
+        checksum: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "middle", b"middle", "prefix", b"prefix", "suffix", b"suffix"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Splice: _TypeAlias = Splice  # noqa: Y015
 
 @_typing.final
 class Start(_message.Message):

@@ -339,6 +339,7 @@ class Item(_message.Message):
     EXCUSED_FIELD_NUMBER: _builtins.int
     BLOCKED_FIELD_NUMBER: _builtins.int
     UNFIT_FIELD_NUMBER: _builtins.int
+    STORED_INPUT_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     kind: Global___ItemKind.ValueType
     name: _builtins.str
@@ -367,6 +368,8 @@ class Item(_message.Message):
     """Of a turn whose activation was sent ahead of its commit."""
     excused: _builtins.int
     """How many of its attempts were lost with a worker, and do not count against its retry policy."""
+    stored_input: _builtins.bool
+    """The activity's input is a `StepInput` in `step_inputs`, and its own row has an empty one."""
     @_builtins.property
     def options(self) -> _history_pb2.Options: ...
     @_builtins.property
@@ -421,10 +424,11 @@ class Item(_message.Message):
         excused: _builtins.int = ...,
         blocked: _history_pb2.Failure | None = ...,
         unfit: _abc.Iterable[_builtins.str] | None = ...,
+        stored_input: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "expiry", b"expiry", "last_failure", b"last_failure", "options", b"options", "progress", b"progress", "suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "blocked", b"blocked", "child", b"child", "claim", b"claim", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "excused", b"excused", "expiry", b"expiry", "gate", b"gate", "home", b"home", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "name", b"name", "options", b"options", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "step", b"step", "stopping", b"stopping", "streams", b"streams", "suspicion", b"suspicion", "ticket", b"ticket", "unfit", b"unfit", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "blocked", b"blocked", "child", b"child", "claim", b"claim", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "excused", b"excused", "expiry", b"expiry", "gate", b"gate", "home", b"home", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "name", b"name", "options", b"options", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "step", b"step", "stopping", b"stopping", "stored_input", b"stored_input", "streams", b"streams", "suspicion", b"suspicion", "ticket", b"ticket", "unfit", b"unfit", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

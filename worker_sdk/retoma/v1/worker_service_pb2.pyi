@@ -146,8 +146,8 @@ class WorkerInfo(_message.Message):
     retiring: _builtins.bool
     """It takes only the work of runs that are pinned to its build."""
     protocol: _builtins.int
-    """The revision of this protocol that it speaks. Zero is that of 0.1.0, and revision 1 adds
-    `Question.validation`.
+    """The revision of this protocol that it speaks. Zero is that of 0.1.0, revision 1 adds
+    `Question.validation`, and revision 2 `Turn.step_inputs`.
     """
     fingerprint: _builtins.str
     """Changes when the source of its workflows does."""
@@ -396,6 +396,8 @@ class Task(_message.Message):
     TRACE_FIELD_NUMBER: _builtins.int
     ALONE_FIELD_NUMBER: _builtins.int
     SUSPECT_FIELD_NUMBER: _builtins.int
+    OWN_INPUT_FIELD_NUMBER: _builtins.int
+    STORED_IN_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
     step: _builtins.int
     claim: _builtins.int
@@ -414,6 +416,12 @@ class Task(_message.Message):
     """A worker has died with this step in hand. Its result is reported before the run's code sees
     it, so that a turn which kills the worker is not taken for the step's doing.
     """
+    own_input: _builtins.bool
+    """`arguments` is left out, because the worker gave them in the turn that this is the reply to.
+    A worker that no longer has them ignores the task, and is sent it again with them.
+    """
+    stored_in: _builtins.int
+    """The server's own note, while `arguments` has yet to be rebuilt: the history that has the input."""
     @_builtins.property
     def options(self) -> _history_pb2.Options: ...
     @_builtins.property
@@ -442,12 +450,16 @@ class Task(_message.Message):
         trace: _builtins.str = ...,
         alone: _builtins.bool = ...,
         suspect: _builtins.bool = ...,
+        own_input: _builtins.bool = ...,
+        stored_in: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["inline", b"inline", "options", b"options", "progress", b"progress"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_stored_in", b"_stored_in", "inline", b"inline", "options", b"options", "progress", b"progress", "stored_in", b"stored_in"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "arguments", b"arguments", "attempt", b"attempt", "claim", b"claim", "deadline", b"deadline", "idempotency_key", b"idempotency_key", "inline", b"inline", "name", b"name", "options", b"options", "progress", b"progress", "run", b"run", "run_id", b"run_id", "step", b"step", "suspect", b"suspect", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stored_in", b"_stored_in", "alone", b"alone", "arguments", b"arguments", "attempt", b"attempt", "claim", b"claim", "deadline", b"deadline", "idempotency_key", b"idempotency_key", "inline", b"inline", "name", b"name", "options", b"options", "own_input", b"own_input", "progress", b"progress", "run", b"run", "run_id", b"run_id", "step", b"step", "stored_in", b"stored_in", "suspect", b"suspect", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__stored_in: _TypeAlias = _typing.Literal["stored_in"]  # noqa: Y015
+    _WhichOneofArgType__stored_in: _TypeAlias = _typing.Literal["_stored_in", b"_stored_in"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stored_in) -> _WhichOneofReturnType__stored_in | None: ...
 
 Global___Task: _TypeAlias = Task  # noqa: Y015
 
@@ -604,6 +616,26 @@ class Turn(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class StepInputsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CLAIM_FIELD_NUMBER: _builtins.int
     RECORD_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
@@ -614,6 +646,7 @@ class Turn(_message.Message):
     CHUNKS_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
+    STEP_INPUTS_FIELD_NUMBER: _builtins.int
     claim: _builtins.int
     build: _builtins.str
     """Set on the first turn of a pinned workflow."""
@@ -647,6 +680,10 @@ class Turn(_message.Message):
     def chunks(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Chunk]:
         """What the code emitted. Each has only its stream and value."""
 
+    @_builtins.property
+    def step_inputs(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]:
+        """A serialized `StepInput`, by step, for each activity whose entry in `arguments` it replaces."""
+
     def __init__(
         self,
         *,
@@ -660,10 +697,11 @@ class Turn(_message.Message):
         chunks: _abc.Iterable[_history_pb2.Chunk] | None = ...,
         trace: _builtins.str = ...,
         ticket: _builtins.int = ...,
+        step_inputs: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "record", b"record", "waits", b"waits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "blocked", b"blocked", "build", b"build", "chunks", b"chunks", "claim", b"claim", "record", b"record", "ticket", b"ticket", "trace", b"trace", "unread", b"unread", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "blocked", b"blocked", "build", b"build", "chunks", b"chunks", "claim", b"claim", "record", b"record", "step_inputs", b"step_inputs", "ticket", b"ticket", "trace", b"trace", "unread", b"unread", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

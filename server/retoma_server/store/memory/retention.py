@@ -35,6 +35,7 @@ class MemoryRetention:
                     del run.history[number]
                     room -= 1
                 if room:
+                    run.step_inputs = {k: v for k, v in run.step_inputs.items() if k[0] >= until}
                     del run.generations[until]
                     room -= 1
         return most - room

@@ -73,6 +73,18 @@ class MemoryRuns:
         numbers = takewhile(run.history.__contains__, range(start, end))
         return list(_page(run.history, numbers, HISTORY_PAGE_BYTES).values())
 
+    async def input_chain(
+        self, key: bytes, history: int, step: int, known: Collection[int]
+    ) -> list[bytes]:
+        rows = self.tables.runs[key].step_inputs if key in self.tables.runs else {}
+        chain: list[bytes] = []
+        while (row := rows.get((history, step))) is not None:
+            chain.append(row[1])
+            if row[0] >= step or row[0] in known:
+                break
+            step = row[0]
+        return chain[::-1]
+
     async def unsettled(self, keys: Collection[bytes]) -> set[bytes]:
         runs = self.tables.runs
         return {key for key in keys if key in runs and not runs[key].settled}

@@ -46,6 +46,8 @@ class RunRow:
     # When each was written.
     dedupe_keys: dict[str, float] = field(default_factory=dict)
     generations: dict[int, float] = field(default_factory=dict)
+    # By history and step: the base, and the body.
+    step_inputs: dict[tuple[int, int], tuple[int, bytes]] = field(default_factory=dict)
 
 
 class Tables:
@@ -108,6 +110,9 @@ class Tables:
         for key, until, body in rows.chunks:
             if key in runs:
                 runs[key].chunks.append((until, body))
+        for key, history, step, base, body in rows.step_inputs:
+            if key in runs:
+                runs[key].step_inputs[history, step] = base, body
         for key, step in rows.dropped:
             if key in runs:
                 runs[key].items.pop(step, None)

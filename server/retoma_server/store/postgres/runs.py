@@ -118,6 +118,12 @@ class PostgresRuns:
     async def history(self, key: bytes, start: int, end: int) -> list[bytes]:
         return [row[0] for row in await self._fetch("history", key, start, end, HISTORY_PAGE_BYTES)]
 
+    async def input_chain(
+        self, key: bytes, history: int, step: int, known: Collection[int]
+    ) -> list[bytes]:
+        rows = await self._fetch("input_chain", key, history, step, list(known))
+        return [body for (body,) in rows]
+
     async def unsettled(self, keys: Collection[bytes]) -> set[bytes]:
         return {row[0] for row in await self._fetch("unsettled", list(keys))}
 

@@ -1,5 +1,5 @@
 -- name: commit
-SELECT * FROM retoma.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)
+SELECT * FROM retoma.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
 
 -- name: load
 SELECT * FROM retoma.load($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
@@ -95,6 +95,19 @@ SELECT body FROM (
 ) page
 -- A page stops where retention has left a gap.
 WHERE before < $4 AND number = $2 + place - 1 ORDER BY number
+
+-- name: input_chain
+-- Each link is one look-up by the whole key, whatever the planner believes of the table's size.
+WITH RECURSIVE chain AS (
+    SELECT step, base, body FROM retoma.step_inputs WHERE run = $1 AND history = $2 AND step = $3
+    UNION ALL
+    SELECT link.* FROM chain, LATERAL (
+        SELECT step, base, body FROM retoma.step_inputs
+        WHERE run = $1 AND history = $2 AND step = chain.base LIMIT 1
+    ) link
+    WHERE chain.base < chain.step AND chain.base <> ALL ($4::bigint[])
+)
+SELECT body FROM chain ORDER BY step
 
 -- name: unsettled
 SELECT run FROM unnest($1::bytea[]) w(run)
