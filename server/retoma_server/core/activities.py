@@ -70,7 +70,7 @@ def _lane(decision: Decision, queue: str, name: str) -> str:
         pinned = Lane(LaneKind.ACTIVITY, state.namespace, queue, name, state.build).text
         if decision.world.serves(state.holder, pinned):
             return pinned
-    return Lane(LaneKind.ACTIVITY, state.namespace, queue, name).text
+    return lanes.of_activity(state.namespace, queue, name)
 
 
 def running(decision: Decision, step: int, claim: int) -> stored.Item | None:

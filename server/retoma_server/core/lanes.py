@@ -6,6 +6,7 @@ makes it or takes it apart.
 """
 
 from enum import StrEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 from retoma.v1.storage_pb2 import RunState
@@ -69,6 +70,12 @@ def prefix(*parts: str) -> str:
 def of_code(kind: LaneKind, state: RunState) -> str:
     """Return the lane of work that needs the run's workflow code."""
     return _SEPARATOR.join((kind, state.namespace, state.queue, state.workflow, state.build))
+
+
+@lru_cache(maxsize=4096)
+def of_activity(namespace: str, queue: str, name: str) -> str:
+    """Return the lane of an activity that any build may run."""
+    return Lane(LaneKind.ACTIVITY, namespace, queue, name).text
 
 
 def of_suspects(home: str) -> str:

@@ -65,6 +65,7 @@ class Changes:
         "hooks",
         "inputs",
         "items",
+        "lanes",
         "messages",
         "records",
         "step_inputs",
@@ -74,6 +75,8 @@ class Changes:
     def __init__(self, state: RunState) -> None:
         self.records: list[Record] = []
         self.items: dict[int, Item] = {}
+        # The lanes in which items were put. One may have been taken out again since.
+        self.lanes: set[str] = set()
         # Steps that have no row yet.
         self.added: set[int] = set()
         self.dropped: set[int] = set()
@@ -219,6 +222,8 @@ class Run:
             else:
                 changes.added.add(step)
         self.items[step] = changes.items[step] = item
+        if lane := item.lane:
+            changes.lanes.add(lane)
         if due := item.due:
             heappush(self._due, (due, step))
             if len(self._due) > 2 * len(self.items) + 16:

@@ -66,14 +66,14 @@ class Dispatcher(Service):
         # Whether mail reaches a worker that polls another server at once.
         self.hinted = False
 
-    def attach(self, tasks: Tasks, committer: Committer) -> None:
+    def attach(self, tasks: Tasks, committer: Committer, heartbeat: float) -> None:
         """Take the commit loop, which is made later because it places work through this."""
         self._committer = committer
         self._scan_soon = tasks.when(self._scan)
-        self._audit_soon = tasks.when(self._audit)
+        tasks.every(heartbeat, self._audit)
 
     def on_commit(self, run: Run, changes: Changes) -> None:
-        for lane in {item.lane for item in changes.items.values() if item.lane}:
+        for lane in changes.lanes:
             if lanes.kind_of(lane) in lanes.WORK:
                 self.queued_in([lane])
                 self._hints.send(Hints(lanes=[lane]))
@@ -90,8 +90,6 @@ class Dispatcher(Service):
                 self._committer.submit(Job(mail.run, Redeliver(mail.worker, mail.step)))
 
     def rescan(self, occasion: Occasion) -> None:
-        if occasion is Occasion.HEARTBEAT:
-            self._audit_soon()
         if occasion is not Occasion.MEMBERSHIP:
             self._probe()
 

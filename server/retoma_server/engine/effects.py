@@ -1,6 +1,6 @@
 """Carries out what follows from a commit: it tells services, and sends workers their mail."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from retoma.v1.history_pb2 import Status
 from retoma.v1.storage_pb2 import Hints, Mail, Message
@@ -22,12 +22,11 @@ class Effects:
 
     def __init__(
         self,
-        services: Sequence[Service],
         dispatcher: Dispatcher,
         hints: HintSender,
         metrics: Metrics,
     ) -> None:
-        self._services = services
+        self._listeners: list[Callable[[Run, Changes], None]] = []
         self._dispatcher = dispatcher
         self._hints = hints
         self._metrics = metrics
@@ -35,9 +34,14 @@ class Effects:
         self.on_stored_input: Callable[[str, Task], None] | None = None
         self.on_undelivered: Callable[[bytes, list[tuple[int, Message]]], None] | None = None
 
+    def tell(self, service: Service) -> None:
+        """Have a service hear of every commit, if it has any use for that."""
+        if type(service).on_commit is not Service.on_commit:
+            self._listeners.append(service.on_commit)
+
     def changed(self, run: Run, changes: Changes) -> None:
-        for service in self._services:
-            service.on_commit(run, changes)
+        for on_commit in self._listeners:
+            on_commit(run, changes)
         if not run.version:
             self._metrics.runs_started.inc()
         if run.closed:

@@ -58,12 +58,13 @@ class Engine(Runtime):
     def add(self, service: S) -> S:
         """Add a service. Call this before `start`."""
         self.services.append(service)
+        self.effects.tell(service)
         return service
 
     async def start(self) -> None:
         self.committer.start(self.tasks)
         self.hints.start(self.tasks)
-        self.dispatcher.attach(self.tasks, self.committer)
+        self.dispatcher.attach(self.tasks, self.committer, self.config.heartbeat)
         for service in self.services:
             service.start()
         await self.heartbeat.start()

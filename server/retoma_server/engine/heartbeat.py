@@ -27,7 +27,9 @@ class Heartbeat:
         await runtime.catalog.refresh()
         await self._renew()
         runtime.hints.send(Hints(members=True))
-        runtime.tasks.every(runtime.config.heartbeat, self._beat)
+        runtime.tasks.every(runtime.config.heartbeat, self._renew)
+        # Apart from the renewal, so that a slow one holds up no service.
+        runtime.tasks.every(runtime.config.heartbeat, self._prompt_services)
         runtime.tasks.every(runtime.config.heartbeat, self._poll_while_not_listening)
 
     async def refresh(self) -> None:
@@ -44,11 +46,8 @@ class Heartbeat:
         for service in self._runtime.services:
             service.rescan(occasion)
 
-    async def _beat(self) -> None:
-        try:
-            await self._renew()
-        finally:
-            self.rescan(Occasion.HEARTBEAT)
+    async def _prompt_services(self) -> None:
+        self.rescan(Occasion.HEARTBEAT)
 
     async def _renew(self) -> None:
         runtime = self._runtime

@@ -50,7 +50,8 @@ class Runtime:
         self.hints = HintSender(store, self.membership)
         self.dispatcher = Dispatcher(store.runs, clock, self.membership, self.hints)
         self.services: list[Service] = [self.dispatcher]
-        self.effects = Effects(self.services, self.dispatcher, self.hints, self.metrics)
+        self.effects = Effects(self.dispatcher, self.hints, self.metrics)
+        self.effects.tell(self.dispatcher)
         world = ServerWorld(config, clock, self.membership, self.dispatcher)
         self.new_key = world.new_key
         self.committer = Committer(store.runs, clock, self.cache, world, self.effects)

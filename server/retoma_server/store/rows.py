@@ -128,7 +128,7 @@ class Rows(NamedTuple):
 
 
 def rows_of(runs: Sequence[Run], version: int) -> Rows:
-    rows = Rows._make([] for _ in Rows._fields)
+    rows = Rows._make([[] for _ in Rows._fields])
     # In key order, so that two servers lock the same runs in the same order.
     for run in sorted(runs, key=attrgetter("key")):
         if run.changes is None:

@@ -46,7 +46,7 @@ class PermitGranter(Service):
 
     def on_commit(self, run: Run, changes: Changes) -> None:
         self._watch_slots(run, changes)
-        if any(lanes.kind_of(item.lane) is LaneKind.PERMIT for item in changes.items.values()):
+        if changes.lanes and LaneKind.PERMIT in map(lanes.kind_of, changes.lanes):
             self._announce()
 
     def on_hint(self, hints: Hints) -> None:

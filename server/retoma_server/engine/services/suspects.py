@@ -39,7 +39,7 @@ class Suspects(Service):
         self._runtime.tasks.every(_LOOK_HEARTBEATS * self._runtime.config.heartbeat, self._remind)
 
     def on_commit(self, run: Run, changes: Changes) -> None:
-        if any(lanes.kind_of(item.lane) is LaneKind.SUSPECT for item in changes.items.values()):
+        if changes.lanes and LaneKind.SUSPECT in map(lanes.kind_of, changes.lanes):
             self.look_soon()
             self._runtime.hints.send(Hints(lanes=[LaneKind.SUSPECT]))
 
