@@ -80,6 +80,8 @@ class Codec:
         self._untyped = annotation is Any or annotation is object
         self._name = annotation.__name__ if isinstance(annotation, type) else f"{annotation!r:.100}"
         self._direct = _SCALARS if self._untyped else {s for s in _SCALARS if s is annotation}
+        # Text, an integer or a bool, which JSON holds as it is.
+        self.is_scalar = any(annotation is kind for kind in (str, int, bool))
         try:
             # The NewType lets the config reach dataclasses and TypedDicts; models keep their own.
             wrapped = typing.cast(Any, typing.NewType)(
@@ -152,22 +154,11 @@ class Codec:
 
     def decode(self, data: bytes, what: str) -> Any:
         """Return the value in the JSON text. Raises `InvalidPayload` if it does not fit."""
-        value = self._decode(data, what)
-        is_suspect = self._has_decimal and not _follows_first_semantics()
-        if is_suspect and (number := rounded_decimal(data, value)):
-            reason = "Input should be in quotes, since a JSON number this long is rounded"
-            refusal = InvalidPayload(
-                f'{what} does not fit {self._name} ({reason}): send "{number}"'
-            )
-            refusal._problems = (((), reason),)
-            raise refusal
-        return value
-
-    def _decode(self, data: bytes, what: str) -> Any:
         try:
             if type(data) is Encoded and data.traits:
-                return self._parse_with(data, from_json(data.traits))
-            return self._parse(data)
+                value = self._parse_with(data, from_json(data.traits))
+            else:
+                value = self._parse(data)
         except Misfit as misfit:
             refusal = InvalidPayload(self._misfit(misfit).explain(what))
             refusal._problems = misfit.problems()
@@ -181,6 +172,15 @@ class Codec:
             )
             refusal._problems = (((), brief(error)),)
             raise refusal from error
+        is_suspect = self._has_decimal and not _follows_first_semantics()
+        if is_suspect and (number := rounded_decimal(data, value)):
+            reason = "Input should be in quotes, since a JSON number this long is rounded"
+            refusal = InvalidPayload(
+                f'{what} does not fit {self._name} ({reason}): send "{number}"'
+            )
+            refusal._problems = (((), reason),)
+            raise refusal
+        return value
 
     def schema(self) -> dict[str, Any]:
         """Return a JSON Schema that accepts whatever `decode` does.

@@ -45,7 +45,11 @@ class Instance(State):
 
     def close(self) -> None:
         """End the code's coroutines, without letting them issue anything."""
+        is_over = self.ended and not self.loop.sealed and self.loop.is_empty
         self.loop.seal_and_close()
+        if is_over:
+            # These refer back to it, and would leave each finished run to the cycle collector.
+            del self.mailbox, self.commands, self.waits, self.reads, self.loop.host
 
     def start_timer(
         self, delay: float, fire: Callable[[], None], name: str = ""

@@ -22,7 +22,15 @@ from retoma._replay.state import State
 from retoma._shared.errors import InvalidPayload
 from retoma._shared.protocol import STUB, ReadKey, read_key
 from retoma.v1 import history_pb2 as history
-from retoma.v1.history_pb2 import KIND_SIGNAL, KIND_STARTED, Event, Failure, Payload, Rejection
+from retoma.v1.history_pb2 import (
+    KIND_RESULT,
+    KIND_SIGNAL,
+    KIND_STARTED,
+    Event,
+    Failure,
+    Payload,
+    Rejection,
+)
 
 _REMEDY = "Deploy code that can read it, or bring the old code back. Nothing is lost."
 # Pydantic's own reasons, which unlike a validator's never quote the value.
@@ -226,14 +234,16 @@ def _read(
     state: State, key: ReadKey, read: Event | None, sent: bytes, codec: Codec, what: str
 ) -> Any:
     """Decode `sent` as it was decoded before, and record what a later replay will need for that."""
+    # A result was written from its value, so only a default or a validator can make them differ.
+    if read is None and (codec.is_scalar or (key[0] == KIND_RESULT and not may_fill(codec))):
+        return codec.timeless.decode(sent, what)
     is_replay = state.script is not None
     if is_replay or state.catching_up or checked_of(sent) in _FULLY_CHECKED:
         codec = codec.timeless
     filling = read.payload if read is not None and read.HasField("payload") else None
     value, found = _read_filled(state, filling, sent, codec, what)
     seen = "" if read is None else read.preview
-    # A result was written from its value, so only a default or a validator can make them differ.
-    if state.semantics >= 2 and (may_fill(codec) or key[0] != history.KIND_RESULT or seen):
+    if state.semantics >= 2:
         before = seen.encode() or (sent if filling is None else filled(sent, filling))
         if is_replay:
             drift.require_same(codec, value, before, what)

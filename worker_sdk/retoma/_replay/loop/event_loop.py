@@ -142,12 +142,17 @@ class WorkflowLoop(RepeatableLoop):
             parts.append(f"... and {len(tasks) - _MOST_TASKS_SHOWN} more tasks\n")
         return "".join(parts)
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether none of the run's code is left to run, or to unwind."""
+        return not (self._tasks or self._generators)
+
     def seal_and_close(self) -> None:
         """End all of the run's code without letting it schedule anything. Not during a drain."""
         self._require_idle()
         self.sealed = True
         self._ready.clear()
-        if not (self._tasks or self._generators):
+        if self.is_empty:
             return
         earlier_fault, self.fault = self.fault, None  # from here on, it means "out of time"
         try:
