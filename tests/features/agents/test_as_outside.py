@@ -17,6 +17,8 @@ from retoma import Retry, activity_info
 from tests.features.agents.comparing import AT_ONCE, ONCE, durable, ignore_events
 from tests.features.agents.provider import APIS, Reply, calls, says
 
+pytestmark = pytest.mark.slow
+
 every_api = pytest.mark.parametrize("api", APIS)
 DROPPED, HUNG, OK = Reply(fault="dropped"), Reply(fault="hung"), says("ok")
 

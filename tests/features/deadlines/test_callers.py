@@ -28,6 +28,8 @@ from tests.features.deadlines.stage import (
 from tests.support.processes import Processes
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 async def processes(database_url, tmp_path):

@@ -17,6 +17,8 @@ from retoma.propagation import DeadlineMiddleware
 from tests.features.deadlines.stage import budgets, ended, go, hanging, note, seen
 from tests.support.processes import run_cli
 
+pytestmark = pytest.mark.slow
+
 
 @workflow
 async def echo(text: str) -> str:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, Field, create_model
@@ -20,6 +21,8 @@ from retoma import InvalidPayload
 from retoma._payloads.codec import codec_for
 from retoma._payloads.wire import body_of, payload_of, schema_text
 from retoma_server.api.schemas import fits
+
+pytestmark = pytest.mark.slow
 
 seeded = settings(
     derandomize=True,

@@ -3,8 +3,11 @@
 import signal
 
 import psutil
+import pytest
 
 from tests.support.waiting import until, until_explained
+
+pytestmark = pytest.mark.slow
 
 APP = "tests/surfaces/cli/app.py"
 

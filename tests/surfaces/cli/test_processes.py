@@ -13,6 +13,8 @@ from tests.support.processes import RETOMA, free_port, run_cli
 from tests.support.waiting import until_explained
 from tests.surfaces.cli import app
 
+pytestmark = pytest.mark.slow
+
 WORKFLOW = "from retoma import workflow\n@workflow\nasync def hello() -> int:\n    return 1\n"
 
 

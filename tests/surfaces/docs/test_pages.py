@@ -98,6 +98,7 @@ def each(pages):
 
 
 @each([page for page in PAGES if any(not b.fragment for b in blocks_of(page.read_text()))])
+@pytest.mark.slow
 async def test_whole_blocks_run(page, served, tmp_path):
     status, output = await run_page(page, served.main.address, tmp_path)
     assert status == 0, output

@@ -4,7 +4,11 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.paths import ROOT
+
+pytestmark = pytest.mark.slow
 
 # A line that ends in `# wrong` must be an error, and no other may be.
 PROGRAM = """
