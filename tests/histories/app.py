@@ -325,3 +325,10 @@ async def in_flight() -> int:
 @workflow
 async def at_a_limit() -> str:
     return await rationed("one") + await rationed("two")
+
+
+@workflow
+async def large() -> list[int]:
+    """Leaves two inputs pending, the second of which is stored as its difference from the first."""
+    text = "é" * 3000
+    return [len(each) for each in await asyncio.gather(far_away(text), far_away(f"{text}, more"))]

@@ -59,6 +59,7 @@ RESULTS = {
     "open-streaming": "on",
     "open-pinned": "on",
     "open-queued": "QUEUED",
+    "open-large": [3000, 3006],
     "open-unclaimed": "unclaimed!",
     "open-in-flight": 2,
     "open-scopes": "out of time",

@@ -98,6 +98,7 @@ async def _open_runs(client):
         ("event", await start(app.expecting, "b", id="open-expecting")),
         ("timer", await start(app.tidy, id="open-tidy")),
         ("far_away", await start(app.queued, id="open-queued")),
+        ("far_away", await start(app.large, id="open-large")),
         ("attempt 1", await start(app.in_flight, id="open-in-flight")),
         ("child", client.run("open-parent")),
     ]:
