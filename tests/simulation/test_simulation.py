@@ -64,7 +64,7 @@ PLANTED = {
     "fork_from_the_top": ("deploys", "progress"),
     "arguments_by_position": ("deploys", "promise 7"),
     "unreadable_signals_dropped": ("deploys", "promise 7"),
-    "defaults_made_again": ("deploys", "progress"),
+    "defaults_made_again": ("deploys", "promise 7"),
     "draws_unchecked": ("deploys", "promise 7"),
     "traits_lost": ("deploys", "values"),
 }

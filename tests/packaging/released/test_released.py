@@ -4,11 +4,21 @@ import sys
 
 import pytest
 
+from retoma import RetomaError
 from tests.packaging.released import app
+from tests.support.postgres import drop_database, new_database
 from tests.support.processes import run_cli
 from tests.support.waiting import until, until_described, until_explained, until_status
 
 APP = app.__name__
+
+
+@pytest.fixture
+async def database_url(shared_postgres):
+    """An empty database, which the first server migrates as far as it knows how."""
+    url = await new_database(shared_postgres[0])
+    yield url
+    await drop_database(shared_postgres[0], url)
 
 
 @pytest.mark.parametrize("released", ["worker", "client", "worker and client", "server"])
@@ -65,3 +75,11 @@ async def test_a_released_worker_blocks_on_newer_replay_rules(processes, old):
     assert "Upgrade the worker" in (await until_status(run, "blocked")).explanation
     await new.start()
     assert (await app.finish(client, "a"))[2:] == ["parcel", "A"]
+
+
+async def test_a_released_server_that_is_left_running_commits_nothing(processes, old):
+    left = await processes.server(env=old)
+    await processes.server()
+    with pytest.raises(RetomaError):
+        await processes.client(left.address, patience=0.5).start("anything", id="late")
+    assert [run async for run in processes.client(processes.servers[-1].address).runs()] == []

@@ -62,8 +62,8 @@ class Takeover(Service):
         info = (await self._store.members.infos([member.id])).get(member.id, b"")
         latest = max(row.since for row in held)
         return Death(
-            # It would have renewed its lease by then.
-            at=member.expires_at - self._lease * 5 / 6,
+            # It renews six times in a lease, but may be well late with that on a busy machine.
+            at=member.expires_at - self._lease / 2,
             held=len(held),
             recent=sum(row.since > latest - QUIET_SECONDS for row in held),
             code=version_of(WorkerInfo.FromString(info)),
