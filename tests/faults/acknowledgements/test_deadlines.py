@@ -40,12 +40,12 @@ async def close_call(before_deadline: float) -> bool:
     return await finish(before_deadline)
 
 
-async def assert_agreement(cluster, completes, count):
+async def assert_agreement(cluster, completes, count, *, last=0.04):
     """`completes(id, before_deadline)` says whether its caller was told that the run completed."""
 
     async def both_sides(number):
-        await asyncio.sleep(number * 0.002)
-        told = await completes(f"r{number}", 0.04 * (number + 1) / count)
+        await asyncio.sleep(number * 0.005)
+        told = await completes(f"r{number}", last * (number * 37 % count + 1) / count)
         run = cluster.client.run(f"r{number}")
         if isinstance(await outcome(run.describe()), RunNotFound):
             return told, False  # the call's time ran out before it reached the server
@@ -66,12 +66,16 @@ class SlowReplies(LossyTransport):
 
 
 async def test_400_runs_that_end_in_the_last_moment_agree_with_their_callers(served):
-    await served.worker(close_call, finish, concurrency=400)
+    await served.worker(
+        close_call, finish, concurrency=400, client=await served.connect(served.main)
+    )
+    SlowReplies.around(served.client)
 
     async def completes(id, before):
         return await outcome(served.client.execute(close_call, before, id=id, deadline=1)) is True
 
-    await assert_agreement(served, completes, 400)
+    # So many runs lag, and only a wide spread has some of them end just before their deadline.
+    await assert_agreement(served, completes, 400, last=0.6)
 
 
 async def test_the_blocking_client_agrees_with_its_runs(served):
