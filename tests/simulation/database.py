@@ -17,8 +17,6 @@ from retoma_server.store.rows import rows_of
 INJECTED = "an injected database error"
 PASSING = (Cause.CONTENTION, Cause.CONTENTION, Cause.UNKNOWN, Cause.RESOURCES)
 
-# It calls back into the server, so it cannot go on once the connection is lost.
-_INTERACTIVE = "permits.grant"
 # How long a statement waits for a lock before it gives up.
 _LOCK_TIMEOUT = 0.1
 
@@ -131,7 +129,7 @@ class Link:
         """Lose the connection while a statement is carried out, or before it is."""
         weather = self._weather
         boost = _BOOSTS.get(name, 1)
-        if name != _INTERACTIVE and weather.strikes("write that lands after its failure", boost):
+        if weather.strikes("write that lands after its failure", boost):
             late = partial(method, *map(copy, args), **options)
             self._loop.call_later(weather.dice.random(), _land, late, context=Context())
             raise Unavailable("the connection was lost")
@@ -145,11 +143,12 @@ class Link:
 # How much more often than a commit a statement loses its connection. A seed has only a few of some
 # writes, and hundreds of scans.
 _BOOSTS = {
-    **dict.fromkeys(("schedules.delete", "retention.delete", "permits.grant"), 8),
+    **dict.fromkeys(("schedules.delete", "retention.delete", "permits.put_back"), 8),
     **dict.fromkeys(("query_relay.post", "query_relay.answer", "query_relay.forget"), 8),
     **dict.fromkeys(("events.add", "events.fan_out", "schedules.put"), 4),
     **dict.fromkeys(("members.join", "members.leave"), 3),
     **dict.fromkeys(("members.heartbeat", "runs.due", "runs.queued", "runs.undelivered"), 0.1),
+    **dict.fromkeys(("stats.lanes_in", "permits.take_due"), 0.1),
 }
 
 

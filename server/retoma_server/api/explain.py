@@ -88,7 +88,7 @@ def _phrases(item: stored.Item, now: float) -> list[str]:
         case stored.ITEM_KIND_ACTIVITY | stored.ITEM_KIND_INLINE:
             if item.worker:
                 return [f"attempt {item.attempt} of {item.name} to finish"]
-            if item.lane and item.lane == item.gate:
+            if lanes.kind_of(item.lane) is LaneKind.PERMIT:
                 names = " and ".join(repr(limit.name) for limit in item.options.limits)
                 return [f"room for {item.name} under the limit {names}"]
             if item.lane:

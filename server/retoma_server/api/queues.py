@@ -82,9 +82,6 @@ class Queues:
 
     async def _at_limits(self, namespace: str) -> list[Backlog]:
         """List what waits for permits, under the lane that it joins once it has them."""
-        store, found = self._engine.store.stats, []
-        for kind in (LaneKind.ACTIVITY, LaneKind.INLINE):
-            prefix = lanes.prefix(LaneKind.PERMIT, kind, namespace)
-            for lane, waiting, oldest in await store.backlogs(prefix, _MOST_LANES, MOST_COUNTED):
-                found.append(Backlog(lanes.home_of(lane), waiting, oldest))
-        return found
+        prefix = lanes.prefix(LaneKind.PERMIT, namespace)
+        found = await self._engine.store.stats.backlogs(prefix, _MOST_LANES, MOST_COUNTED)
+        return [backlog._replace(lane=lanes.home_of(backlog.lane)) for backlog in found]

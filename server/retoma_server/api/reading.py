@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from retoma._shared.errors import InvalidArgument, RunNotFound
+from retoma._shared.priorities import DEFAULT_PRIORITY
 from retoma._shared.protocol import is_closed
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import storage_pb2 as stored
@@ -143,6 +144,8 @@ def summary(state: stored.RunState, labels: Mapping[str, str]) -> RunSummary:
         labels=labels,
         parent_id=state.parent_id,
         build=state.build,
+        priority=state.priority or DEFAULT_PRIORITY,
+        fairness_key=state.fairness_key,
         reason=reason if reason.message else None,
     )
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from retoma._shared.errors import InvalidArgument, InvalidPayload, ScheduleNotFound
 from retoma._shared.names import check_name
+from retoma._shared.priorities import check_priority
 from retoma.v1 import run_service_pb2 as service
 from retoma.v1.run_service_pb2 import ScheduleDescription, ScheduleId, ScheduleRequest
 from retoma.v1.storage_pb2 import ScheduleState
@@ -130,6 +131,8 @@ class Scheduling:
             overlap=request.overlap or service.OVERLAP_SKIP,
             queue=checks.optional_name(request.queue, "the queue"),
             labels=request.labels,
+            priority=request.priority and check_priority(request.priority),
+            fairness_key=checks.optional_name(request.fairness_key, "the fairness key"),
             origin=checks.origin(request.origin),
         )
         if request.HasField("deadline"):

@@ -15,6 +15,7 @@ from retoma._shared.errors import (
     RunNotFound,
     Unavailable,
 )
+from retoma._shared.priorities import check_priority
 from retoma.v1.history_pb2 import CHECK_TYPE, STATUS_TIMED_OUT, Payload, Record, Start
 from retoma.v1.run_service_pb2 import ForkRequest, RunOutcome, StartRequest, StartResponse
 from retoma.v1.storage_pb2 import RunState
@@ -142,6 +143,7 @@ class Starting:
         key_base = b"" if request.new_keys else state.key_base or source.key
         inherited = RunState(key_base=key_base, generation=state.generation)
         create = _Create(start, inherited=inherited, inputs=inputs, request_id=request_id)
+        create.priority, create.fairness_key = state.priority, state.fairness_key
         if await engine.apply(key, create, size=sum(e.ByteSize() for e in inputs)):
             return StartResponse(id=new_id, created=True)
         existing = await self._join_existing(create)
@@ -184,6 +186,8 @@ class Starting:
         # A generated id follows from the request id, which then need not be stored.
         create = _Create(start, delay=delay, request_id=request.id and request_id)
         create.as_sent = request.args
+        create.priority = request.priority and check_priority(request.priority)
+        create.fairness_key = checks.optional_name(request.fairness_key, "the fairness key")
         if request.HasField("deadline"):
             create.budget = checks.seconds(request.deadline, "the deadline")
         if request.HasField("abandon_after") and not request.abandon_after < 0:

@@ -119,7 +119,6 @@ class Workers:
         session.arrive()
         if was_away and not session.draining:
             engine.dispatcher.queued_in(session.lanes, certain=False)
-            engine.permits.look_soon()
             engine.suspects.look_soon()
         # gRPC rounds the caller's timeout up, so the poll ends well before it.
         delivery = await session.collect(min(_LONG_POLL, 0.95 * (caller.timeout or _LONG_POLL)))

@@ -48,8 +48,6 @@ def schedule(decision: Decision, command: Event, arguments: bytes | None) -> Non
         item.kind, item.home = stored.ITEM_KIND_ACTIVITY, _lane(decision, queue, name)
     if step in decision.own_inputs:
         item.stored_input = True
-    if options is not None and options.limits:
-        item.gate = permits.permit_lane_of(item)
     deadline, expiry = steps.budget_of(decision, command)
     if expiry is not None:
         if deadline <= decision.now:
@@ -160,7 +158,20 @@ def hand_back(decision: Decision, item: stored.Item, *, started: bool, pause: fl
         _wait_for_next_attempt(decision, item, pause)
 
 
+def _start_again(decision: Decision, item: stored.Item) -> None:
+    """Offer anew an attempt whose rate's permit lapsed on the way. It keeps its place."""
+    decision.run.permits.refund(item)
+    place = item.waiting_since
+    item.missed_starts += 1
+    hand_back(decision, item, started=False)
+    item.waiting_since = place
+
+
 def _wait_for_next_attempt(decision: Decision, item: stored.Item, pause: float) -> None:
+    if permits.is_limited(item):
+        decision.run.permits.release(item)
+        item.waiting_since = 0
+        item.ClearField("cleared")
     item.worker, item.since = "", decision.now
     item.due = decision.now + pause if pause else 0
     decision.run.put(item)
@@ -186,6 +197,8 @@ def due(decision: Decision, item: stored.Item) -> None:
         if item.worker:
             steps.stop_attempt(decision, item)
         _expire(decision, item)
+    elif item.permitted and decision.world.has_untried(item.home, ()):
+        placement.hold_permits(decision, item)
     elif not item.worker:
         if item.HasField("blocked") and not item.lane and not blocking.step_due(decision, item):
             return
@@ -241,6 +254,8 @@ class ReportOutcome(Operation[bool]):
                 fail_attempt(decision, item, outcome.failure, fatal=outcome.fatal, pause=pause)
             case "blocked":
                 _block(decision, item, outcome.blocked)
+            case _ if outcome.late:
+                _start_again(decision, item)
             case _:
                 hand_back(decision, item, started=outcome.interrupted)
         return True

@@ -67,7 +67,10 @@ def request(decision: Decision, why: Failure) -> None:
             item.stopping = True
             state.shielded += 1
             run.put(item)
-        elif item.step != TURN and item.kind not in _KEPT:
+        elif item.step == TURN:
+            if item.lane:
+                run.drop(TURN)  # it is offered again, as cleanup
+        elif item.kind not in _KEPT:
             steps.withdraw(decision, item, why)
     if not state.shielded:
         _deliver(decision)

@@ -13,7 +13,7 @@ from retoma.v1.history_pb2 import (
     Failure,
     Start,
 )
-from retoma_server.core import retry, steps
+from retoma_server.core import fairness, retry, steps
 from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.run import Wanted
 
@@ -71,6 +71,7 @@ def start_child(decision: Decision, command: Event, arguments: bytes, reached_at
         ),
     )
     item = _await_delivery(decision, command, stored.ITEM_KIND_CHILD, run_id)
+    fairness.bequeath(decision.run, child.state, options.priority, detached=options.detached)
     item.child, item.deadline = key, deadline
     item.options.CopyFrom(options)
     decision.send(

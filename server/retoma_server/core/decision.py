@@ -44,6 +44,9 @@ class World(Protocol):
     def has_untried(self, lane: str, unfit: Container[str]) -> bool:
         """Return whether a live worker that is not in `unfit` serves the lane."""
 
+    def is_contended(self, key: str, /) -> bool:
+        """Return whether the limit with this key was lately found to have no room."""
+
     def random(self) -> float: ...
 
     def new_key(self) -> bytes:
@@ -59,6 +62,7 @@ class Decision:
         "now",
         "offers",
         "own_inputs",
+        "refused",
         "run",
         "state",
         "taken",
@@ -76,6 +80,8 @@ class Decision:
         # Steps whose large inputs the run's holder has just sent, and so still has.
         self.own_inputs: Container[int] = ()
         self.taken: dict[str, str] | None = None
+        # The keys of the limits that refused this operation's last commit.
+        self.refused: Container[str] = ()
         # Effects, which happen only after the commit.
         self.worker_messages: list[tuple[str, Activation | Task | Stop]] = []
         self.followups: list[Operation[object]] = []

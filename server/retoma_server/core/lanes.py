@@ -3,6 +3,9 @@
 Work waits in a lane of its own name, so a workflow that no worker knows holds up no other. A lane
 is stored as text, in the `lane` column of an item. That layout is released, and only this module
 makes it or takes it apart.
+
+Work that takes turns with other work waits in a *flow*: a lane whose text is that of a *stem*,
+followed by the flow's name. The common flow has no name, and is the stem itself.
 """
 
 from enum import StrEnum
@@ -14,6 +17,8 @@ from retoma.v1.worker_service_pb2 import WorkerInfo
 
 # No name may hold a control character.
 _SEPARATOR = "\x1f"
+# It sorts below the separator, so a stem's flows lie right after it. `backlogs` in SQL knows both.
+_FLOW = "\x1e"
 
 
 class LaneKind(StrEnum):
@@ -23,7 +28,7 @@ class LaneKind(StrEnum):
     INLINE = "s"
     ACTIVITY = "a"
     # Attempts that wait for a permit under their limits.
-    PERMIT = "g"
+    PERMIT = "l"
     # Work that must be tried apart, because workers have died with it in hand.
     SUSPECT = "p"
     # Waits for a published event, and for a person.
@@ -83,17 +88,30 @@ def of_suspects(home: str) -> str:
     return prefix(LaneKind.SUSPECT) + home
 
 
-def of_permits(home: str, limits: str) -> str:
-    """Return the lane of the attempts that wait for the limits with this digest."""
-    return prefix(LaneKind.PERMIT, home) + limits
+def at_limit(namespace: str, key: str) -> str:
+    """Return how the lanes of the attempts that wait at one limit begin. Their homes follow."""
+    return prefix(LaneKind.PERMIT, namespace, key)
+
+
+def in_flow(stem: str, flow: str) -> str:
+    return stem + _FLOW + flow if flow else stem
+
+
+def flows_of(stem: str) -> str:
+    """Return how the lanes of all of a stem's named flows begin."""
+    return stem + _FLOW
+
+
+def split(lane: str) -> tuple[str, str]:
+    """Return a lane's stem and the name of its flow."""
+    stem, _, flow = lane.partition(_FLOW)
+    return stem, flow
 
 
 def home_of(lane: str) -> str:
     """Return the lane that a worker must serve to take work from this one."""
-    home = lane.removeprefix(prefix(LaneKind.SUSPECT))
-    if kind_of(home) is LaneKind.PERMIT:
-        return home.removeprefix(prefix(LaneKind.PERMIT)).rpartition(_SEPARATOR)[0]
-    return home
+    home = split(lane)[0].removeprefix(prefix(LaneKind.SUSPECT))
+    return home.split(_SEPARATOR, 3)[3] if kind_of(home) is LaneKind.PERMIT else home
 
 
 def of_event(topic: str, shape: str, values: str) -> str:

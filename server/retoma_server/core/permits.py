@@ -1,115 +1,118 @@
-"""Chooses which waiting attempts get a permit, under limits that hold across all workers.
+"""Records the permits that a decision takes and frees, under limits that hold across all workers.
 
-An attempt with limits waits in a permit lane for its own set of keys, so a busy key holds up no
-other. A concurrency permit counts while its item keeps the claim that it had in that lane, so
-whatever ends the attempt, its worker's death included, frees the slot.
+Theory of operation. An attempt takes its permits in the commit that gives it to a worker. The store
+locks the limits' keys, and refuses the run's commit if one has no room or has attempts waiting. The
+decision is then made again, and the attempt waits in the lanes of that key. A commit that frees a
+permit wakes its key, and `granting` chooses who goes next.
+
+A permit counts while its item keeps the claim that it was taken under, so whatever ends the
+attempt, its worker's death included, frees it. A rate's permit counts instead until a window after
+the latest time at which its attempt may start.
 """
 
 import json
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from functools import lru_cache
 from hashlib import blake2b
 from math import inf
 from typing import NamedTuple
 
 from retoma.v1.history_pb2 import Limit
 from retoma.v1.storage_pb2 import Item
-from retoma_server.core import lanes
-from retoma_server.core.lanes import Lane
 
-# A rate's permit outlasts its window a little, since the attempt starts a little after the grant.
-_START_ALLOWANCE = 0.05
-
-
-class Waiter(NamedTuple):
-    """Names an attempt that waits for permits."""
-
-    run: bytes
-    item: Item
+# Costs are floats, and ten tenths must fit a limit of one. `commit_limited` allows more than this,
+# so that it never refuses what was found to fit here.
+ROUNDING = 1 + 1e-10
+# An attempt under a rate must start within this share of the window, and within these bounds.
+_START_SHARE = 0.05
+_SHORTEST_START = 0.02
+_LONGEST_START = 1.0
 
 
 class Permit(NamedTuple):
-    """Records one attempt's share of one concurrency or rate limit."""
+    """Asks for one attempt's share of one limit. It is the SQL type `new_permit`."""
 
-    key: str
     run: bytes
-    claim: int
+    key: str
     step: int
+    claim: int
     cost: float
-    # None for a concurrency slot.
+    # None while it counts for as long as its claim lasts.
     expires_at: float | None
+    # Its cost, less what the same run frees in the same commit.
+    extra: float
+    most: float
+    # It has had its turn, so those who wait at the limit do not hold it up.
+    may_pass: bool
 
 
-class Usage(NamedTuple):
-    """Says how much of a limit is in use."""
+class PermitChanges:
+    """Collects what the next commit of one run does to limits."""
 
-    used: float = 0.0
-    # When the first of a rate's permits expires.
-    frees_at: float | None = None
+    __slots__ = ("_added", "_freed", "_namespace", "_run", "permits", "touched")
+
+    def __init__(self, run: bytes, namespace: str) -> None:
+        self._run, self._namespace = run, namespace
+        self.permits: list[Permit] = []
+        # The keys to wake, each with whether an attempt has begun to wait at it.
+        self.touched: dict[str, bool] = {}
+        self._freed: dict[str, float] = defaultdict(float)
+        self._added: dict[str, float] = defaultdict(float)
+
+    def is_over(self, key: str, limit: Limit) -> bool:
+        """Return whether this run's own new permits leave no room for another."""
+        return self._added[key] + limit.cost > limit.limit * ROUNDING
+
+    def take(self, item: Item, now: float, *, may_pass: bool) -> None:
+        """Take permits under the item's claim. Without a worker, it keeps them while it waits."""
+        limits, prepaid = item.options.limits[:], item.permitted
+        item.permitted, item.start_by = not item.worker, 0
+        if item.worker and (windows := [limit.per for limit in limits if limit.per]):
+            allowed = min(max(min(windows) * _START_SHARE, _SHORTEST_START), _LONGEST_START)
+            item.start_by = now + allowed * 4 ** min(item.missed_starts, 8)
+        for limit in limits:
+            key, cost = key_of(self._namespace, limit), limit.cost
+            ends = item.start_by + limit.per if limit.per and item.worker else None
+            credit = cost if prepaid else min(cost, self._freed[key])
+            if not prepaid:
+                self._freed[key] -= credit
+                self._added[key] += cost
+            elif limit.per:
+                self.touched.setdefault(key, False)  # only now is it known when this one expires
+            most, owner = inf if prepaid else limit.limit, (self._run, key, item.step, item.claim)
+            self.permits.append(
+                Permit(*owner, cost, ends, cost - credit, most, may_pass or prepaid)
+            )
+
+    def release(self, item: Item) -> None:
+        """Note that the item's attempt, or its wait for one, is over."""
+        for limit in item.options.limits[:]:
+            if item.lane or (item.worker and not limit.per):
+                key = key_of(self._namespace, limit)
+                self.touched.setdefault(key, False)
+                if item.worker or item.permitted:
+                    self._freed[key] += limit.cost
+        item.permitted = False
+
+    def refund(self, item: Item) -> None:
+        """Void the rates' permits of an attempt that never started."""
+        for limit in item.options.limits[:]:
+            if limit.per:
+                key = key_of(self._namespace, limit)
+                self.touched.setdefault(key, False)
+                self.permits.append(
+                    Permit(self._run, key, item.step, item.claim, 0, 0, 0, inf, True)
+                )
 
 
-@dataclass(slots=True)
-class Grants:
-    """Holds the permits that `choose` gave out, and the waiters that may now start."""
-
-    permits: list[Permit] = field(default_factory=list)
-    admitted: list[Waiter] = field(default_factory=list)
-    # When a rate that holds somebody up next has more room.
-    next_due: float = inf
+def is_limited(item: Item) -> bool:
+    return item.HasField("options") and bool(item.options.limits)
 
 
 def key_of(namespace: str, limit: Limit) -> str:
-    named = json.dumps([namespace, limit.name, limit.key, bool(limit.per)])
-    return blake2b(named.encode(), digest_size=12).hexdigest()
+    return _key(namespace, limit.name, limit.key, bool(limit.per))
 
 
-def keys_of(item: Item) -> list[str]:
-    namespace = Lane.parse(item.home).namespace
-    return [key_of(namespace, limit) for limit in item.options.limits]
-
-
-def permit_lane_of(item: Item) -> str:
-    keys = blake2b("".join(keys_of(item)).encode(), digest_size=12).hexdigest()
-    return lanes.of_permits(item.home, keys)
-
-
-def choose(
-    waiters: Sequence[Waiter],
-    room: Mapping[str, int],
-    usage: Mapping[str, Usage],
-    granted: Container[tuple[str, bytes, int]],
-    now: float,
-) -> Grants:
-    """Grant permits to the waiters that their limits allow, oldest first.
-
-    `granted` has the permits given earlier, and `room` the free slots of each lane.
-    """
-    grants, used, room = Grants(), dict(usage), dict(room)
-    # Nobody passes an older waiter on the key that it lacks, or cheap calls would starve dear ones.
-    closed: set[str] = set()
-    for waiter in sorted(waiters, key=lambda each: (each.item.since, each.run, each.item.step)):
-        run, item = waiter
-        if room.get(item.home, 0) <= 0:
-            continue
-        needed = {
-            key: limit
-            for key, limit in zip(keys_of(item), item.options.limits, strict=True)
-            if (key, run, item.claim) not in granted
-        }
-        full = {
-            key
-            for key, limit in needed.items()
-            if key in closed or (key in used and used[key].used + limit.cost > limit.limit)
-        }
-        if full:
-            closed |= full
-            grants.next_due = min(grants.next_due, *(used[key].frees_at or inf for key in full))
-            continue
-        for key, limit in needed.items():
-            ends = now + limit.per + min(_START_ALLOWANCE, limit.per / 10) if limit.per else None
-            before = used.get(key, Usage())
-            used[key] = Usage(before.used + limit.cost, before.frees_at or ends)
-            grants.permits.append(Permit(key, run, item.claim, item.step, limit.cost, ends))
-        room[item.home] -= 1
-        grants.admitted.append(waiter)
-    return grants
+@lru_cache(maxsize=4096)
+def _key(*parts: str | bool) -> str:
+    return blake2b(json.dumps(parts).encode(), digest_size=12).hexdigest()

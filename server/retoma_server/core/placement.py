@@ -6,9 +6,10 @@ from retoma._shared.protocol import is_closed
 from retoma.v1.history_pb2 import Options
 from retoma.v1.storage_pb2 import ITEM_KIND_INLINE, ITEM_KIND_TURN, Item, RunState
 from retoma.v1.worker_service_pb2 import Activation, Task
-from retoma_server.core import lanes
+from retoma_server.core import fairness, lanes
 from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.lanes import LaneKind
+from retoma_server.core.permits import is_limited, key_of
 from retoma_server.core.run import TURN, NotLoaded, Wanted
 
 DEFAULT_TIMEOUT = 600.0
@@ -16,8 +17,8 @@ DEFAULT_TIMEOUT = 600.0
 TIMEOUT_GRACE = 1.0
 # A blocked run is offered to a worker that has not failed it this often, and to any after the last.
 UNBLOCK_PAUSES = (0.05, 1.0, 5.0, 15.0, 60.0)
-# A suspect that waits is offered anew this often, since a 0.1.0 server does not look in its lane.
-_SUSPECT_PAUSE = 60.0
+# An attempt that waits with its permits checks at least this often that a worker still serves it.
+_LONGEST_HOLD = 60.0
 
 
 def hand_out(decision: Decision) -> None:
@@ -27,14 +28,19 @@ def hand_out(decision: Decision) -> None:
         item = run.items.get(step)
         if item is None or item.worker:
             continue
-        if item.HasField("blocked") and not item.gate:
+        if item.HasField("blocked"):
             run.input_of(step)  # from its lane, it would go to any worker
-        if item.gate:
-            item.claim = decision.new_claim()  # its permits are tied to this
-        elif _start_attempt(decision, item):
-            continue
-        item.since = decision.now + position * 1e-6  # lanes are served in this order
-        _queue(decision, item, item.gate or item.home, apart=not item.gate and _is_apart(item))
+        since = decision.now + position * 1e-6  # lanes are served in this order
+        if is_limited(item):
+            run.permits.release(item)
+            item.claim = decision.new_claim()  # or its last permits would count again in a lane
+            item.waiting_since = item.waiting_since or since
+            item.flow = fairness.flow_of(run, item.options.priority)
+            if _waits_at_a_limit(decision, item):
+                continue
+        if not _start_attempt(decision, item):
+            item.since, item.flow = since, fairness.flow_of(run, item.options.priority)
+            _queue(decision, item, item.home, apart=_is_apart(item))
     if (
         (state.accepted > state.consumed or not state.turns)
         and TURN not in run.items
@@ -105,15 +111,44 @@ def turn_due(decision: Decision, item: Item) -> None:
 def offer_turn(decision: Decision, item: Item) -> None:
     """Give the turn to a worker, or leave it in its lane."""
     if not give_turn(decision, item):
-        item.since, state = decision.now, decision.state
+        item.since, item.flow = decision.now, fairness.flow_of(decision.run)
+        state = decision.state
         _queue(decision, item, lanes.of_code(LaneKind.TURN, state), apart=_is_apart(state))
 
 
-def _queue(decision: Decision, item: Item, lane: str, *, apart: bool) -> None:
-    item.lane, item.due = lane, item.deadline
-    if apart:
-        again = decision.now + _SUSPECT_PAUSE
-        item.lane, item.due = lanes.of_suspects(lane), min(again, item.deadline or again)
+def _queue(decision: Decision, item: Item, stem: str, *, apart: bool = False) -> None:
+    flow = item.flow or (fairness.PERMITTED if item.permitted else "")
+    item.lane = lanes.of_suspects(stem) if apart else lanes.in_flow(stem, flow)
+    item.due = item.deadline
+    decision.run.put(item)
+
+
+def _waits_at_a_limit(decision: Decision, item: Item) -> bool:
+    """Queue the attempt at the first of its limits that is known to have no room, if any is."""
+    namespace, permits = decision.state.namespace, decision.run.permits
+    for limit in item.options.limits[:]:
+        key = key_of(namespace, limit)
+        if (
+            key in decision.refused
+            or decision.world.is_contended(key)
+            or permits.is_over(key, limit)
+        ):
+            _wait_at(decision, item, key)
+            return True
+    return False
+
+
+def _wait_at(decision: Decision, item: Item, key: str) -> None:
+    item.since = item.waiting_since or item.since
+    item.claim = decision.new_claim()  # 0.1.0 may have given it permits without noting that
+    decision.run.permits.touched[key] = True
+    _queue(decision, item, lanes.at_limit(decision.state.namespace, key) + item.home)
+
+
+def hold_permits(decision: Decision, item: Item) -> None:
+    """Keep a queued attempt's permits a while longer. They are given up if nobody serves it."""
+    pause = min(max(decision.now - item.waiting_since, decision.world.lease), _LONGEST_HOLD)
+    item.due = min(decision.now + pause, item.deadline or decision.now + pause)
     decision.run.put(item)
 
 
@@ -151,12 +186,13 @@ def give_turn(
 
 
 def _start_attempt(
-    decision: Decision, item: Item, *, queued: bool = False, anywhere: bool = False
+    decision: Decision, item: Item, *, queued: bool = False, admitted: bool = False
 ) -> bool:
+    """Give an attempt to a worker with room. A `queued` one has had its turn in its lane."""
     run, step = decision.run, item.step
     if step not in run.inputs and item.kind != ITEM_KIND_INLINE:
         return False
-    avoid = list(item.unfit) if item.HasField("blocked") and not anywhere else ()
+    avoid = list(item.unfit) if item.HasField("blocked") and not queued else ()
     worker = decision.world.place(
         item.home,
         run.key,
@@ -169,8 +205,9 @@ def _start_attempt(
     if worker is None:
         return False
     item.worker, item.lane, item.since = worker, "", decision.now
-    if not item.gate:
-        item.claim = decision.new_claim()
+    item.claim = decision.new_claim()
+    if is_limited(item):
+        run.permits.take(item, decision.now, may_pass=admitted)
     item.attempt += 1
     item.due = attempt_due(item, decision.now + timeout_of(item.options) + TIMEOUT_GRACE)
     run.put(item)
@@ -209,6 +246,7 @@ def _task(decision: Decision, item: Item) -> Task:
         task.arguments = run.input_of(item.step)
     if item.HasField("options"):
         task.options.CopyFrom(item.options)
+        task.start_by = item.start_by
     if item.HasField("suspicion"):
         task.suspect, task.alone = True, item.suspicion.group == 1
     if item.HasField("progress"):
@@ -231,32 +269,46 @@ class Claim(Operation[bool]):
             return False
         if item.kind == ITEM_KIND_TURN:
             return give_turn(decision, item, queued=True)
-        if lanes.home_of(item.lane) != item.home:
+        if lanes.kind_of(item.lane) is LaneKind.PERMIT or lanes.home_of(item.lane) != item.home:
             return False
+        if is_limited(item) and not item.permitted and _waits_at_a_limit(decision, item):
+            return True
         if item.kind != ITEM_KIND_INLINE:
             decision.run.input_of(self.step)
-        return _start_attempt(decision, item, queued=True, anywhere=True)
+        return _start_attempt(decision, item, queued=True)
 
 
 @dataclass(slots=True)
 class Admit(Operation[bool]):
-    """Moves an attempt on from its permit lane, now that it has its permits."""
+    """Moves on an attempt that has had its turn at a limit, and returns whether it did."""
 
     step: int
-    claim: int
+    lane: str
+    key: str
+    # The key at which it must wait next. With none, it takes its permits.
+    next_key: str
 
     def wants(self) -> Wanted:
         return Wanted(steps={self.step})
 
     def apply(self, decision: Decision) -> bool:
-        item = decision.run.item(self.step)
-        if item is None or item.claim != self.claim or item.lane != item.gate:
+        run, item = decision.run, decision.run.item(self.step)
+        if item is None or item.lane != self.lane:
+            return False
+        if self.next_key:
+            if self.key not in item.cleared:
+                item.cleared.append(self.key)
+            _wait_at(decision, item, self.next_key)
+            return True
+        if any(key_of(run.state.namespace, it) in decision.refused for it in item.options.limits):
             return False
         if item.kind != ITEM_KIND_INLINE:
-            decision.run.input_of(self.step)
-        if not _start_attempt(decision, item, queued=True):
-            item.since = decision.now
+            run.input_of(self.step)
+        if not _start_attempt(decision, item, admitted=True):
+            item.claim = decision.new_claim()
+            run.permits.take(item, decision.now, may_pass=True)
             _queue(decision, item, item.home, apart=_is_apart(item))
+            hold_permits(decision, item)
         return True
 
 

@@ -14,6 +14,7 @@ from retoma.v1.history_pb2 import (
     Start,
 )
 from retoma.v1.storage_pb2 import Item, Message, RunState
+from retoma_server.core.permits import PermitChanges, is_limited
 
 # The server's own items. All items below 1 are loaded with the header.
 TURN = 0
@@ -67,6 +68,7 @@ class Changes:
         "items",
         "lanes",
         "messages",
+        "permits",
         "records",
         "step_inputs",
         "stored_until",
@@ -94,6 +96,7 @@ class Changes:
         self.chunks: list[Chunk] = []
         # By the first record of their history and their step: the base, and a `StepInput`.
         self.step_inputs: dict[tuple[int, int], tuple[int, bytes]] = {}
+        self.permits: PermitChanges | None = None
 
 
 class Run:
@@ -161,6 +164,14 @@ class Run:
         if self.changes is None:
             self.changes = Changes(self.state)
         return self.changes
+
+    @property
+    def permits(self) -> PermitChanges:
+        """Return the pending changes to limits."""
+        changes = self.change()
+        if changes.permits is None:
+            changes.permits = PermitChanges(self.key, self.state.namespace)
+        return changes.permits
 
     def committed(self, version: int) -> None:
         changes, self.changes = self.changes, None
@@ -230,9 +241,11 @@ class Run:
                 self._index_due()
 
     def drop(self, step: int) -> None:
-        if self.items.pop(step, None) is None:
+        if (item := self.items.pop(step, None)) is None:
             return
         changes = self.change()
+        if step > 0 and is_limited(item):
+            self.permits.release(item)
         self.state.item_count -= 1
         self.inputs.pop(step, None)
         changes.items.pop(step, None)

@@ -103,7 +103,10 @@ def create_of(state: ScheduleState, namespace: str, usual_queue: str) -> Create:
         actor=state.pending.actor,
         namespace=namespace,
     )
-    return Create(start, budget=schedule.deadline if schedule.HasField("deadline") else None)
+    budget = schedule.deadline if schedule.HasField("deadline") else None
+    return Create(
+        start, budget=budget, priority=schedule.priority, fairness_key=schedule.fairness_key
+    )
 
 
 def _plan(state: ScheduleState, now: float) -> None:

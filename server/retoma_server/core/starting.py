@@ -35,6 +35,8 @@ class Create(Operation[bool]):
     signal: "signals.Send | None" = None
     # A fork's inputs, taken from its source.
     inputs: Sequence[Event] = ()
+    priority: int = 0
+    fairness_key: str = ""
 
     def apply(self, decision: Decision) -> bool:
         run, state, now = decision.run, decision.state, decision.now
@@ -47,6 +49,8 @@ class Create(Operation[bool]):
         state.namespace, state.id = start.namespace, start.id
         state.workflow, state.queue, state.trace = start.workflow, start.queue, start.trace
         state.status, state.created_at = STATUS_RUNNING, state.created_at or now
+        if self.priority or self.fairness_key:
+            state.priority, state.fairness_key = self.priority, self.fairness_key
         if start.labels:
             run.labels = dict(start.labels)
         if self.budget is not None:

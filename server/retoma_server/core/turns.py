@@ -17,6 +17,7 @@ from retoma_server.core import (
     children,
     ending,
     events,
+    fairness,
     hooks,
     oversize,
     placement,
@@ -207,6 +208,7 @@ class ReportTurn(Operation[bool]):
             elif kind == history.KIND_WITHDRAW:
                 _withdraw(decision, event.step)
         state.history_bytes += record.ByteSize()
+        fairness.widen_children(run)
         if state.consumed > consumed:
             run.drop(TURN)
         if last is not None:

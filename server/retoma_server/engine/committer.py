@@ -131,6 +131,7 @@ class Committer:
             if (entry := self._entry_for(job)) is None:
                 continue
             decision = Decision(entry.run, self._world, max(now, job.operation.not_before))
+            decision.refused = job.refused
             try:
                 entry.decided.append((job, decision, decide(decision, job.operation)))
             except Exception as error:
@@ -258,16 +259,22 @@ class Committer:
             await self._split(entries, error)
             return
         self._clock.observe(committed.now, began)
+        if committed.woke or committed.refused:
+            self._effects.limits_changed(set().union(*committed.refused.values()))
         for entry in entries:
-            if entry.run.key in committed.lost:
-                self._retry(entry, committed.taken.get(entry.run.key))
+            if (key := entry.run.key) in committed.lost:
+                self._retry(entry, committed.taken.get(key), committed.refused.get(key))
             else:
                 self._act(entry, version)
         decisions = sum(len(entry.decided) for entry in entries)
         decided_at = min(entry.decided[0][1].now for entry in entries)
         age = self._clock.now() - decided_at
         asyncio.get_running_loop().call_soon(  # after the replies
-            self._effects.committed, decisions, monotonic() - began, len(committed.lost), age
+            self._effects.committed,
+            decisions,
+            monotonic() - began,
+            len(committed.lost) - len(committed.refused),
+            age,
         )
 
     async def _split(self, entries: list[_Entry], error: Exception) -> None:
@@ -294,13 +301,15 @@ class Committer:
         if isinstance(job.operation, Tick | Claim | Admit | TakeBack):
             self.submit(Job(job.key, Stall(f"What this run waits for cannot happen: {reason}")))
 
-    def _retry(self, entry: _Entry, taken: dict[str, str] | None) -> None:
+    def _retry(self, entry: _Entry, taken: dict[str, str] | None, refused: set[str] | None) -> None:
         jobs = self._undo(entry)
+        for job in jobs if refused else ():
+            job.refused = job.refused.union(refused or ())
         for job in jobs if taken else ():
             if isinstance(job.operation, ReportTurn):
                 job.operation.note_taken(taken or {})
         if not entry.run.version:
-            if taken:
+            if taken or refused:
                 self._resume(jobs)
                 return
             jobs.pop(0).finish(False)  # its id is in use

@@ -2,11 +2,12 @@
 
 Theory of operation. Each worker that polls here has a `WorkerSession`, which counts how much room
 the worker has. A decision that makes work asks `place` for a worker. If one has room and nothing
-older waits, the assignment is written in that decision's own commit, so most work is never queued.
+waits for it, the assignment is written in that decision's own commit, so most work is never queued.
 
 Otherwise the work is stored in its lane, and the lane is noted as having a backlog. Whenever room
-is freed, a scan reads the oldest items of those lanes and applies a `Claim` to each. A claim is an
-ordinary decision under the run's version, so two servers cannot give out the same item.
+is freed, a scan reads the items that are next in turn (see `core/fairness.py`), and applies a
+`Claim` to each. A claim is an ordinary decision under the run's version, so two servers cannot give
+out the same item.
 
 All that is kept here is a cache. Room is audited against the store, and every lane is probed at
 each heartbeat, so a lost hint or a commit of unknown outcome costs only time.
@@ -15,7 +16,6 @@ each heartbeat, so a lost hint or a commit of unknown outcome costs only time.
 import asyncio
 from collections import Counter
 from collections.abc import Container, Iterable
-from operator import attrgetter
 from time import monotonic
 
 from retoma._shared.clock import Clock
@@ -27,19 +27,14 @@ from retoma_server.core.run import TURN, Changes, Run
 from retoma_server.engine.committer import Committer
 from retoma_server.engine.hints import HintSender
 from retoma_server.engine.jobs import Job
+from retoma_server.engine.lane_reader import OVERLAP, LaneReader
 from retoma_server.engine.membership import KnownWorker, Membership
 from retoma_server.engine.service import Occasion, Service
 from retoma_server.engine.sessions import WorkerSession
 from retoma_server.engine.tasks import Tasks
-from retoma_server.store.base import Queued, RunStore
+from retoma_server.store.base import Queued, Store
 
 _SCAN_LIMIT = 500
-_RESERVATION = 0.5
-# As for timers, scans resume near the lane's head, and now and then from the beginning.
-_OVERLAP = 2.0
-_FULL_SCAN_EVERY = 30.0
-# Sooner with peers: a head may have passed rows that another server reserved and never claimed.
-_SHARED_FULL_SCAN_EVERY = 5.0
 # Room that has been taken for this long is checked against the database.
 _AUDIT_AFTER = 3.0
 
@@ -48,10 +43,11 @@ class Dispatcher(Service):
     """Keeps the sessions of the workers that poll here, and gives them work."""
 
     def __init__(
-        self, store: RunStore, clock: Clock, membership: Membership, hints: HintSender
+        self, store: Store, clock: Clock, membership: Membership, hints: HintSender
     ) -> None:
         self._hints = hints
-        self._store = store
+        self._store = store.runs
+        self._reader = LaneReader(store, clock, membership)
         self._clock = clock
         self._membership = membership
         self.sessions: dict[str, WorkerSession] = {}
@@ -59,10 +55,6 @@ class Dispatcher(Service):
         # Lanes that are known to hold work, and lanes that may have gained some since their scan.
         self._backlog: set[str] = set()
         self._unscanned: set[str] = set()
-        self._heads: dict[str, float] = {}
-        # Rows that a scan reserved and had no room for. The reservation hides them from the next.
-        self._spare: dict[str, list[Queued]] = {}
-        self._heads_since = monotonic()
         # Whether mail reaches a worker that polls another server at once.
         self.hinted = False
 
@@ -75,8 +67,11 @@ class Dispatcher(Service):
     def on_commit(self, run: Run, changes: Changes) -> None:
         for lane in changes.lanes:
             if lanes.kind_of(lane) in lanes.WORK:
-                self.queued_in([lane])
-                self._hints.send(Hints(lanes=[lane]))
+                home, flow = lanes.split(lane)
+                if flow and home in self._by_lane:
+                    self._reader.with_flows.add(home)
+                self.queued_in([home])
+                self._hints.send(Hints(lanes=[home]))
 
     def on_hint(self, hints: Hints) -> None:
         self.queued_in(hints.lanes, certain=False)
@@ -111,8 +106,7 @@ class Dispatcher(Service):
                 del self._by_lane[lane]
                 self._backlog.discard(lane)
                 self._unscanned.discard(lane)
-                self._heads.pop(lane, None)
-                self._spare.pop(lane, None)
+                self._reader.forget(lane)
 
     def drain(self) -> None:
         """Give out no more work, and end every poll."""
@@ -143,7 +137,7 @@ class Dispatcher(Service):
         session = self.sessions.get(prefer)
         if session is not None and session.usable:
             if (
-                (may_pass or turn)
+                (turn or queued or not self._backlog or self._is_clear(session))
                 and session.room(turns=turn) > 0
                 and lane in session.lanes
                 and prefer not in avoid
@@ -159,12 +153,25 @@ class Dispatcher(Service):
             room = session.room(turns=turn)
             # A new run goes where its activities will find room too.
             score = room + (session.room(turns=False) if turn else 0)
-            if room > 0 and (best is None or score > most) and session.id not in avoid:
-                best, most = (session, score) if session.usable else (best, most)
+            if (
+                room > 0
+                and (best is None or score > most)
+                and session.id not in avoid
+                and session.usable
+                and (turn or queued or self._is_clear(session))
+            ):
+                best, most = session, score
         if best is None:
             return self._untried_elsewhere(lane, avoid) if avoid else None
         best.take(run, step)
         return best.id
+
+    def _is_clear(self, session: WorkerSession) -> bool:
+        """Return whether no attempt waits for this worker, in any of its lanes."""
+        return not any(
+            lane in session.lanes and lanes.kind_of(lane) is not LaneKind.TURN
+            for lane in self._backlog
+        )
 
     def _place_suspect(self, lane: str, run: bytes, step: int, suspicion: Suspicion) -> str | None:
         """Choose the least busy worker that may try it, or the one being cleared for it."""
@@ -196,6 +203,8 @@ class Dispatcher(Service):
             self._unscanned.update(served)
             if certain:
                 self._backlog.update(served)
+            else:
+                self._reader.with_flows.update(served)
             self._scan_soon()
 
     def room_freed(self) -> None:
@@ -204,17 +213,15 @@ class Dispatcher(Service):
 
     def _probe(self) -> None:
         """Look in every lane, in case a hint was lost."""
-        every = _SHARED_FULL_SCAN_EVERY if self._membership.peers else _FULL_SCAN_EVERY
-        if monotonic() - self._heads_since > every:
-            self.rewind()
+        self._reader.rewind_if_due()
         self.queued_in(self._by_lane, certain=False)
 
     def rewind(self) -> None:
         """Scan each lane from its beginning next. Work may have been stored behind its head."""
-        self._heads, self._heads_since = {}, monotonic()
+        self._reader.rewind()
 
     def committed(self, age: float) -> None:
-        if age > _OVERLAP / 2:
+        if age > OVERLAP / 2:
             self.rewind()
         self.room_freed()
 
@@ -246,32 +253,23 @@ class Dispatcher(Service):
         if not rooms:
             return
         self._unscanned -= rooms.keys()
-        began, heads = self._clock.now(), self._heads
-        wanted = {
-            lane: max(0, room - len(self._spare.get(lane, ()))) for lane, room in rooms.items()
-        }
-        asked = [(lane, heads.get(lane, 0.0), count) for lane, count in wanted.items() if count]
-        reserve_for = _RESERVATION if self._membership.peers else 0
         try:
-            fresh = await self._store.queued(asked, reserve_for) if asked else []
+            reading = await self._reader.read(rooms)
         except BaseException:
             self._unscanned |= rooms.keys()
             raise
-        counts = Counter(row.lane for row in fresh)
-        spare = [row for lane in rooms for row in self._spare.pop(lane, ())]
-        rows = sorted(dict.fromkeys(spare + fresh), key=attrgetter("since"))
-        claimed = await self._claim(rows)
-        found: dict[str, list[Queued]] = {lane: [] for lane in rooms if lane in self._by_lane}
-        for row in rows:
-            found.get(row.lane, []).append(row)
-        for lane, items in found.items():
-            heads[lane] = min(items[0].since if items else began, began) - _OVERLAP
-            left = [row for row in items if not claimed.get(row)]
-            if left and reserve_for:
+        claimed = await self._claim(reading.rows)
+        full = {lane for lane in rooms if not self.room_in(lane)}
+        for row in reading.rows:
+            if claimed.get(row):
+                self._reader.served(row)
+            elif (lane := lanes.split(row.lane)[0]) in self._by_lane:
+                reading.unfinished.add(lane)
                 # A claim that failed although there is room was for work that has gone.
-                full = not self.room_in(lane)
-                self._spare[lane] = [row for row in left if full or row not in claimed]
-            if left or counts[lane] == wanted[lane]:
+                if lane in full or row not in claimed:
+                    self._reader.put_back(lane, row)
+        for lane in rooms.keys() & self._by_lane.keys():
+            if lane in reading.unfinished:
                 self._backlog.add(lane)
             elif lane not in self._unscanned:
                 self._backlog.discard(lane)
@@ -280,15 +278,15 @@ class Dispatcher(Service):
 
     async def _claim(self, rows: list[Queued]) -> dict[Queued, bool]:
         """Try as many as there is room for. Lanes share workers, so that may not be all."""
-        usable = [session for session in self.sessions.values() if session.usable]
-        room = {
-            turns: sum(max(0, session.room(turns=turns)) for session in usable)
-            for turns in (False, True)
-        }
-        chosen = []
+        serving = {lane: self.serving(lanes.split(lane)[0]) for lane in {row.lane for row in rows}}
+        promised: Counter[tuple[str, bool]] = Counter()
+        chosen: list[Queued] = []
         for row in rows:
-            room[row.step == TURN] -= 1
-            if room[row.step == TURN] >= 0:
+            turn, sessions = row.step == TURN, serving[row.lane]
+            while sessions and sessions[-1].room(turns=turn) <= promised[sessions[-1].id, turn]:
+                sessions.pop()
+            if sessions and len(chosen) < _SCAN_LIMIT:
+                promised[sessions[-1].id, turn] += 1
                 chosen.append(row)
         claims = [self._committer.apply(Job(row.run, Claim(row.step))) for row in chosen]
         results = await asyncio.gather(*claims, return_exceptions=True)

@@ -30,7 +30,8 @@ class Effects:
         self._dispatcher = dispatcher
         self._hints = hints
         self._metrics = metrics
-        # Services set these: one takes a task that lacks its input, and one a run's messages.
+        # Services set these, to take news of limits, a task that lacks its input, and messages.
+        self.on_limits: Callable[[set[str]], None] | None = None
         self.on_stored_input: Callable[[str, Task], None] | None = None
         self.on_undelivered: Callable[[bytes, list[tuple[int, Message]]], None] | None = None
 
@@ -91,6 +92,10 @@ class Effects:
     def found(self, key: bytes, messages: list[tuple[int, Message]]) -> None:
         if self.on_undelivered is not None:
             self.on_undelivered(key, messages)
+
+    def limits_changed(self, refused: set[str]) -> None:
+        if self.on_limits is not None:
+            self.on_limits(refused)
 
     def committed(self, decisions: int, seconds: float, conflicts: int, age: float) -> None:
         self._metrics.commit_seconds.observe(seconds)

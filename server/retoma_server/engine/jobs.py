@@ -33,6 +33,8 @@ class Job:
     # How often a commit with it was refused. After the first time it shares none with its run's
     # other jobs, so that only the one at fault fails.
     rejections: int = 0
+    # The keys of the limits that have refused a commit with it.
+    refused: frozenset[str] = frozenset()
 
     def finish(self, result: object) -> None:
         if self.done is not None:

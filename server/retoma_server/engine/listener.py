@@ -27,5 +27,8 @@ class CommitListener(Protocol):
     def found(self, key: bytes, messages: list[tuple[int, Message]]) -> None:
         """Take a loaded run's undelivered messages, which must go before any that it sends now."""
 
+    def limits_changed(self, refused: set[str]) -> None:
+        """Note a commit that woke a limit, or that the limits with these keys refused in part."""
+
     def committed(self, decisions: int, seconds: float, conflicts: int, age: float) -> None:
         """Note a commit. `age` is that of its oldest decision, which may have waited a while."""

@@ -14,6 +14,7 @@ from retoma_server.engine.cache import RunCache
 from retoma_server.engine.catalog import Catalog
 from retoma_server.engine.committer import Committer
 from retoma_server.engine.config import Config
+from retoma_server.engine.contention import Contention
 from retoma_server.engine.database_errors import DatabaseErrors
 from retoma_server.engine.dispatch import Dispatcher
 from retoma_server.engine.effects import Effects
@@ -48,11 +49,12 @@ class Runtime:
         self.catalog = Catalog(store.members)
         self.membership = Membership(store.members, clock, config, self.id)
         self.hints = HintSender(store, self.membership)
-        self.dispatcher = Dispatcher(store.runs, clock, self.membership, self.hints)
+        self.dispatcher = Dispatcher(store, clock, self.membership, self.hints)
         self.services: list[Service] = [self.dispatcher]
         self.effects = Effects(self.dispatcher, self.hints, self.metrics)
         self.effects.tell(self.dispatcher)
-        world = ServerWorld(config, clock, self.membership, self.dispatcher)
+        self.contention = Contention()
+        world = ServerWorld(config, clock, self.membership, self.dispatcher, self.contention)
         self.new_key = world.new_key
         self.committer = Committer(store.runs, clock, self.cache, world, self.effects)
         # A stopping server's callers have not left: they are about to call another.

@@ -1,9 +1,11 @@
 """Answers what the core asks of the server that it runs in."""
 
 import random
+from collections.abc import Callable
 
 from retoma._shared.clock import Clock
 from retoma_server.engine.config import Config
+from retoma_server.engine.contention import Contention
 from retoma_server.engine.dispatch import Dispatcher
 from retoma_server.engine.membership import Membership
 from retoma_server.store import keys
@@ -13,7 +15,12 @@ class ServerWorld:
     """Implements the core's `World` with this server's settings, workers and clock."""
 
     def __init__(
-        self, config: Config, clock: Clock, membership: Membership, dispatcher: Dispatcher
+        self,
+        config: Config,
+        clock: Clock,
+        membership: Membership,
+        dispatcher: Dispatcher,
+        contention: Contention,
     ) -> None:
         self._clock = clock
         self._membership = membership
@@ -21,6 +28,7 @@ class ServerWorld:
         self.lost_server_grace = config.lost_server_grace
         self.place, self.random = dispatcher.place, random.random
         self.has_untried = membership.has_untried
+        self.is_contended: Callable[[str], bool] = contention.__contains__
 
     @property
     def serving_since(self) -> float:

@@ -32,6 +32,10 @@ class Committed:
     lost: set[bytes] = field(default_factory=set)
     # For some of those: the hook tokens that other runs own, each with its owner's id.
     taken: dict[bytes, dict[str, str]] = field(default_factory=dict)
+    # For some others: the keys of the limits that had no room for them.
+    refused: dict[bytes, set[str]] = field(default_factory=dict)
+    # It woke a key at which attempts wait.
+    woke: bool = False
 
 
 @dataclass(slots=True)

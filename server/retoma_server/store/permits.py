@@ -1,28 +1,52 @@
-"""Defines how permits are stored, and how the attempts that wait for them are found."""
+"""Defines how the limits at which attempts wait are found. Commits take the permits."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-from retoma_server.core.permits import Grants, Usage, Waiter
+from retoma_server.core.granting import Usage, Waiter
 
-# Takes the usage by key, the (key, run, claim) that the waiters hold already, and the time.
-Choose = Callable[[Mapping[str, Usage], set[tuple[str, bytes, int]], float], Grants]
+
+class Awaited(NamedTuple):
+    """Names a key at which attempts may wait. Its stamp changes whenever it is woken or taken."""
+
+    key: str
+    namespace: str
+    stamp: int
+
+
+class Looked(NamedTuple):
+    """Says what a look at a key found. With no time and neither flag, nothing waits there."""
+
+    key: str
+    stamp: int
+    # When to look again, if nothing wakes it before.
+    due: float | None
+    # Attempts wait for room, and new ones may not pass them.
+    closed: bool
+    # Some wait for an activity that no live worker has.
+    unserved: bool
 
 
 class PermitStore(Protocol):
-    """Keeps the permits that are in use, and lets one server at a time grant more."""
+    """Reads the permits in use, and keeps the list of keys at which attempts wait."""
 
-    async def waiting(self, after: str, most_lanes: int, each: int) -> list[Waiter]:
-        """List the oldest `each` items in each of the first permit lanes above `after`."""
+    async def take_due(self, most: int, seconds: float) -> tuple[list[Awaited], float]:
+        """Put off some keys that are due, and return them with when the first of the rest is."""
 
-    async def grant(
-        self, keys: Collection[str], waiters: Sequence[Waiter], choose: Choose
-    ) -> Grants:
-        """Store the permits chosen, while no other server can choose any.
+    async def put_back(self, looked: Sequence[Looked]) -> None:
+        """Store what was found. A key whose stamp has changed stays as due as it is."""
 
-        A permit counts until it expires or, if it has no expiry, while its item has its claim and
-        is in a lane or with a worker.
+    async def wake_unserved(self) -> None: ...
+
+    async def waiting(self, counts: Mapping[str, int]) -> dict[str, list[Waiter]]:
+        """List the oldest items of each lane that has any."""
+
+    async def usage(self, keys: Collection[str]) -> dict[str, Usage]:
+        """Sum the permits that count.
+
+        One counts until it expires or, if it has no expiry, while its item has its claim and is in
+        a lane or with a worker.
         """
 
     async def sweep(self) -> None:
-        """Delete permits that no longer count."""
+        """Delete permits that no longer count, and wake the keys that may have missed a change."""

@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from retoma.v1.storage_pb2 import Chunks
+from retoma_server.core.permits import Permit
 from retoma_server.core.run import Changes, Run
 
 
@@ -84,6 +85,15 @@ class NewKey(NamedTuple):
     key: str
 
 
+class TouchedLimit(NamedTuple):
+    """Names a limit to wake if attempts wait at it, or at which one of this run's now does."""
+
+    run: bytes
+    key: str
+    namespace: str
+    is_awaited: bool
+
+
 class RunNumber(NamedTuple):
     """Pairs a run with one number: a version, a step or a record."""
 
@@ -108,7 +118,7 @@ class RunSpan(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Holds all the rows of one commit, in the order of the parameters of `retoma.commit`."""
+    """Holds all the rows of one commit, in the order of the parameters of `commit_limited`."""
 
     new: list[NewRun]
     old: list[ChangedRun]
@@ -125,6 +135,8 @@ class Rows(NamedTuple):
     generations: list[RunNumber]
     chunks: list[NumberedRow]
     step_inputs: list[NewStepInput]
+    permits: list[Permit]
+    touched: list[TouchedLimit]
 
 
 def rows_of(runs: Sequence[Run], version: int) -> Rows:
@@ -179,6 +191,10 @@ def _add_parts(rows: Rows, run: Run, changes: Changes) -> None:
         rows.generations.append(RunNumber(key, until))
     for place, stored in changes.step_inputs.items():
         rows.step_inputs.append(NewStepInput(key, *place, *stored))
+    if changes.permits is not None:
+        rows.permits.extend(changes.permits.permits)
+        for limit, is_awaited in changes.permits.touched.items():
+            rows.touched.append(TouchedLimit(key, limit, state.namespace, is_awaited))
     if changes.chunks:
         body = Chunks(chunks=changes.chunks).SerializeToString()
         rows.chunks.append(NumberedRow(key, state.chunks, body))

@@ -1,6 +1,6 @@
 """Defines the reads across runs, such as what waits for a person or for a worker."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from retoma.v1.storage_pb2 import Item
@@ -13,6 +13,14 @@ class Place(NamedTuple):
     since: float
     run: bytes
     step: int
+
+
+class LaneSpan(NamedTuple):
+    """Asks for the highest `most` lanes from `low` up to, but without, `high`."""
+
+    low: str
+    high: str
+    most: int
 
 
 class Backlog(NamedTuple):
@@ -40,7 +48,10 @@ class StatsStore(Protocol):
         """List a lane's items from `start` on, with their runs. With `run`, list only its items."""
 
     async def backlogs(self, prefix: str, most_lanes: int, most_items: int) -> list[Backlog]:
-        """List the first lanes with this prefix that have items, each counted up to a bound."""
+        """List the first stems with this prefix that have items, each with all of its flows."""
+
+    async def lanes_in(self, spans: Sequence[LaneSpan]) -> list[tuple[int, str]]:
+        """List the lanes that have items, each with the index of its span."""
 
     async def holdings(self, members: Collection[str], most_items: int) -> dict[str, int]:
         """Count how many items each member holds, up to a bound."""

@@ -43,16 +43,19 @@ async def close_call(before_deadline: float) -> bool:
 async def assert_agreement(cluster, completes, count, *, last=0.04):
     """`completes(id, before_deadline)` says whether its caller was told that the run completed."""
 
-    async def both_sides(number):
+    async def call(number):
         await asyncio.sleep(number * 0.005)
-        told = await completes(f"r{number}", last * (number * 37 % count + 1) / count)
+        return await completes(f"r{number}", last * (number * 37 % count + 1) / count)
+
+    async def completed(number):
         run = cluster.client.run(f"r{number}")
         if isinstance(await outcome(run.describe()), RunNotFound):
-            return told, False  # the call's time ran out before it reached the server
-        return told, (await ended(run)).status == "completed"
+            return False  # the call's time ran out before it reached the server
+        return (await ended(run)).status == "completed"
 
-    sides = await asyncio.gather(*map(both_sides, range(count)))
-    assert [number for number, (told, ran) in enumerate(sides) if told != ran] == []
+    # Asked afterwards: hundreds of pollers on the server's event loop would make it unreachable.
+    told = await asyncio.gather(*map(call, range(count)))
+    assert [number for number in range(count) if told[number] != await completed(number)] == []
 
 
 class SlowReplies(LossyTransport):

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -21,8 +22,7 @@ from retoma import (
 )
 from retoma.v1.history_pb2 import Limit, Options
 from retoma.v1.storage_pb2 import Item
-from retoma_server.core import permits
-from retoma_server.core.lanes import Lane, LaneKind
+from retoma_server.core import granting, permits
 from retoma_server.engine.config import Config
 from tests.support.proxy import Proxy
 from tests.support.waiting import until, until_explained
@@ -154,18 +154,130 @@ async def test_a_rate_spends_no_more_than_its_limit_in_a_window(served):
 
 
 def test_cheap_calls_do_not_pass_a_dear_one():
-    home = Lane(LaneKind.ACTIVITY, "default", "default", "call").text
+    def waiter(cost):
+        limit = Limit(name="tokens", limit=100, per=60, cost=cost)
+        return granting.Waiter(b"run", Item(options=Options(limits=[limit])))
 
-    def waiter(number, cost):
-        options = Options(limits=[Limit(name="tokens", limit=100, per=60, cost=cost)])
-        item = Item(step=number, claim=number, since=number, home=home, options=options)
-        return permits.Waiter(b"run", item)
+    waiters = [waiter(10), waiter(90), waiter(1)]
+    key = permits.key_of("default", waiters[0].item.options.limits[0])
+    choice = granting.choose("default", key, waiters, {key: granting.Usage(50, 30.0)})
+    assert choice == granting.Choice([(waiters[0], "")], full=True)
 
-    waiters = [waiter(1, 10), waiter(2, 90), waiter(3, 1)]
-    [key] = permits.keys_of(waiters[0].item)
-    grants = permits.choose(waiters, {home: 9}, {key: permits.Usage(50, 30.0)}, set(), 0.0)
-    assert grants.admitted == waiters[:1]
-    assert grants.next_due == 30.0
+
+async def test_a_limit_that_is_not_reached_costs_no_commit(served):
+    @activity
+    async def free() -> None: ...
+
+    @activity(limits=[Concurrency("one", 1), Rate("many", 100, per=3600)])
+    async def limited() -> None: ...
+
+    @workflow
+    async def steps(with_limits: bool) -> None:
+        for _ in range(20):
+            await (limited if with_limits else free)()
+
+    async def decisions(with_limits):
+        count = partial(
+            served.main.engine.metrics.registry.get_sample_value, "retoma_decisions_total"
+        )
+        before = count()
+        await served.client.execute(steps, with_limits)
+        return count() - before
+
+    await served.worker(steps, free, limited)
+    assert await decisions(True) <= await decisions(False) + 2
+
+
+async def test_keys_that_wait_for_a_rate_are_not_read_until_it_has_room(served, monkeypatch):
+    started = []
+
+    @activity(limits=[Rate("hourly", 1, per=3600, key=str)])
+    async def mail(user: int) -> None:
+        started.append(user)
+
+    @workflow
+    async def twice() -> None:
+        await asyncio.gather(*map(mail, [*range(150), *range(150)]))
+
+    tenants = Tenants(1)
+    await served.worker(twice, mail, tenants.job, tenants.work)
+    await served.client.start(twice)
+    engine = served.main.engine
+
+    async def parked():
+        return (
+            len(started) == 150
+            and 3000 < await engine.permits.next_due() - engine.clock.now() < 4000
+        )
+
+    await until(parked)
+    read, waiting = [], engine.store.permits.waiting
+    monkeypatch.setattr(engine.store.permits, "waiting", lambda it: read.extend(it) or waiting(it))
+    assert await served.client.execute(tenants.job, "a", 5, False) == 5
+    assert read
+    assert not [lane for lane in read if "mail" in lane]
+    assert sorted(started) == list(range(150))
+
+
+async def test_an_activity_that_nobody_serves_holds_no_permit_for_long(cluster):
+    await cluster.start(engine=Config(lease=0.6))
+    one, let_go = Concurrency("one", 1), asyncio.Event()
+
+    @activity(limits=[one])
+    async def here() -> None:
+        await let_go.wait()
+
+    @activity(limits=[one])
+    async def elsewhere() -> str:
+        return "served"
+
+    @activity
+    async def occupy() -> None:
+        await asyncio.Event().wait()
+
+    @workflow
+    async def call(name: str) -> str | None:
+        return await {"here": here, "elsewhere": elsewhere, "occupy": occupy}[name]()
+
+    await cluster.worker(call, here)
+    busy = await cluster.worker(elsewhere, occupy, concurrency=1)
+    await until_explained(await cluster.client.start(call, "occupy"), "to finish")
+    first = await cluster.client.start(call, "here")
+    await until_explained(first, "to finish")
+    await until_explained(await cluster.client.start(call, "here"), "under the limit")
+    stranded = await cluster.client.start(call, "elsewhere")
+    await until_explained(stranded, "under the limit")
+    let_go.set()
+    await until_explained(stranded, "a free worker")
+    await cluster.stop(busy)
+    await cluster.client.execute(call, "here")
+    await cluster.worker(elsewhere)
+    assert await stranded.result() == "served"
+
+
+async def test_a_rate_holds_when_its_tasks_are_held_up_on_their_way(served):
+    starts = []
+
+    @activity(limits=[Rate("few", 3, per=0.4)])
+    async def call() -> int:
+        starts.append(time.monotonic())
+        return activity_info().attempt
+
+    @workflow
+    async def burst() -> list[int]:
+        return await asyncio.gather(*(call() for _ in range(15)))
+
+    await served.worker(burst)
+    attempts = (await served.worker(call))._session.attempts
+    held, accept = [], attempts.accept
+    attempts.accept = held.append
+    run = await served.client.start(burst)
+    await until(lambda: len({task.claim for task in held}) >= 9)
+    attempts.accept = accept
+    for task in held:
+        accept(task)
+    assert await run.result() == [1] * 15
+    assert min(later - start for start, later in zip(starts, starts[3:], strict=False)) > 0.39
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,20 @@ from tests.simulation.stories.deploys import Deploys
 from tests.simulation.stories.events import Events
 from tests.simulation.stories.killers import Killers
 from tests.simulation.stories.schedules import Schedules
+from tests.simulation.stories.sharing import Sharing
 from tests.simulation.stories.undoing import Undoing
 
 STORIES = {
     story.__name__.lower(): story
-    for story in (Approvals, Conversations, Deadlines, Deploys, Events, Killers, Schedules, Undoing)
+    for story in (
+        Approvals,
+        Conversations,
+        Deadlines,
+        Deploys,
+        Events,
+        Killers,
+        Schedules,
+        Sharing,
+        Undoing,
+    )
 }

@@ -36,6 +36,9 @@ class Rig:
     def serves(self, worker, lane):
         return True
 
+    def is_contended(self, key):
+        return False
+
     def random(self):
         return self.chance
 

@@ -22,6 +22,7 @@ from retoma._replay.steps import run_step
 from retoma._shared.durations import Duration, seconds
 from retoma._shared.errors import ActivityError, InvalidArgument, InvalidPayload
 from retoma._shared.names import check_name
+from retoma._shared.priorities import check_priority
 from retoma.v1.history_pb2 import KIND_ACTIVITY, KIND_INLINE, Options
 
 P = ParamSpec("P")
@@ -37,6 +38,7 @@ class AttemptSettings(TypedDict, total=False):
     retry: Retry
     cancellable: bool
     limits: Iterable[Concurrency | Rate]
+    priority: int
 
 
 class ActivitySettings(AttemptSettings, total=False):
@@ -61,6 +63,8 @@ def with_settings(base: Options | None, settings: dict[str, Any]) -> Options | N
             setattr(options, name, limit)
         elif name in ("queue", "idempotency_key"):
             setattr(options, name, "" if value is None else check_name(value, name))
+        elif name == "priority":
+            options.priority = 0 if value is None else check_priority(value)
         elif name == "cancellable":
             options.shielded = not value
         elif name == "retry" and isinstance(value, Retry):

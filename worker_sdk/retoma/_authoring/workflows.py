@@ -19,6 +19,7 @@ from retoma._replay.steps import run_step, value_of
 from retoma._shared.durations import Duration, seconds
 from retoma._shared.errors import ChildError, InvalidArgument, InvalidPayload, RetomaError
 from retoma._shared.names import check_name
+from retoma._shared.priorities import check_priority
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Options
 
@@ -58,6 +59,7 @@ class Workflow(Generic[P, R]):
         self._id: str | None = None
         self._deadline: float | None = None
         self._detached = False
+        self._priority = 0
 
     def __repr__(self) -> str:
         return f"<workflow {self.name}>"
@@ -69,6 +71,7 @@ class Workflow(Generic[P, R]):
         queue: str | None = None,
         deadline: Duration | None = None,
         detached: bool | None = None,
+        priority: int | None = None,
     ) -> "Workflow[P, R]":
         """Return a copy of this workflow that starts with these settings."""
         other = copy.copy(self)
@@ -80,6 +83,8 @@ class Workflow(Generic[P, R]):
             other._deadline = seconds(deadline, "deadline")
         if detached is not None:
             other._detached = detached
+        if priority is not None:
+            other._priority = check_priority(priority)
         return other
 
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -123,6 +128,7 @@ class Workflow(Generic[P, R]):
             deadline=self._deadline,
             detached=self._detached,
             acknowledge=acknowledge,
+            priority=self._priority,
         )
         step = instance.commands.issue(
             history.KIND_CHILD, self.name, arguments, options, run_id=self._id

@@ -84,6 +84,8 @@ class Client:
         signal: SignalWithStart | None = None,
         abandon_after: Duration | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> Run[R]: ...
     @overload
     async def start(
@@ -97,6 +99,8 @@ class Client:
         signal: SignalWithStart | None = None,
         abandon_after: Duration | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> Run[Any]: ...
     async def start(  # type: ignore[misc]
         self,
@@ -109,12 +113,17 @@ class Client:
         signal: SignalWithStart | None = None,
         abandon_after: Duration | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> Run[Any]:
         """Start a run, and return its handle once the run is durable.
 
-        Repeating the call with the same id and input gives the same run.
+        Repeating the call with the same id and input gives the same run. While work waits, that of
+        `priority` 1 goes first and 5 last, and backlogs with different `fairness_key`s take turns.
         """
-        request, codec = start_request(workflow, args, id, deadline, labels, queue)
+        request, codec = start_request(
+            workflow, args, id, deadline, labels, queue, priority, fairness_key
+        )
         if delay is not None:
             request.delay = seconds(delay, "delay")
         if abandon_after is not None:
@@ -135,6 +144,8 @@ class Client:
         abandon_after: Duration | None = 0,
         labels: Mapping[str, str] | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> R: ...
     @overload
     async def execute(
@@ -146,6 +157,8 @@ class Client:
         abandon_after: Duration | None = 0,
         labels: Mapping[str, str] | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> Any: ...
     async def execute(  # type: ignore[misc]
         self,
@@ -156,12 +169,16 @@ class Client:
         abandon_after: Duration | None = 0,
         labels: Mapping[str, str] | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> Any:
         """Start a run and wait for it. If the caller goes, it is cancelled after `abandon_after`.
 
         In an activity or behind `DeadlineMiddleware`, the run gets no more than the time left.
         """
-        request, codec = start_request(workflow, args, id, deadline, labels, queue)
+        request, codec = start_request(
+            workflow, args, id, deadline, labels, queue, priority, fairness_key
+        )
         request.abandon_after = (
             -1 if abandon_after is None else seconds(abandon_after, "abandon_after")
         )
@@ -259,6 +276,8 @@ class Client:
         deadline: Duration | None = None,
         labels: Mapping[str, str] | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> Schedule[R]: ...
     @overload
     async def schedule(
@@ -272,6 +291,8 @@ class Client:
         deadline: Duration | None = None,
         labels: Mapping[str, str] | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> Schedule[Any]: ...
     async def schedule(  # type: ignore[misc]
         self,
@@ -284,9 +305,13 @@ class Client:
         deadline: Duration | None = None,
         labels: Mapping[str, str] | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> Schedule[Any]:
         """Create or update a schedule. Repeating the call changes nothing, and never unpauses."""
-        start, codec = start_request(workflow, args, None, deadline, labels, queue)
+        start, codec = start_request(
+            workflow, args, None, deadline, labels, queue, priority, fairness_key
+        )
         request = schedule_request(id, start, cron, timezone, overlap)
         request.request_id = token_hex(12)
         await self._connection.call("Schedule", request)

@@ -96,6 +96,8 @@ def schedule_request(
         timezone=check_name(getattr(timezone, "key", timezone), "the time zone"),
         overlap=service.Overlap.Value(f"OVERLAP_{overlap.upper()}"),
         queue=start.queue,
+        priority=start.priority,
+        fairness_key=start.fairness_key,
         deadline=start.deadline if start.HasField("deadline") else None,
         labels=start.labels,
         # Without the hash of the code, which a schedule outlives.

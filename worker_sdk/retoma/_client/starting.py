@@ -12,6 +12,7 @@ from retoma._replay.context import running_instance
 from retoma._shared.durations import Duration, seconds
 from retoma._shared.errors import InvalidArgument, RetomaError
 from retoma._shared.names import check_name
+from retoma._shared.priorities import check_priority
 from retoma.v1 import run_service_pb2 as service
 
 
@@ -22,6 +23,8 @@ def start_request(
     deadline: Duration | None = None,
     labels: Mapping[str, str] | None = None,
     queue: str | None = None,
+    priority: int | None = None,
+    fairness_key: str | None = None,
 ) -> tuple[service.StartRequest, Codec | None]:
     if running_instance() is not None:
         raise RetomaError("a workflow starts another by calling it, not through a client")
@@ -32,6 +35,7 @@ def start_request(
         encoded = workflow._signature.encode_args(args, {})
         origin = workflow._origin.text
         id, queue = workflow._id if id is None else id, queue or workflow.queue
+        priority = (workflow._priority or None) if priority is None else priority
         deadline = workflow._deadline if deadline is None else deadline
     elif isinstance(workflow, str):
         name = check_name(workflow, "the workflow's name")
@@ -48,6 +52,10 @@ def start_request(
         origin=origin,
         trace=tracing.current_parent(),
     )
+    if priority is not None:
+        request.priority = check_priority(priority)
+    if fairness_key is not None:
+        request.fairness_key = check_name(fairness_key, "the fairness key")
     for data in encoded:
         write(request.args.add(), data)
     return request, codec

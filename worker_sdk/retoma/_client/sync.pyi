@@ -145,6 +145,8 @@ class SyncClient:
         abandon_after: Duration | None = 0,
         labels: Mapping[str, str] | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> R:
         """Start a run and wait for it. If the caller goes, it is cancelled after `abandon_after`.
 
@@ -160,6 +162,8 @@ class SyncClient:
         abandon_after: Duration | None = 0,
         labels: Mapping[str, str] | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> Any:
         """Start a run and wait for it. If the caller goes, it is cancelled after `abandon_after`.
 
@@ -217,6 +221,8 @@ class SyncClient:
         deadline: Duration | None = None,
         labels: Mapping[str, str] | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> SyncSchedule[R]:
         """Create or update a schedule. Repeating the call changes nothing, and never unpauses."""
     @overload
@@ -231,6 +237,8 @@ class SyncClient:
         deadline: Duration | None = None,
         labels: Mapping[str, str] | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> SyncSchedule[Any]:
         """Create or update a schedule. Repeating the call changes nothing, and never unpauses."""
     def schedules(self) -> Iterator[ScheduleDescription]:
@@ -247,10 +255,13 @@ class SyncClient:
         signal: SignalWithStart | None = None,
         abandon_after: Duration | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> SyncRun[R]:
         """Start a run, and return its handle once the run is durable.
 
-        Repeating the call with the same id and input gives the same run.
+        Repeating the call with the same id and input gives the same run. While work waits, that of
+        `priority` 1 goes first and 5 last, and backlogs with different `fairness_key`s take turns.
         """
     @overload
     def start(
@@ -264,10 +275,13 @@ class SyncClient:
         signal: SignalWithStart | None = None,
         abandon_after: Duration | None = None,
         queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
     ) -> SyncRun[Any]:
         """Start a run, and return its handle once the run is durable.
 
-        Repeating the call with the same id and input gives the same run.
+        Repeating the call with the same id and input gives the same run. While work waits, that of
+        `priority` 1 goes first and 5 last, and backlogs with different `fairness_key`s take turns.
         """
     def __enter__(self) -> Self: ...
     def __exit__(self, *_: object) -> None: ...

@@ -8,6 +8,7 @@ from typing import Any
 from retoma._payloads.failures import exception_for, untyped
 from retoma._shared.enums import RunStatus, kind_of, status_of
 from retoma._shared.errors import InvalidArgument, RemoteError, RetomaError, RunFailed
+from retoma._shared.priorities import DEFAULT_PRIORITY
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import run_service_pb2 as service
 
@@ -29,6 +30,8 @@ class RunSummary:
     build: str | None
     # Why the run is blocked, is stopping or was stopped.
     reason: str | None
+    priority: int = DEFAULT_PRIORITY
+    fairness_key: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,6 +163,8 @@ def summary_of(run: service.RunSummary) -> RunSummary:
         parent_id=run.parent_id or None,
         build=run.build or None,
         reason=run.reason.message or None,
+        priority=run.priority or DEFAULT_PRIORITY,
+        fairness_key=run.fairness_key or None,
     )
 
 

@@ -21,7 +21,7 @@ from retoma._shared.time_left import current_deadline
 from retoma._worker.calls import Calls
 from retoma._worker.chunks import ChunkSender
 from retoma._worker.metrics import WorkerMetrics
-from retoma._worker.outcomes import is_fatal, outcome_of
+from retoma._worker.outcomes import Late, is_fatal, outcome_of
 from retoma._worker.reporter import Reporter
 from retoma._worker.runs import TRYING_ALONE, Runs
 from retoma.v1.history_pb2 import KIND_RESULT, Event, Failure
@@ -213,7 +213,7 @@ class Attempts:
             else:
                 result = await self._calls.run(task, attempt.call)
         except BaseException as error:  # users' code: even SystemExit must not stop the worker
-            if self._end(attempt, "failed"):
+            if self._end(attempt, "interrupted" if isinstance(error, Late) else "failed"):
                 self._failed(attempt, error)
             return
         if self._end(attempt, "succeeded"):

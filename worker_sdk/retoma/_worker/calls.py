@@ -15,9 +15,10 @@ from retoma._replay.filling import dump, is_repeatable, may_fill
 from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.reading import unreadable
 from retoma._replay.refusals import at_definition
+from retoma._shared.clock import Clock
 from retoma._shared.errors import InvalidPayload
 from retoma._shared.protocol import STUB
-from retoma._worker.outcomes import Unfit
+from retoma._worker.outcomes import Late, Unfit
 from retoma._worker.registry import Registry
 from retoma._worker.runs import Runs
 from retoma._worker.threads import in_thread
@@ -28,7 +29,8 @@ from retoma.v1.worker_service_pb2 import Task
 class Calls:
     """Finds the function that a task names, and calls it."""
 
-    def __init__(self, registry: Registry, runs: Runs) -> None:
+    def __init__(self, registry: Registry, runs: Runs, clock: Clock) -> None:
+        self._clock = clock
         self._registry = registry
         self._runs = runs
 
@@ -41,6 +43,7 @@ class Calls:
         if call is None:
             call = call_of(Arguments.FromString(task.arguments))
         args, kwargs = read_arguments(activity, task.step, call, self._registry)
+        self._require_in_time(task)
         if activity._is_async:
             value = await activity.fn(*args, **kwargs)
         else:
@@ -56,8 +59,13 @@ class Calls:
             for variable, seen in context.items():
                 if variable not in WORKFLOW_ONLY:
                     variable.set(seen)
+            self._require_in_time(task)
             value = await (fn() if is_async(fn) else _call_plain(fn))
         return _encode(codec, value, f"the result of step {task.name!r}", fn)
+
+    def _require_in_time(self, task: Task) -> None:
+        if 0 < task.start_by < self._clock.now():
+            raise Late
 
 
 def call_of(arguments: Arguments) -> Call:

@@ -13,8 +13,14 @@ class Unfit(Exception):
     """The attempt's input or result does not fit its type, so another attempt would fail too."""
 
 
+class Late(Exception):
+    """The attempt has not started, and its permit under a rate has lapsed."""
+
+
 def outcome_of(task: Task, error: BaseException) -> Outcome:
     """Describe the error, and say whether and when the task may be tried again."""
+    if isinstance(error, Late):
+        return Outcome(interrupted=False, late=True)
     raised = [each for leaf, groups in members(error) for each in (leaf, *groups)]
     for each in raised:
         if isinstance(each, WorkflowFault):

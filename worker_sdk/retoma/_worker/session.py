@@ -81,7 +81,7 @@ class LeaseSession:
         )
         self._questions = Questions(settings.registry, self.runs, self._replayer, clock)
         self.attempts = Attempts(
-            Calls(settings.registry, self.runs),
+            Calls(settings.registry, self.runs, clock),
             self.runs,
             reporter,
             clock,

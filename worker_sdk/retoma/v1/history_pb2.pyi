@@ -463,6 +463,7 @@ class Options(_message.Message):
     MATCH_FIELD_NUMBER: _builtins.int
     REJECTION_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     timeout: _builtins.float
     """Per attempt; 10 minutes by default."""
@@ -482,6 +483,8 @@ class Options(_message.Message):
     schema: _builtins.str
     """The JSON Schema of the hook's answer."""
     since: _builtins.float
+    priority: _builtins.int
+    """From 1, which goes first, to 5. Zero stands for the run's own."""
     @_builtins.property
     def retry(self) -> Global___RetryPolicy:
         """Five attempts by default, 1 s apart at first, doubling up to 60 s, with jitter."""
@@ -524,10 +527,11 @@ class Options(_message.Message):
         match: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         rejection: Global___Rejection | None = ...,
         since: _builtins.float = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline", "rejection", b"rejection", "retry", b"retry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "acknowledge", b"acknowledge", "allow", b"allow", "deadline", b"deadline", "detached", b"detached", "heartbeat_timeout", b"heartbeat_timeout", "idempotency_key", b"idempotency_key", "limits", b"limits", "match", b"match", "prompt", b"prompt", "queue", b"queue", "rejection", b"rejection", "retry", b"retry", "schema", b"schema", "shielded", b"shielded", "since", b"since", "timeout", b"timeout", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "acknowledge", b"acknowledge", "allow", b"allow", "deadline", b"deadline", "detached", b"detached", "heartbeat_timeout", b"heartbeat_timeout", "idempotency_key", b"idempotency_key", "limits", b"limits", "match", b"match", "priority", b"priority", "prompt", b"prompt", "queue", b"queue", "rejection", b"rejection", "retry", b"retry", "schema", b"schema", "shielded", b"shielded", "since", b"since", "timeout", b"timeout", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
     _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015

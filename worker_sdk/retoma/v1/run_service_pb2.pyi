@@ -88,6 +88,8 @@ class StartRequest(_message.Message):
     TRACE_FIELD_NUMBER: _builtins.int
     RETRIES_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    FAIRNESS_KEY_FIELD_NUMBER: _builtins.int
     workflow: _builtins.str
     id: _builtins.str
     """The same id and input gives the same run; another input is refused. Generated if empty."""
@@ -111,6 +113,10 @@ class StartRequest(_message.Message):
     """How often this call was tried before, so that a try that arrives late displaces no later one."""
     origin: _builtins.str
     """Set by the SDK: which workflow of that name the caller meant."""
+    priority: _builtins.int
+    """From 1, which goes first, to 5. Zero stands for 3. Children and activities inherit it."""
+    fairness_key: _builtins.str
+    """Backlogs with different keys take turns. Children and activities inherit it."""
     @_builtins.property
     def args(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Payload]: ...
     @_builtins.property
@@ -134,10 +140,12 @@ class StartRequest(_message.Message):
         trace: _builtins.str = ...,
         retries: _builtins.int = ...,
         origin: _builtins.str = ...,
+        priority: _builtins.int = ...,
+        fairness_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "deadline", b"deadline", "signal_payload", b"signal_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "args", b"args", "deadline", b"deadline", "delay", b"delay", "id", b"id", "labels", b"labels", "origin", b"origin", "queue", b"queue", "request_id", b"request_id", "retries", b"retries", "signal", b"signal", "signal_payload", b"signal_payload", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "args", b"args", "deadline", b"deadline", "delay", b"delay", "fairness_key", b"fairness_key", "id", b"id", "labels", b"labels", "origin", b"origin", "priority", b"priority", "queue", b"queue", "request_id", b"request_id", "retries", b"retries", "signal", b"signal", "signal_payload", b"signal_payload", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015
@@ -637,6 +645,8 @@ class RunSummary(_message.Message):
     PARENT_ID_FIELD_NUMBER: _builtins.int
     BUILD_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    FAIRNESS_KEY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     workflow: _builtins.str
     queue: _builtins.str
@@ -647,6 +657,8 @@ class RunSummary(_message.Message):
     parent_id: _builtins.str
     build: _builtins.str
     """The build to which the run is pinned."""
+    priority: _builtins.int
+    fairness_key: _builtins.str
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -667,10 +679,12 @@ class RunSummary(_message.Message):
         parent_id: _builtins.str = ...,
         build: _builtins.str = ...,
         reason: _history_pb2.Failure | None = ...,
+        priority: _builtins.int = ...,
+        fairness_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "closed_at", b"closed_at", "created_at", b"created_at", "deadline", b"deadline", "id", b"id", "labels", b"labels", "parent_id", b"parent_id", "queue", b"queue", "reason", b"reason", "status", b"status", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "closed_at", b"closed_at", "created_at", b"created_at", "deadline", b"deadline", "fairness_key", b"fairness_key", "id", b"id", "labels", b"labels", "parent_id", b"parent_id", "priority", b"priority", "queue", b"queue", "reason", b"reason", "status", b"status", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1350,6 +1364,8 @@ class ScheduleRequest(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    FAIRNESS_KEY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     workflow: _builtins.str
     cron: _builtins.str
@@ -1365,6 +1381,9 @@ class ScheduleRequest(_message.Message):
     """Set by the SDK: which workflow of that name the caller meant."""
     request_id: _builtins.str
     """A repeat with the same request id gets the first reply, and changes nothing."""
+    priority: _builtins.int
+    """As in `StartRequest`."""
+    fairness_key: _builtins.str
     @_builtins.property
     def args(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Payload]: ...
     @_builtins.property
@@ -1385,10 +1404,12 @@ class ScheduleRequest(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         origin: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        priority: _builtins.int = ...,
+        fairness_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "args", b"args", "cron", b"cron", "deadline", b"deadline", "id", b"id", "labels", b"labels", "origin", b"origin", "overlap", b"overlap", "queue", b"queue", "request_id", b"request_id", "timezone", b"timezone", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "args", b"args", "cron", b"cron", "deadline", b"deadline", "fairness_key", b"fairness_key", "id", b"id", "labels", b"labels", "origin", b"origin", "overlap", b"overlap", "priority", b"priority", "queue", b"queue", "request_id", b"request_id", "timezone", b"timezone", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
     _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015

@@ -137,6 +137,11 @@ class RunState(_message.Message):
     BLOCKED_STEP_FIELD_NUMBER: _builtins.int
     SEMANTICS_FIELD_NUMBER: _builtins.int
     ASKED_AT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    FAIRNESS_KEY_FIELD_NUMBER: _builtins.int
+    TREE_FIELD_NUMBER: _builtins.int
+    BREADTH_FIELD_NUMBER: _builtins.int
+    CLEANS_UP_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     id: _builtins.str
     workflow: _builtins.str
@@ -190,6 +195,16 @@ class RunState(_message.Message):
     """The replay rules that the history's first turn chose. Zero leaves those of its start."""
     asked_at: _builtins.float
     """The `since` of its latest question. Each hook and each wait for a signal has its own."""
+    priority: _builtins.int
+    """Zero stands for the default."""
+    fairness_key: _builtins.str
+    tree: _builtins.bytes
+    """For a child: the end of its root's execution id, and about how many runs of that tree may be
+    open beside it.
+    """
+    breadth: _builtins.int
+    cleans_up: _builtins.bool
+    """An ancestor started it while cleaning up."""
     @_builtins.property
     def expiry(self) -> _history_pb2.Failure:
         """What running out of `deadline` is reported as."""
@@ -256,10 +271,15 @@ class RunState(_message.Message):
         blocked_step: _builtins.int = ...,
         semantics: _builtins.int = ...,
         asked_at: _builtins.float = ...,
+        priority: _builtins.int = ...,
+        fairness_key: _builtins.str = ...,
+        tree: _builtins.bytes = ...,
+        breadth: _builtins.int = ...,
+        cleans_up: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "blocked", b"blocked", "cancel", b"cancel", "expiry", b"expiry", "suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "asked_at", b"asked_at", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "expiry", b"expiry", "first_record", b"first_record", "generation", b"generation", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_step", b"parent_step", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "semantics", b"semantics", "shielded", b"shielded", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "trace", b"trace", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "asked_at", b"asked_at", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "breadth", b"breadth", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleans_up", b"cleans_up", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "expiry", b"expiry", "fairness_key", b"fairness_key", "first_record", b"first_record", "generation", b"generation", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_step", b"parent_step", "priority", b"priority", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "semantics", b"semantics", "shielded", b"shielded", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "trace", b"trace", "tree", b"tree", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015
@@ -340,6 +360,12 @@ class Item(_message.Message):
     BLOCKED_FIELD_NUMBER: _builtins.int
     UNFIT_FIELD_NUMBER: _builtins.int
     STORED_INPUT_FIELD_NUMBER: _builtins.int
+    FLOW_FIELD_NUMBER: _builtins.int
+    PERMITTED_FIELD_NUMBER: _builtins.int
+    WAITING_SINCE_FIELD_NUMBER: _builtins.int
+    CLEARED_FIELD_NUMBER: _builtins.int
+    START_BY_FIELD_NUMBER: _builtins.int
+    MISSED_STARTS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     kind: Global___ItemKind.ValueType
     name: _builtins.str
@@ -361,7 +387,7 @@ class Item(_message.Message):
     home: _builtins.str
     """The lane that an activity joins whenever it is ready for an attempt."""
     gate: _builtins.str
-    """The lane in which it first waits for its limits, if it has any."""
+    """Written by 0.1.0 servers, and no longer read."""
     emitted: _builtins.int
     """How many chunks the running attempt has emitted, and to which streams."""
     ticket: _builtins.int
@@ -370,6 +396,15 @@ class Item(_message.Message):
     """How many of its attempts were lost with a worker, and do not count against its retry policy."""
     stored_input: _builtins.bool
     """The activity's input is a `StepInput` in `step_inputs`, and its own row has an empty one."""
+    flow: _builtins.str
+    """The flow in which it waits its turn, in any lane. Empty for the common one."""
+    permitted: _builtins.bool
+    """It holds its permits while it waits for a worker."""
+    waiting_since: _builtins.float
+    """For a step with limits: when it began to wait, and the keys at which it has had its turn."""
+    start_by: _builtins.float
+    """For a step under a rate: when its permits lapse, and how often a worker has missed that time."""
+    missed_starts: _builtins.int
     @_builtins.property
     def options(self) -> _history_pb2.Options: ...
     @_builtins.property
@@ -392,6 +427,8 @@ class Item(_message.Message):
 
     @_builtins.property
     def unfit(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def cleared(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -425,10 +462,16 @@ class Item(_message.Message):
         blocked: _history_pb2.Failure | None = ...,
         unfit: _abc.Iterable[_builtins.str] | None = ...,
         stored_input: _builtins.bool = ...,
+        flow: _builtins.str = ...,
+        permitted: _builtins.bool = ...,
+        waiting_since: _builtins.float = ...,
+        cleared: _abc.Iterable[_builtins.str] | None = ...,
+        start_by: _builtins.float = ...,
+        missed_starts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "expiry", b"expiry", "last_failure", b"last_failure", "options", b"options", "progress", b"progress", "suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "blocked", b"blocked", "child", b"child", "claim", b"claim", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "excused", b"excused", "expiry", b"expiry", "gate", b"gate", "home", b"home", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "name", b"name", "options", b"options", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "step", b"step", "stopping", b"stopping", "stored_input", b"stored_input", "streams", b"streams", "suspicion", b"suspicion", "ticket", b"ticket", "unfit", b"unfit", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "blocked", b"blocked", "child", b"child", "claim", b"claim", "cleared", b"cleared", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "excused", b"excused", "expiry", b"expiry", "flow", b"flow", "gate", b"gate", "home", b"home", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "missed_starts", b"missed_starts", "name", b"name", "options", b"options", "permitted", b"permitted", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "start_by", b"start_by", "step", b"step", "stopping", b"stopping", "stored_input", b"stored_input", "streams", b"streams", "suspicion", b"suspicion", "ticket", b"ticket", "unfit", b"unfit", "waiting_since", b"waiting_since", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

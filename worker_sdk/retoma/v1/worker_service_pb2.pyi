@@ -398,6 +398,7 @@ class Task(_message.Message):
     SUSPECT_FIELD_NUMBER: _builtins.int
     OWN_INPUT_FIELD_NUMBER: _builtins.int
     STORED_IN_FIELD_NUMBER: _builtins.int
+    START_BY_FIELD_NUMBER: _builtins.int
     run: _builtins.bytes
     step: _builtins.int
     claim: _builtins.int
@@ -422,6 +423,8 @@ class Task(_message.Message):
     """
     stored_in: _builtins.int
     """The server's own note, while `arguments` has yet to be rebuilt: the history that has the input."""
+    start_by: _builtins.float
+    """Set under a rate limit. After this time, the attempt must be handed back as `late`."""
     @_builtins.property
     def options(self) -> _history_pb2.Options: ...
     @_builtins.property
@@ -452,10 +455,11 @@ class Task(_message.Message):
         suspect: _builtins.bool = ...,
         own_input: _builtins.bool = ...,
         stored_in: _builtins.int | None = ...,
+        start_by: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_stored_in", b"_stored_in", "inline", b"inline", "options", b"options", "progress", b"progress", "stored_in", b"stored_in"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stored_in", b"_stored_in", "alone", b"alone", "arguments", b"arguments", "attempt", b"attempt", "claim", b"claim", "deadline", b"deadline", "idempotency_key", b"idempotency_key", "inline", b"inline", "name", b"name", "options", b"options", "own_input", b"own_input", "progress", b"progress", "run", b"run", "run_id", b"run_id", "step", b"step", "stored_in", b"stored_in", "suspect", b"suspect", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stored_in", b"_stored_in", "alone", b"alone", "arguments", b"arguments", "attempt", b"attempt", "claim", b"claim", "deadline", b"deadline", "idempotency_key", b"idempotency_key", "inline", b"inline", "name", b"name", "options", b"options", "own_input", b"own_input", "progress", b"progress", "run", b"run", "run_id", b"run_id", "start_by", b"start_by", "step", b"step", "stored_in", b"stored_in", "suspect", b"suspect", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__stored_in: _TypeAlias = _typing.Literal["stored_in"]  # noqa: Y015
     _WhichOneofArgType__stored_in: _TypeAlias = _typing.Literal["_stored_in", b"_stored_in"]  # noqa: Y015
@@ -773,12 +777,15 @@ class Outcome(_message.Message):
     FATAL_FIELD_NUMBER: _builtins.int
     RETRY_AFTER_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    LATE_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     claim: _builtins.int
     interrupted: _builtins.bool
     """The attempt is handed back. True if its code had started."""
     fatal: _builtins.bool
     retry_after: _builtins.float
+    late: _builtins.bool
+    """With `interrupted` false: the attempt could not start by its `start_by`."""
     @_builtins.property
     def result(self) -> _history_pb2.Payload: ...
     @_builtins.property
@@ -801,10 +808,11 @@ class Outcome(_message.Message):
         fatal: _builtins.bool = ...,
         retry_after: _builtins.float | None = ...,
         progress: _history_pb2.Payload | None = ...,
+        late: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_retry_after", b"_retry_after", "blocked", b"blocked", "end", b"end", "failure", b"failure", "interrupted", b"interrupted", "progress", b"progress", "result", b"result", "retry_after", b"retry_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retry_after", b"_retry_after", "blocked", b"blocked", "claim", b"claim", "end", b"end", "failure", b"failure", "fatal", b"fatal", "interrupted", b"interrupted", "progress", b"progress", "result", b"result", "retry_after", b"retry_after", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retry_after", b"_retry_after", "blocked", b"blocked", "claim", b"claim", "end", b"end", "failure", b"failure", "fatal", b"fatal", "interrupted", b"interrupted", "late", b"late", "progress", b"progress", "result", b"result", "retry_after", b"retry_after", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__retry_after: _TypeAlias = _typing.Literal["retry_after"]  # noqa: Y015
     _WhichOneofArgType__retry_after: _TypeAlias = _typing.Literal["_retry_after", b"_retry_after"]  # noqa: Y015

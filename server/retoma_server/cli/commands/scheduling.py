@@ -41,6 +41,8 @@ async def set_schedule(
     deadline: str | None = None,
     label: list[str] | None = None,
     queue: str | None = None,
+    priority: int | None = None,
+    fairness_key: str | None = None,
     json: Json = False,
     connect: Connect = LOCAL,
 ) -> None:
@@ -64,8 +66,14 @@ async def set_schedule(
         NAME=VALUE, for each run. May be repeated.
     queue
         By default, the queue on which workers have the workflow.
+    priority
+        Each run's priority, from 1, which goes first, to 5. By default 3.
+    fairness_key
+        Backlogs with different keys, such as those of tenants, take turns.
     """
-    start, _ = start_request(workflow, (), None, deadline, labels_of(label), queue)
+    start, _ = start_request(
+        workflow, (), None, deadline, labels_of(label), queue, priority, fairness_key
+    )
     start.args.extend(read_payloads(args, "argument"))
     request = schedule_request(id, start, cron, timezone, overlap)
     request.request_id = token_hex(12)

@@ -45,6 +45,8 @@ async def start(
     delay: str | None = None,
     label: list[str] | None = None,
     queue: str | None = None,
+    priority: int | None = None,
+    fairness_key: str | None = None,
     wait: Wait = False,
     json: Json = False,
     connect: Connect = LOCAL,
@@ -65,8 +67,14 @@ async def start(
         NAME=VALUE, by which `retoma runs` finds it. May be repeated.
     queue
         By default, the queue on which workers have the workflow.
+    priority
+        From 1, which goes first, to 5. By default 3.
+    fairness_key
+        Backlogs with different keys, such as those of tenants, take turns.
     """
-    request, _ = start_request(workflow, (), id, deadline, labels_of(label), queue)
+    request, _ = start_request(
+        workflow, (), id, deadline, labels_of(label), queue, priority, fairness_key
+    )
     request.args.extend(read_payloads(args, "argument"))
     if delay is not None:
         request.delay = seconds(delay, "delay")

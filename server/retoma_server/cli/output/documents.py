@@ -25,6 +25,8 @@ def of_summary(run: service.RunSummary) -> Document:
         "labels": dict(sorted(run.labels.items())),
         "parent_id": run.parent_id or None,
         "build": run.build or None,
+        "priority": run.priority,
+        "fairness_key": run.fairness_key or None,
         "reason": of_failure(run.reason),
     }
 

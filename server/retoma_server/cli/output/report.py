@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from retoma._shared.durations import describe
 from retoma._shared.enums import kind_of, status_of
+from retoma._shared.priorities import DEFAULT_PRIORITY
 from retoma.v1.history_pb2 import STATUS_BLOCKED, Failure
 from retoma.v1.run_service_pb2 import PendingStep, RunDescription
 from retoma_server.cli.output.screen import Cell, Screen, clock, state
@@ -42,6 +43,8 @@ class Report:
             "Started": clock(run.created_at),
             "Deadline": run.deadline and clock(run.deadline) + left * is_ahead,
             "Queue": run.queue != "default" and run.queue,
+            "Priority": run.priority not in (0, DEFAULT_PRIORITY) and str(run.priority),
+            "Fairness": run.fairness_key,
             "Build": run.build,
             "Parent": run.parent_id,
             "Labels": ", ".join(f"{name}={value}" for name, value in sorted(run.labels.items())),

@@ -1,123 +1,154 @@
-"""Lets attempts through their limits, as permits and workers have room."""
+"""Lets attempts through the limits at which they wait, as those have room.
+
+The store lists each key at which attempts wait, with when to look at it next: at once when a commit
+frees a permit or adds a waiter, and otherwise when a rate has room. Until then a key costs nothing.
+"""
 
 import asyncio
-from functools import partial
+from collections.abc import Sequence
 from math import inf
 
-from retoma.v1.storage_pb2 import Hints
-from retoma_server.core import lanes, permits
-from retoma_server.core.lanes import LaneKind
+from retoma_server.core import lanes
+from retoma_server.core.fairness import Rota
+from retoma_server.core.granting import Choice, Usage, Waiter, choose
+from retoma_server.core.permits import key_of
 from retoma_server.core.placement import Admit
-from retoma_server.core.run import Changes, Run
+from retoma_server.engine.flows import find_flows
 from retoma_server.engine.jobs import Job
 from retoma_server.engine.runtime import Runtime
 from retoma_server.engine.service import Occasion, Service
+from retoma_server.store.permits import Awaited, Looked
 
-_LANES = 200
-_EACH = 25
-# Lanes are read in the order of their names, but may share a limit or workers. So this many
-# waiters are gathered before the oldest are served.
-_COMPARED = 50_000
-# How soon to look again when the permits may be there but the workers are full.
-_CROWDED_PAUSE = 0.05
+_KEYS = 100
+# A look reads this many waiters of a key at first, and twice as many each time that all fit.
+_FIRST_PAGE = 8
+_LARGEST_PAGE = 512
+# Other servers leave a key alone for this long while one is looking at it.
+_LOOK_TIME = 2.0
+# How soon to look again at a key whose waiter had moved on, or could not be written.
+_STALE_PAUSE = 0.02
+_FAILED_PAUSE = 1.0
 _SWEEP_EVERY = 60
-_MOST_WATCHED = 100_000
 
 
 class PermitGranter(Service):
-    """Finds the attempts that wait for permits, and admits those that their limits allow."""
+    """Looks at the keys that are due, and admits the waiters whose turn it is."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._store = runtime.store.permits
         self._clock = runtime.clock
-        self._committer = runtime.committer
-        self._dispatcher = runtime.dispatcher
-        self._hints = runtime.hints
-        # The steps admitted here, by run. A change to one may have freed a slot.
-        self._admitted: dict[bytes, set[int]] = {}
+        self._rota = Rota()
+        # The keys whose last page of waiters all fitted, each with the size of its next.
+        self._pages: dict[str, int] = {}
+        # The workers for whom keys with unserved waiters have been woken.
+        self._known: set[str] = set()
         self._alarm: asyncio.TimerHandle | None = None
-        # When a rate that holds somebody up next has room.
         self._next_due = inf
 
     def start(self) -> None:
-        self.look_soon = self._runtime.tasks.when(self._look)
-        self._runtime.tasks.every(_SWEEP_EVERY * self._runtime.config.heartbeat, self._sweep)
-
-    def on_commit(self, run: Run, changes: Changes) -> None:
-        self._watch_slots(run, changes)
-        if changes.lanes and LaneKind.PERMIT in map(lanes.kind_of, changes.lanes):
-            self._announce()
-
-    def on_hint(self, hints: Hints) -> None:
-        if LaneKind.PERMIT in hints.lanes and self._dispatcher.sessions:
-            self.look_soon()
+        self._look_soon = self._runtime.tasks.when(self._look)
+        self._runtime.effects.on_limits = self._limits_changed
+        self._runtime.tasks.every(_SWEEP_EVERY * self._runtime.config.heartbeat, self._store.sweep)
 
     def rescan(self, occasion: Occasion) -> None:
-        if occasion in (Occasion.HEARTBEAT, Occasion.TIME_SKIPPED) and self._dispatcher.sessions:
-            self.look_soon()
+        if occasion in (Occasion.HEARTBEAT, Occasion.TIME_SKIPPED) or self._newcomers:
+            self._look_soon()
 
     async def next_due(self) -> float:
         return self._next_due
 
-    def _announce(self) -> None:
-        self.look_soon()
-        self._hints.send(Hints(lanes=[LaneKind.PERMIT]))
+    @property
+    def _newcomers(self) -> bool:
+        return not self._known.issuperset(self._runtime.membership.workers)
 
-    def _watch_slots(self, run: Run, changes: Changes) -> None:
-        """Look for waiters when a commit frees a slot.
-
-        The heartbeat finds those freed elsewhere.
-        """
-        if not self._admitted or (steps := self._admitted.get(run.key)) is None:
-            return
-        ended = {step for step in steps if not (item := run.items.get(step)) or not item.worker}
-        if ended & (changes.dropped | changes.items.keys()):
-            steps -= ended
-            if not steps:
-                del self._admitted[run.key]
-            self._announce()
-
-    async def _sweep(self) -> None:
-        await self._store.sweep()
-        if len(self._admitted) > _MOST_WATCHED:
-            self._admitted.clear()
+    def _limits_changed(self, refused: set[str]) -> None:
+        self._runtime.contention.add(refused)
+        self._look_soon()
 
     async def _look(self) -> None:
-        after, due = "", inf
-        waiters: list[permits.Waiter] = []
-        while page := await self._store.waiting(after, _LANES, _EACH):
-            if len(waiters) >= _COMPARED:
-                due, waiters = min(due, await self._admit(waiters)), []
-            waiters += page
-            names = {waiter.item.gate for waiter in page}
-            if len(names) < _LANES:
-                break
-            after = max(names)
-        if waiters:
-            due = min(due, await self._admit(waiters))
+        workers = set(self._runtime.membership.workers)
+        if self._newcomers:
+            await self._store.wake_unserved()
+        self._known = workers
+        keys, due = await self._store.take_due(_KEYS, _LOOK_TIME)
+        pages, self._pages = self._pages, {}
+        if keys:
+            looked = await self._serve(
+                keys, {it.key: pages.get(it.key, _FIRST_PAGE) for it in keys}
+            )
+            await self._store.put_back(looked)
+            due = min(due, *(inf if it.due is None else it.due for it in looked))
         self._next_due = due
         if self._alarm is not None:
             self._alarm.cancel()
-        if due < inf:
-            delay = max(0.001, due - self._clock.now())
-            self._alarm = asyncio.get_running_loop().call_later(delay, self.look_soon)
+        if (delay := due - self._clock.now()) <= 0:
+            self._look_soon()
+        elif due < inf:
+            self._alarm = asyncio.get_running_loop().call_later(delay, self._look_soon)
 
-    async def _admit(self, waiters: list[permits.Waiter]) -> float:
-        # No permit is taken while no worker can start the attempt, or a rate would be saved up.
-        homes = {waiter.item.home for waiter in waiters}
-        room = {home: self._dispatcher.room_in(home) for home in homes}
-        crowded = any(not room[home] and self._dispatcher.serving(home) for home in homes)
-        due = self._clock.now() + _CROWDED_PAUSE if crowded else inf
-        if not (waiters := [waiter for waiter in waiters if room[waiter.item.home]]):
-            return due
-        keys = {key for waiter in waiters for key in permits.keys_of(waiter.item)}
-        choose = partial(permits.choose, waiters, room)
-        grants = await self._store.grant(keys, waiters, choose)
-        jobs = [Job(run, Admit(item.step, item.claim)) for run, item in grants.admitted]
-        for run, item in grants.admitted:
-            self._admitted.setdefault(run, set()).add(item.step)
-        results = await asyncio.gather(*map(self._committer.apply, jobs), return_exceptions=True)
-        if any(result is True for result in results):
-            self.look_soon()
-        return min(due, grants.next_due)
+    async def _serve(self, keys: Sequence[Awaited], pages: dict[str, int]) -> list[Looked]:
+        prefixes = [lanes.at_limit(it.namespace, it.key) for it in keys]
+        found = list((await find_flows(self._runtime.store.stats, self._rota, prefixes)).values())
+        served = [list(filter(self._is_served, flows)) for flows in found]
+        shares = [
+            self._shares(flows, pages[it.key]) for it, flows in zip(keys, served, strict=True)
+        ]
+        waiting = await self._store.waiting({k: n for each in shares for k, n in each.items()})
+        queues = [{lane: waiting[lane] for lane in each if lane in waiting} for each in shares]
+        ordered = [self._rota.order(each) for each in queues]
+        usage = await self._store.usage(
+            {
+                key_of(awaited.namespace, limit)
+                for awaited, waiters in zip(keys, ordered, strict=True)
+                for waiter in waiters
+                for limit in waiter.item.options.limits
+            }
+        )
+        looks = []
+        for number, awaited in enumerate(keys):
+            page = pages[awaited.key]
+            choice = choose(awaited.namespace, awaited.key, ordered[number][:page], usage)
+            has_more = len(choice.leaving) == page
+            if has_more:
+                self._pages[awaited.key] = min(2 * page, _LARGEST_PAGE)
+            looked = Looked(awaited.key, awaited.stamp, None, choice.full or has_more, False)
+            looked = looked._replace(unserved=len(served[number]) < len(found[number]))
+            looks.append(
+                self._admit(looked, choice, usage.get(awaited.key, Usage()), served[number])
+            )
+        return await asyncio.gather(*looks)
+
+    def _is_served(self, lane: str) -> bool:
+        return self._runtime.membership.has_untried(lanes.home_of(lane), ())
+
+    def _shares(self, flows: list[str], page: int) -> dict[str, int]:
+        self._rota.keep({lanes.split(flow)[0] for flow in flows}, flows)
+        return self._rota.shares(flows, lambda _: page)
+
+    async def _admit(
+        self, looked: Looked, choice: Choice, usage: Usage, flows: list[str]
+    ) -> Looked:
+        """Commit a choice, and work out when its key is due again."""
+        contention, key = self._runtime.contention, looked.key
+        if looked.closed:
+            contention.add([key])
+        else:
+            contention.discard(key)
+        admits = [self._apply(waiter, key, next_key) for waiter, next_key in choice.leaving]
+        results = await asyncio.gather(*admits, return_exceptions=True)
+        for (waiter, _), result in zip(choice.leaving, results, strict=True):
+            if result is True:
+                self._rota.served(waiter.item.lane)
+        now = self._clock.now()
+        if results and True not in results:
+            return looked._replace(due=now + (_STALE_PAUSE if False in results else _FAILED_PAUSE))
+        if choice.full and all(result is True for result in results):
+            # The permits that were just taken may be the first to expire.
+            rated = any(limit.per for it, _ in choice.leaving for limit in it.item.options.limits)
+            return looked._replace(due=usage.frees_at or (now if rated else None))
+        return looked._replace(due=now if flows else None)
+
+    def _apply(self, waiter: Waiter, key: str, next_key: str) -> "asyncio.Future[bool]":
+        admit = Admit(waiter.item.step, waiter.item.lane, key, next_key)
+        return self._runtime.committer.apply(Job(waiter.run, admit))

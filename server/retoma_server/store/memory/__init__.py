@@ -40,7 +40,7 @@ class MemoryStore:
         self.runs = MemoryRuns(clock)
         self.streams = MemoryStreams(self.runs.tables)
         self.events = MemoryEvents(self.runs.tables, clock)
-        self.permits = MemoryPermits(self.runs.tables, clock)
+        self.permits = MemoryPermits(self.runs, clock)
         self.members = MemoryMembers(clock)
         self.query_relay = MemoryQueryRelay(clock)
         self.tokens = MemoryTokens(clock)

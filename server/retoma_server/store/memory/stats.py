@@ -1,12 +1,13 @@
 """Reads lanes and counts across the runs in memory."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from retoma.v1.storage_pb2 import Item
+from retoma_server.core import lanes
 from retoma_server.store.listing import Listed
 from retoma_server.store.memory.runs import MemoryRuns
-from retoma_server.store.stats import Backlog, PinnedRuns, Place
+from retoma_server.store.stats import Backlog, LaneSpan, PinnedRuns, Place
 
 
 class MemoryStats:
@@ -31,10 +32,18 @@ class MemoryStats:
         waiting: dict[str, list[float]] = defaultdict(list)
         for _, _, item in self._runs.items():
             if item.lane and item.lane.startswith(prefix):
-                waiting[item.lane].append(item.since)
+                waiting[lanes.split(item.lane)[0]].append(item.since)
         return [
             Backlog(lane, min(len(times), most_items), min(times))
             for lane, times in sorted(waiting.items())[:most_lanes]
+        ]
+
+    async def lanes_in(self, spans: Sequence[LaneSpan]) -> list[tuple[int, str]]:
+        names = sorted({item.lane for _, _, item in self._runs.items() if item.lane}, reverse=True)
+        return [
+            (number, lane)
+            for number, (low, high, most) in enumerate(spans)
+            for lane in [name for name in names if low <= name < high][:most]
         ]
 
     async def holdings(self, members: Collection[str], most_items: int) -> dict[str, int]:

@@ -3,8 +3,10 @@
 import json
 from dataclasses import dataclass, field
 
+from retoma_server.core.permits import Permit
 from retoma_server.store.base import Committed, Hook
 from retoma_server.store.errors import Rejected
+from retoma_server.store.memory.limits import LimitTables
 from retoma_server.store.rows import Rows
 
 
@@ -61,14 +63,22 @@ class Tables:
         # By (run, number): when it was sent, and its body.
         self.outbox: dict[tuple[bytes, int], tuple[float, bytes]] = {}
         self.hooks: dict[tuple[str, str], Hook] = {}
+        self.limits = LimitTables(self._is_claimed)
 
     def commit(self, rows: Rows, now: float) -> Committed:
         committed = Committed(now)
+        self.limits.check(rows, committed)
         self._check(rows, committed)
         self._write_headers(rows, committed.lost)
         self._write_parts(rows, committed.lost, now)
         self._write_hooks(rows, committed.lost)
+        self.limits.write(rows, committed)
         return committed
+
+    def _is_claimed(self, permit: Permit) -> bool:
+        run = self.runs.get(permit.run)
+        item = run.items.get(permit.step) if run else None
+        return item is not None and item.claim == permit.claim and bool(item.worker or item.lane)
 
     def _check(self, rows: Rows, committed: Committed) -> None:
         lost = committed.lost

@@ -19,6 +19,8 @@ _CONNECT_TIMEOUT = 5.0
 _STATEMENT_TIMEOUT = 30.0
 # A plan that was made while a table was small is still in use when that table is large.
 _CACHED_PLANS = {"enable_seqscan": "off", "jit": "off"}
+# A pooler refuses these, so they are set only on direct connections.
+_DIRECT = _CACHED_PLANS | {"default_transaction_isolation": "read committed"}
 # A server that freezes or is cut off within a transaction must not hold up the others for good.
 _GIVE_UP_LOCKS = "SET LOCAL idle_in_transaction_session_timeout = '5s'"
 _ARRAY_TYPES = "$1::bytea[], $2::int8[], $3::int4[], $4::int2[], $5::float8[], $6::bool[]"
@@ -118,6 +120,13 @@ class Database:
         self._give_back(connection)
         return rows
 
+    async def fetch_read_committed(self, name: str, *args: Any) -> list[asyncpg.Record]:
+        """Run a statement at the level read committed, whatever the database's default is."""
+        if not self.pooled:
+            return await self.fetch(name, *args, urgent=True)
+        async with self.transaction() as connection:
+            return await connection.fetch(STATEMENTS[name], *args)
+
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[asyncpg.Connection]:
         async with self._room:
@@ -169,7 +178,7 @@ class Database:
             statement_cache_size=200 if cache else 0,
             max_cached_statement_lifetime=0,
             target_session_attrs="read-write",
-            server_settings={"application_name": "retoma"} | (_CACHED_PLANS if cache else {}),
+            server_settings={"application_name": "retoma"} | (_DIRECT if cache else {}),
         )
         return connection
 

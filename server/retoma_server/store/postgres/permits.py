@@ -1,43 +1,42 @@
-"""Keeps the permits of concurrency and rate limits in Postgres."""
+"""Reads the permits of concurrency and rate limits in Postgres, and the keys that are awaited."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from math import inf
 
 from retoma.v1.storage_pb2 import Item
-from retoma_server.core.permits import Grants, Usage, Waiter
-from retoma_server.store.permits import Choose
+from retoma_server.core.granting import Usage, Waiter
+from retoma_server.store.permits import Awaited, Looked
 from retoma_server.store.postgres.database import Database
-from retoma_server.store.postgres.statements import STATEMENTS
 
 
 class PostgresPermits:
     """Implements `PermitStore` with named SQL statements."""
 
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self._fetch = database.fetch
 
-    async def waiting(self, after: str, most_lanes: int, each: int) -> list[Waiter]:
-        rows = await self._database.fetch("permit_waiters", after, most_lanes, each)
-        return [Waiter(row[0], Item.FromString(row[1])) for row in rows]
+    async def take_due(self, most: int, seconds: float) -> tuple[list[Awaited], float]:
+        rows = await self._fetch("take_due_limits", most, seconds, urgent=True)
+        taken = [Awaited(*row[:3]) for row in rows if row[0] is not None]
+        return taken, inf if rows[0][3] is None else rows[0][3]
 
-    async def grant(
-        self, keys: Collection[str], waiters: Sequence[Waiter], choose: Choose
-    ) -> Grants:
-        runs, claims = [each.run for each in waiters], [each.item.claim for each in waiters]
-        async with self._database.transaction() as connection:
-            await connection.fetch(STATEMENTS["lock_permits"])
-            await connection.fetch(STATEMENTS["void_permits"], list(keys))
-            used = await connection.fetch(STATEMENTS["permit_usage"], list(keys))
-            held = await connection.fetch(STATEMENTS["permits_held"], runs, claims)
-            grants = choose(
-                {row[0]: Usage(row[1], row[2]) for row in used},
-                {(row[0], row[1], row[2]) for row in held if row[0] is not None},
-                held[-1][3],
-            )
-            if grants.permits:
-                await connection.fetch(
-                    STATEMENTS["add_permits"], *zip(*grants.permits, strict=True)
-                )
-        return grants
+    async def put_back(self, looked: Sequence[Looked]) -> None:
+        await self._fetch("put_back_limits", *zip(*looked, strict=True), urgent=True)
+
+    async def wake_unserved(self) -> None:
+        await self._fetch("wake_limits", [])
+
+    async def waiting(self, counts: Mapping[str, int]) -> dict[str, list[Waiter]]:
+        found: dict[str, list[Waiter]] = {}
+        asked = list(counts), list(counts.values())
+        for run, body in await self._fetch("permit_waiters", *asked, urgent=True) if counts else ():
+            item = Item.FromString(body)
+            found.setdefault(item.lane, []).append(Waiter(run, item))
+        return found
+
+    async def usage(self, keys: Collection[str]) -> dict[str, Usage]:
+        rows = await self._fetch("permit_usage", list(keys), urgent=True) if keys else ()
+        return {row[0]: Usage(*row[1:]) for row in rows}
 
     async def sweep(self) -> None:
-        await self._database.fetch("sweep_permits")
+        await self._fetch("wake_limits", [key for (key,) in await self._fetch("sweep_permits")])

@@ -34,12 +34,20 @@ class PostgresRuns:
 
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
+        self._fetch_fresh = database.fetch_read_committed
 
     async def commit(self, runs: Sequence[Run], version: int) -> Committed:
-        tables = [table or None for table in rows_of(runs, version)]
-        rows = await self._fetch("commit", *tables, urgent=True)
-        lost, taken_run, taken_token, taken_by, now = rows[0]
+        *tables, permits, touched = [table or None for table in rows_of(runs, version)]
+        if permits or touched:
+            [row] = await self._fetch_fresh("commit_limited", *tables, permits, touched)
+        else:
+            [row] = await self._fetch("commit", *tables, urgent=True)
+        lost, taken_run, taken_token, taken_by, now, *limited = row
         committed = Committed(now, set(lost))
+        if limited:
+            refused_run, refused_key, committed.woke = limited
+            for key, limit in zip(refused_run or (), refused_key or (), strict=True):
+                committed.refused.setdefault(key, set()).add(limit)
         for key, token, owner in zip(
             taken_run or (), taken_token or (), taken_by or (), strict=True
         ):

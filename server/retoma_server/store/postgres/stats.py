@@ -1,12 +1,12 @@
 """Reads lanes and counts across the runs in Postgres."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from retoma.v1.storage_pb2 import Item
 from retoma_server.store.listing import Listed
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.postgres.runs import listed
-from retoma_server.store.stats import Backlog, PinnedRuns, Place
+from retoma_server.store.stats import Backlog, LaneSpan, PinnedRuns, Place
 
 
 class PostgresStats:
@@ -27,6 +27,12 @@ class PostgresStats:
     async def backlogs(self, prefix: str, most_lanes: int, most_items: int) -> list[Backlog]:
         rows = await self._fetch("backlogs", prefix, most_lanes, most_items)
         return [Backlog(*row) for row in rows]
+
+    async def lanes_in(self, spans: Sequence[LaneSpan]) -> list[tuple[int, str]]:
+        rows = (
+            await self._fetch("lanes_in", *zip(*spans, strict=True), urgent=True) if spans else ()
+        )
+        return [(row[0], row[1]) for row in rows]
 
     async def holdings(self, members: Collection[str], most_items: int) -> dict[str, int]:
         return {row[0]: row[1] for row in await self._fetch("holdings", list(members), most_items)}

@@ -1,39 +1,69 @@
--- name: permit_waiters
--- A loose index scan over the permit lanes, whose names begin with 'g', and then each one's head.
-WITH RECURSIVE gate(lane) AS (
-    SELECT min(lane) FROM retoma.items WHERE lane > greatest($1 COLLATE "C", 'g') AND lane < 'h'
-    UNION ALL
-    SELECT (SELECT min(lane) FROM retoma.items WHERE lane > gate.lane AND lane < 'h')
-    FROM gate WHERE gate.lane IS NOT NULL
+-- name: take_due_limits
+-- Rows are locked in the order of their keys, here and in `commit_limited`. A look that is lost in
+-- a crash is made again, so it need not wait for the disk.
+WITH locked AS MATERIALIZED (
+    SELECT key FROM retoma.awaited_limits
+    WHERE due <= (SELECT retoma.now()) AND key = ANY (ARRAY(
+        SELECT key FROM retoma.awaited_limits WHERE due <= (SELECT retoma.now()) ORDER BY due LIMIT $1
+    ))
+    ORDER BY key FOR UPDATE
+), taken AS (
+    UPDATE retoma.awaited_limits SET due = retoma.now() + $2, stamp = DEFAULT
+    WHERE key = ANY (ARRAY(SELECT key FROM locked))
+    RETURNING key, namespace, stamp
 )
-SELECT i.run, i.body FROM (SELECT lane FROM gate WHERE lane IS NOT NULL LIMIT $2) g, LATERAL (
-    SELECT run, body FROM retoma.items WHERE lane = g.lane ORDER BY since LIMIT $3
+SELECT key, namespace, stamp, (
+    SELECT min(due) FROM retoma.awaited_limits WHERE key <> ALL (ARRAY(SELECT key FROM locked))
+)
+FROM set_config('synchronous_commit', 'off', true) LEFT JOIN taken ON true
+
+-- name: put_back_limits
+WITH locked AS MATERIALIZED (
+    SELECT l.*, a.stamp = l.stamp AS is_current FROM (
+        SELECT * FROM unnest($1::text[], $2::bigint[], $3::float8[], $4::bool[], $5::bool[])
+            l(key, stamp, due, closed, unserved)
+        ORDER BY key COLLATE "C"
+    ) l, LATERAL (SELECT stamp FROM retoma.awaited_limits WHERE key = l.key FOR UPDATE) a
+), judged AS MATERIALIZED (
+    SELECT *, is_current AND due IS NULL AND NOT closed AND NOT unserved AS is_over FROM locked
+), deleted AS (
+    DELETE FROM retoma.awaited_limits WHERE key = ANY (ARRAY(SELECT key FROM judged WHERE is_over))
+), updated AS (
+    UPDATE retoma.awaited_limits a
+    SET due = CASE WHEN j.is_current THEN j.due ELSE a.due END,
+        closed = CASE WHEN a.due IS NULL AND NOT j.is_current THEN a.closed ELSE j.closed END,
+        unserved = j.unserved OR (a.unserved AND NOT j.is_current)
+    FROM judged j WHERE a.key = ANY (ARRAY[j.key]) AND NOT j.is_over
+)
+SELECT set_config('synchronous_commit', 'off', true)
+
+-- name: wake_limits
+WITH locked AS MATERIALIZED (
+    SELECT key FROM retoma.awaited_limits WHERE unserved OR (due IS NULL AND key = ANY ($1::text[]))
+    ORDER BY key FOR UPDATE
+)
+UPDATE retoma.awaited_limits SET due = least(due, retoma.now()), stamp = DEFAULT
+WHERE key = ANY (ARRAY(SELECT key FROM locked))
+
+-- name: permit_waiters
+SELECT i.run, i.body FROM unnest($1::text[], $2::integer[]) l(name, most), LATERAL (
+    SELECT run, since, body FROM retoma.items WHERE lane = l.name ORDER BY since LIMIT l.most
 ) i
+ORDER BY i.since
 
--- name: lock_permits
--- A frozen server must not keep the lock, and with it every limit, for long.
-SELECT set_config('idle_in_transaction_session_timeout', '5s', true),
-       pg_advisory_xact_lock(hashtext('retoma.permits'))
-
--- name: void_permits
-DELETE FROM retoma.permits p WHERE key = ANY ($1::text[]) AND retoma.is_void(p)
+-- name: permit_usage
+SELECT k.key, coalesce(p.used, 0), p.frees_at,
+       coalesce((SELECT closed FROM retoma.awaited_limits WHERE key = k.key), false)
+FROM unnest($1::text[]) k(key), LATERAL (
+    SELECT sum(cost) AS used, min(expires_at) AS frees_at
+    FROM retoma.counted_permits WHERE key = k.key AND counts
+) p
 
 -- name: sweep_permits
 WITH void AS MATERIALIZED (
-    SELECT key, run, claim FROM retoma.permits p WHERE retoma.is_void(p) FOR UPDATE SKIP LOCKED
+    SELECT key, run, claim FROM retoma.counted_permits WHERE NOT counts FOR UPDATE SKIP LOCKED
+), deleted AS (
+    DELETE FROM retoma.permits p USING void v
+    WHERE (p.key, p.run, p.claim) = (v.key, v.run, v.claim) RETURNING p.key
 )
-DELETE FROM retoma.permits p USING void v WHERE (p.key, p.run, p.claim) = (v.key, v.run, v.claim)
-
--- name: permit_usage
-SELECT key, sum(cost), min(expires_at) FROM retoma.permits WHERE key = ANY ($1::text[]) GROUP BY key
-
--- name: permits_held
-SELECT key, run, claim, retoma.now() FROM (SELECT) one LEFT JOIN (
-    SELECT p.* FROM unnest($1::bytea[], $2::bigint[]) w(run, claim)
-    JOIN retoma.permits p USING (run, claim)
-) held ON true
-
--- name: add_permits
-INSERT INTO retoma.permits (key, run, claim, step, cost, expires_at)
-SELECT * FROM unnest($1::text[], $2::bytea[], $3::bigint[], $4::bigint[], $5::float8[], $6::float8[])
-ON CONFLICT DO NOTHING
+SELECT DISTINCT key FROM deleted

@@ -1,6 +1,9 @@
 -- name: commit
 SELECT * FROM retoma.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
 
+-- name: commit_limited
+SELECT * FROM retoma.commit_limited($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)
+
 -- name: load
 SELECT * FROM retoma.load($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
 

@@ -14,19 +14,33 @@ WHERE r.run = $6 AND i.run = $6 AND i.lane || '' = $1 AND (i.since, i.run, i.ste
 ORDER BY i.since, i.step LIMIT $5
 
 -- name: backlogs
--- A loose index scan: one descent finds each next lane and its oldest item, however long it is.
-WITH RECURSIVE found AS (
-    (SELECT lane, since, 1 AS number FROM retoma.items WHERE lane >= $1 ORDER BY lane, since LIMIT 1)
+-- A loose index scan: one descent finds each next stem, however long the last was. A stem's flows
+-- add chr(30) and a name to it, so all lie below the stem with chr(31).
+WITH RECURSIVE found(stem, number) AS (
+    SELECT split_part(min(lane), chr(30), 1), 1 FROM retoma.items WHERE lane >= $1
     UNION ALL
-    SELECT n.lane, n.since, f.number + 1 FROM found f, LATERAL (
-        SELECT lane, since FROM retoma.items WHERE lane > f.lane ORDER BY lane, since LIMIT 1
-    ) n
-    WHERE f.number < $2 AND starts_with(f.lane, $1)
+    SELECT (SELECT split_part(min(lane), chr(30), 1) FROM retoma.items WHERE lane >= f.stem || chr(31)),
+           f.number + 1
+    FROM found f WHERE f.number < $2 AND starts_with(f.stem || chr(30), $1)
 )
-SELECT lane, (
-    SELECT count(*) FROM (SELECT FROM retoma.items WHERE lane = f.lane ORDER BY since LIMIT $3) few
-), since
-FROM found f WHERE starts_with(lane, $1) ORDER BY number
+SELECT stem, waiting, oldest FROM found f, LATERAL (
+    SELECT count(*) AS waiting, min(since) AS oldest FROM (
+        SELECT since FROM retoma.items
+        WHERE lane >= greatest(f.stem, $1) AND lane < f.stem || chr(31) ORDER BY lane, since LIMIT $3
+    ) few
+) counted
+WHERE starts_with(stem || chr(30), $1) AND waiting > 0 ORDER BY number
+
+-- name: lanes_in
+-- Downwards, so that each descent meets a lane's newest item, and not the dead ones at its head.
+WITH RECURSIVE found(span, low, lane, room) AS (
+    SELECT number, low, (SELECT max(lane) FROM retoma.items WHERE lane >= low AND lane < high), most
+    FROM unnest($1::text[], $2::text[], $3::integer[]) WITH ORDINALITY s(low, high, most, number)
+    UNION ALL
+    SELECT span, low, (SELECT max(lane) FROM retoma.items WHERE lane >= f.low AND lane < f.lane), room - 1
+    FROM found f WHERE f.lane IS NOT NULL AND room > 1
+)
+SELECT span - 1, lane FROM found WHERE lane IS NOT NULL
 
 -- name: holdings
 SELECT id, (SELECT count(*) FROM (SELECT FROM retoma.items WHERE worker = m.id LIMIT $2) few)
