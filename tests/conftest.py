@@ -61,7 +61,7 @@ async def served(cluster):
     return await cluster.start()
 
 
-@pytest.fixture(params=["warm", "replayed"])
+@pytest.fixture(params=["warm", pytest.param("replayed", marks=pytest.mark.slow)])
 async def app(request, database_url):
     """Like `served`, and run twice: with caches, and with none, so that each turn is a replay."""
     warm = request.param == "warm"

@@ -11,7 +11,7 @@ from pathlib import Path
 from . import report
 from .install import LONG_RESULTS, RESULTS, install
 from .measuring import Stopwatch
-from .passes import measure, plan
+from .passes import measure, plan, rounds
 from .processes import BenchError
 from .systems import SYSTEMS
 from .workloads import WORKLOADS
@@ -79,19 +79,24 @@ def main():
         "peers": pins,
     }
 
-    # Systems take turns within each pass, so that a drift in the machine's speed meets them all.
+    # Systems take turns workload by workload, so that the machine's drift meets them all.
     passes = {name: [] for name in arguments.systems}
     for number in range(1, arguments.passes + 1):
-        for name, outcomes in passes.items():
-            watch = Stopwatch()
-            turns = plan(name, arguments.workloads, arguments.quick, arguments.soak_minutes)
-            outcomes.append(outcome := measure(name, turns, arguments.quick))
-            failures = [f"{what} FAILED: {why}" for what, why in outcome["errors"].items()]
-            state = "\n".join(failures) or "verified"
-            print(f"Pass {number}, {name}, {watch.seconds:.0f} s: {state}", file=sys.stderr)
-            summary = report.summarise(passes)
-            results = setup | summary | {"passes": passes}
-            arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+        for outcomes in passes.values():
+            outcomes.append({"figures": {}, "seconds": {}, "errors": {}})
+        for names in rounds(arguments.workloads):
+            for name, outcomes in passes.items():
+                if not (turns := plan(name, names, arguments.quick, arguments.soak_minutes)):
+                    continue
+                watch, outcome = Stopwatch(), measure(name, turns, arguments.quick)
+                for part, found in outcome.items():
+                    outcomes[-1][part] |= found
+                failures = [f"{what} FAILED: {why}" for what, why in outcome["errors"].items()]
+                done = f"Pass {number}, {', '.join(names)}, {name}, {watch.seconds:.0f} s"
+                print(done, "\n".join(failures) or "verified", sep=": ", file=sys.stderr)
+        summary = report.summarise(passes)
+        results = setup | summary | {"passes": passes}
+        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
 
     print(f"\n{report.table(summary)}\n")
     print(f"Medians of passes: {arguments.passes}. A ratio is that figure divided by Retoma's.")

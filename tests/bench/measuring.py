@@ -39,6 +39,8 @@ class Workload:
     server_flags: tuple[str, ...]
     # It takes minutes, so it runs only when named.
     long: bool
+    # The workload that it is compared with, and so follows at once.
+    beside: str
 
     def count(self, engine, quick):
         return self.quick_count if quick else self.counts[engine]
@@ -47,14 +49,18 @@ class Workload:
 WORKLOADS: dict[str, Workload] = {}
 
 
-def workload(name, *, quick, timeout=120, alone=False, server_flags=(), long=False, **counts):
+def workload(
+    name, *, quick, timeout=120, alone=False, server_flags=(), long=False, beside="", **counts
+):
     """Register a workload for the engines given a count, as in `retoma=1000`.
 
     It returns its figures by label, unit included, and fails after `timeout` seconds.
     """
 
     def register(run):
-        WORKLOADS[name] = Workload(name, run, counts, quick, timeout, alone, server_flags, long)
+        WORKLOADS[name] = Workload(
+            name, run, counts, quick, timeout, alone, server_flags, long, beside
+        )
         return run
 
     return register

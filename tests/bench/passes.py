@@ -19,6 +19,18 @@ class Turn(NamedTuple):
     timeout: float
 
 
+def rounds(names):
+    """Each compared workload is a round of its own. Those of Retoma alone share the last."""
+    own = [
+        name for name in names if len(WORKLOADS[name].counts) == 1 and not WORKLOADS[name].beside
+    ]
+    found = {name: [name] for name in names if name not in own and not WORKLOADS[name].beside}
+    for name in names:
+        if other := WORKLOADS[name].beside:
+            found.setdefault(other, []).append(name)
+    return [*found.values(), *[own] * bool(own)]
+
+
 def plan(system, names, quick, soak_minutes=None):
     engine, turns = SYSTEMS[system].engine, []
     for workload in (WORKLOADS[name] for name in names if engine in WORKLOADS[name].counts):

@@ -71,7 +71,13 @@ def retoma(stack, processes, servers=1, settings=None, flags=()):
         addresses.append(f"127.0.0.1:{port}")
     address = ",".join(addresses)
     processes.start("worker", program, "worker", f"{APPS}.retoma_app", "--address", address)
-    return Target("retoma", address=address, database_url=url, pids=processes.pids)
+    return Target(
+        "retoma",
+        address=address,
+        admin_address=f"127.0.0.1:{http_port}",
+        database_url=url,
+        pids=processes.pids,
+    )
 
 
 def dbos(stack, processes, settings=None):

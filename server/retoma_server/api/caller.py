@@ -23,3 +23,5 @@ class Caller:
     while_valid: Callable[[], AbstractAsyncContextManager[None]] = field(
         default=nullcontext, repr=False, compare=False
     )
+    # A handler that goes on waiting calls this once it has dropped the request.
+    let_go: Callable[[], None] = field(default=lambda: None, repr=False, compare=False)

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from google.protobuf.message import DecodeError
@@ -11,27 +12,32 @@ from google.protobuf.message import DecodeError
 from retoma._payloads.failures import error_message
 from retoma._shared.errors import InvalidArgument, RetomaError, Unavailable
 from retoma._shared.methods import METHODS
+from retoma._shared.sizes import LARGE
 from retoma.v1.run_service_pb2 import Calls, Replies
 from retoma_server.api.caller import Caller
+from retoma_server.api.intake import Intake
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.tasks import log
 from retoma_server.store.errors import Aborted
 
 M = TypeVar("M")
 
-_MESSAGE_BYTES = 16 * 1024 * 1024
+_MESSAGE_BYTES = 4 * 1024 * 1024
 
 
 class Channel(Generic[M]):
     """Gathers what is to be sent while the last message is on its way."""
 
-    def __init__(self, empty: Callable[[], M]) -> None:
+    def __init__(self, empty: Callable[[], M], source: str) -> None:
+        # What the `Intake` counts its requests under.
+        self.source = source
         self._empty = empty
         self._messages: deque[M] = deque()
         self._size = 0
         self._ready = asyncio.Event()
 
-    def take(self, caller: Caller, message: Any) -> None:
+    def take(self, caller: Caller, message: Any, size: int = 0) -> None:
+        """Act on a message from the other end. `size` is its length, if that is known."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -55,15 +61,22 @@ class Channel(Generic[M]):
 class CallChannel(Channel[Replies]):
     """Serves the many calls that a client makes at once over one Session stream."""
 
-    def __init__(self, engine: Engine, call: Callable[[str, Caller, Any], Any]) -> None:
-        super().__init__(Replies)
+    def __init__(
+        self,
+        engine: Engine,
+        call: Callable[[str, Caller, Any], Any],
+        intake: Intake,
+        namespace: str,
+    ) -> None:
+        super().__init__(Replies, namespace)
+        self._intake = intake
         self._engine = engine
         self._call = call
         self._running: dict[int, asyncio.Task[None]] = {}
         # The calls that stream back, and wait to be asked for their next page.
         self._paused: dict[int, asyncio.Future[None]] = {}
 
-    def take(self, caller: Caller, message: Calls) -> None:
+    def take(self, caller: Caller, message: Calls, size: int = 0) -> None:
         self._engine.check_connected()  # only the stream's end sends a client to another server
         create_task = asyncio.get_running_loop().create_task
         for call in message.calls:
@@ -73,10 +86,16 @@ class CallChannel(Channel[Replies]):
                 continue
             if (earlier := self._running.pop(call.id, None)) is not None:
                 earlier.cancel()
-            if call.method:
-                self._running[call.id] = create_task(
-                    self._serve(call.id, call.method, caller, call.request)
-                )
+            if not call.method:
+                continue
+            if len(request := call.request) < LARGE:
+                task = create_task(self._serve(call.id, call.method, caller, request))
+            else:
+                let_go = self._intake.hold(self.source, len(request))
+                heavy = replace(caller, let_go=let_go)
+                task = create_task(self._serve(call.id, call.method, heavy, request))
+                task.add_done_callback(lambda _, let_go=let_go: let_go())  # type: ignore[misc]
+            self._running[call.id] = task
 
     def close(self) -> None:
         for task in self._running.values():
@@ -87,6 +106,7 @@ class CallChannel(Channel[Replies]):
             if (method := METHODS.get(name)) is None or method.streams_in:
                 raise InvalidArgument(f"this server has no method {name!r:.80}: upgrade it")
             answer = self._call(name, caller, method.request.FromString(request))
+            del request
             if method.streams_back:
                 await self._page_through(number, answer)
             else:

@@ -3,9 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
-from typing import Any, NoReturn
-
-from pydantic_core import from_json
 
 from retoma._payloads import wire
 from retoma._shared.errors import InvalidArgument, InvalidPayload
@@ -13,17 +10,28 @@ from retoma._shared.names import check_name
 from retoma._shared.protocol import STUB
 from retoma.v1.history_pb2 import CHECK_NOTHING, CHECK_TYPE, Payload
 from retoma.v1.worker_service_pb2 import Definition, Parameter
-from retoma_server.api.schemas import OPAQUE, fits, stamp_for
+from retoma_server.api.bodies import check_body
+from retoma_server.api.schemas import stamp_for
 from retoma_server.core.oversize import too_large
 from retoma_server.core.quotas import Limits
 from retoma_server.core.retry import LONGEST_PAUSE
+from retoma_server.parsing import parsing
 
 _LONGEST_ORIGIN = 1000
+_MOST_ARGUMENTS = 65_536
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     near = get_close_matches(name, list(known), n=3)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def check_count(arguments: int) -> None:
+    if arguments > _MOST_ARGUMENTS:
+        raise InvalidArgument(
+            f"there are {arguments:,} arguments, and the limit is {_MOST_ARGUMENTS:,}: "
+            "pass them as one list"
+        )
 
 
 class Checks:
@@ -57,7 +65,14 @@ class Checks:
         return value
 
     def payload(self, payload: Payload, what: str, schema: str = "") -> None:
-        fits(self.parse(payload, what), schema, what)
+        """Check a payload that is known to be small."""
+        if (body := self._json(payload, what)) is not None:
+            check_body(body, schema, what, self._limits.payload_depth)
+
+    async def any_payload(self, payload: Payload, what: str, schema: str = "") -> None:
+        """Check a payload of any size, without holding up the event loop."""
+        if (body := self._json(payload, what)) is not None:
+            await parsing(check_body, body, schema, what, self._limits.payload_depth)
 
     def body(self, payload: Payload, what: str) -> bytes:
         """Return a payload's bytes, unless it is over the size limit."""
@@ -69,38 +84,30 @@ class Checks:
             raise too_large(what, size, self._limits.payload_bytes)
         return body
 
-    def parse(self, payload: Payload, what: str) -> Any:
+    def _json(self, payload: Payload, what: str) -> bytes | None:
         body = self.body(payload, what)
         if wire.is_opaque(payload):
             self.optional_name(payload.encoding, f"the encoding of {what}")
-            return OPAQUE
-        try:
-            value = from_json(body, allow_inf_nan=False)
-        except ValueError as error:
-            if "recursion limit" in str(error):
-                self._refuse_depth(what)
-            raise InvalidPayload(
-                f'{what} is not JSON ({error}): text needs its quotes, as in "hello"'
-            ) from None
-        depth = self._limits.payload_depth
-        if body.count(b"[") + body.count(b"{") > depth and _is_deeper(value, depth):
-            self._refuse_depth(what)
-        return value
+            return None
+        return body
 
-    def arguments(
+    async def arguments(
         self, args: Sequence[Payload], workflow: str, known: Definition | None, origin: str = ""
     ) -> None:
         """Check a start's arguments, and stamp each with its parameter and what it fits."""
+        check_count(len(args))
         if known is None:
             for index, payload in enumerate(args):
                 self.optional_name(payload.name, "an argument's name")
-                self.payload(payload, f"argument {index + 1} of {workflow}")
+                await self.any_payload(payload, f"argument {index + 1} of {workflow}")
                 if payload.checked != CHECK_TYPE:
                     payload.checked = CHECK_NOTHING
             return
         bound = _bind(args, known, from_stub=origin == STUB)
         for payload, parameter in zip(args, bound, strict=True):
-            self.payload(payload, f"argument {parameter.name!r} of {workflow}", parameter.schema)
+            await self.any_payload(
+                payload, f"argument {parameter.name!r} of {workflow}", parameter.schema
+            )
             is_rest = known.variadic and parameter.name == known.parameters[-1].name
             payload.name = "" if is_rest else parameter.name
             if payload.checked != CHECK_TYPE:
@@ -118,12 +125,6 @@ class Checks:
                 f"Its signals are {', '.join(sorted(known.signals))}."
                 + suggestion(name, known.signals)
             )
-
-    def _refuse_depth(self, what: str) -> NoReturn:
-        raise InvalidPayload(
-            f"{what} is nested deeper than the limit of {self._limits.payload_depth} levels: "
-            "flatten it"
-        )
 
 
 def _bind(args: Sequence[Payload], known: Definition, *, from_stub: bool) -> list[Parameter]:
@@ -158,15 +159,3 @@ def _bind(args: Sequence[Payload], known: Definition, *, from_stub: bool) -> lis
         if parameter.required:
             raise refusal(f"was given no argument for {parameter.name!r}")
     return bound
-
-
-def _is_deeper(value: Any, depth: int) -> bool:
-    level = [value]
-    for _ in range(depth + 1):
-        level = [item for item in level if isinstance(item, dict | list)]
-        if not level:
-            return False
-        level = [
-            inner for item in level for inner in (item.values() if type(item) is dict else item)
-        ]
-    return True

@@ -30,14 +30,14 @@ class Publishing:
         key = f"k:{given_key}" if given_key else f"r:{request_id}" if request_id else None
         payload = _payload_of(request)
         try:
-            document = await self._validating.event(namespace, name, payload)
+            fields = await self._validating.event(namespace, name, payload)
         except InvalidPayload:
             # The event's type may have changed since this very call was accepted.
             if (reply := await self._first_reply(caller, request, key)) is None:
                 raise
             return reply
         event = Event(name=name, payload=payload, actor=caller.name, request_id=request_id)
-        terms = events.terms_of(namespace, name, events.fields_of(document))
+        terms = events.terms_of(namespace, name, fields)
         new = NewEvent(engine.new_key(), namespace, name, key, terms, event.SerializeToString())
         if (at := await engine.store.events.add(new)) is not None:
             return await self._fan_out(namespace, request, events.Published(new.id, at, event))

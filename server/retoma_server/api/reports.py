@@ -1,13 +1,16 @@
 """Implements the server's end of a worker's report stream."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from retoma._shared.errors import RunNotFound
+from retoma._shared.sizes import LARGE
 from retoma.v1.worker_service_pb2 import Delivery, Receipts, Reports
 from retoma_server.api.caller import Caller
 from retoma_server.api.channels import Channel
+from retoma_server.api.intake import Intake
 from retoma_server.core.activities import ReportChunks, ReportOutcome
 from retoma_server.core.blocking import Stall, unstorable
 from retoma_server.core.decision import Operation
@@ -21,12 +24,14 @@ from retoma_server.engine.sessions import Mail, WorkerSession, put_in
 class ReportChannel(Channel[Receipts]):
     """Submits a worker's reports to the commit loop, and answers each with a receipt."""
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(Receipts)
+    def __init__(self, engine: Engine, intake: Intake) -> None:
+        # Apart from callers, whose new runs must not hold up the reports that end others.
+        super().__init__(Receipts, f"\0{id(self)}")
+        self._intake = intake
         self._engine = engine
         self._session: WorkerSession | None = None
 
-    def take(self, caller: Caller, message: Reports) -> None:
+    def take(self, caller: Caller, message: Reports, size: int = 0) -> None:
         engine, worker = self._engine, message.worker
         session = engine.dispatcher.sessions.get(worker)
         if session is not None and session.namespace != caller.namespace:
@@ -37,8 +42,9 @@ class ReportChannel(Channel[Receipts]):
             if session is not None:
                 session.with_receipts = self._post
         reply = worker, self._delivery
-        size = message.ByteSize()
+        size = size or message.ByteSize()
         large = size > engine.limits.payload_bytes
+        mixed = size >= LARGE and len(message.reports) > 1
         size //= max(1, len(message.reports))
         for report in message.reports:
             operation: Operation[bool]
@@ -58,8 +64,12 @@ class ReportChannel(Channel[Receipts]):
             # Freed first, so that the same commit can fill the room again.
             for step in ended if session is not None else ():
                 session.release(key, step)  # type: ignore[union-attr]
-            job = Job(key, operation, None, caller.namespace, size, reply)
+            job = Job(
+                key, operation, None, caller.namespace, report.ByteSize() if mixed else size, reply
+            )
             job.done = partial(self._done, report.id, job)
+            if job.size >= LARGE:
+                job.done = partial(_both, self._intake.hold(self.source, job.size), job.done)
             engine.committer.submit(job)
 
     def close(self) -> None:
@@ -104,3 +114,8 @@ class ReportChannel(Channel[Receipts]):
         asyncio.get_running_loop().call_later(
             UNSTORABLE_PAUSE, lambda: self._outgoing().retry.append(report)
         )
+
+
+def _both(let_go: Callable[[], None], done: Callable[[object], None], result: object) -> None:
+    let_go()
+    done(result)

@@ -31,6 +31,7 @@ ALLOWED: dict[str, frozenset[str]] = {
     "Query": _READING,
     "Describe": _READING,
     "History": _READING,
+    "StepInput": _READING,
     "List": _READING,
     "Builds": _READING,
     "Stream": _READING,

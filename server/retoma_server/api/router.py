@@ -16,6 +16,7 @@ from retoma_server.api.caller import DEFAULT_NAMESPACE, Caller
 from retoma_server.api.channels import CallChannel, Channel
 from retoma_server.api.checks import Checks
 from retoma_server.api.deleting import Deleting
+from retoma_server.api.intake import Intake
 from retoma_server.api.publishing import Publishing
 from retoma_server.api.queries import Queries
 from retoma_server.api.queues import Queues
@@ -25,6 +26,7 @@ from retoma_server.api.roles import authorise
 from retoma_server.api.run_control import RunControl
 from retoma_server.api.scheduling import Scheduling
 from retoma_server.api.starting import Starting
+from retoma_server.api.step_inputs import StepInputReading
 from retoma_server.api.streaming import Streaming
 from retoma_server.api.validating import Validating
 from retoma_server.api.workers import Workers
@@ -45,6 +47,7 @@ class Api:
         self.config, self.metrics = engine.config, engine.metrics.registry
         # Whether callers need a token. If not, each is an admin of the namespace that it names.
         self.authenticates = authenticates
+        self.intake = Intake()
         self._authenticator = Authenticator(engine)
         checks = self.checks = Checks(engine.limits)
         self.validating = Validating(engine, checks)
@@ -57,6 +60,7 @@ class Api:
             Publishing(engine, checks, self.validating),
             Scheduling(engine, checks),
             Reading(engine, checks),
+            StepInputReading(engine, checks),
             Deleting(engine, checks),
             Approvals(engine, checks),
             Queues(engine),
@@ -127,5 +131,5 @@ class Api:
         """Open the server's end of a method that streams both ways."""
         authorise(caller, method)
         if method == "Report":
-            return ReportChannel(self.engine)
-        return CallChannel(self.engine, self.call)
+            return ReportChannel(self.engine, self.intake)
+        return CallChannel(self.engine, self.call, self.intake, caller.namespace)

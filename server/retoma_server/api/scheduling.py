@@ -36,7 +36,7 @@ class Scheduling:
         wanted = self._checked(caller, request)
         known = engine.catalog.get(caller.namespace, WORKFLOW, wanted.workflow)
         try:
-            self._checks.arguments(wanted.args, wanted.workflow, known, wanted.origin)
+            await self._checks.arguments(wanted.args, wanted.workflow, known, wanted.origin)
         except InvalidPayload as misfit:
             # The same call may have been accepted before a deploy changed the types.
             with suppress(ScheduleNotFound):

@@ -13,9 +13,6 @@ from retoma._payloads.decimals import overlong_numbers
 from retoma._shared.errors import InvalidPayload
 from retoma.v1.history_pb2 import CHECK_SCHEMA, CHECK_WHOLE_SCHEMA, Check, Payload
 
-# Stands for a payload of opaque bytes, which no schema describes.
-OPAQUE = object()
-
 _MOST_PROBLEMS = 50
 _REQUIRED = "Field required"
 
@@ -40,7 +37,7 @@ def stamp_for(payload: Payload, schema: str) -> "Check.ValueType":
 
 def fits(value: Any, schema: str, what: str) -> None:
     """Raise `InvalidPayload`, with each failing field, if a worker is sure to refuse the value."""
-    if not schema or value is OPAQUE or (check := _check(schema)).shape is None:
+    if not schema or (check := _check(schema)).shape is None:
         return
     problems = _broken_rules(check, value) if check.has_rules else _broken_shape(check, value)
     if not problems:

@@ -29,6 +29,7 @@ from retoma_server.core.reading import Inspect
 from retoma_server.core.starting import Create
 from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.engine import Engine
+from retoma_server.parsing import parsing
 from retoma_server.store.base import Found
 
 
@@ -97,10 +98,14 @@ class Starting:
                 if await engine.apply(
                     key, create, size=request.ByteSize(), may_speculate=may_speculate
                 ):
+                    del request, create  # the wait may be long, and the input large
+                    caller.let_go()
                     outcome = await waiting.outcome(engine, key, fresh=True)
                 presence.kept = False
         if outcome is None:
             key = (await self._join_existing(create, misfit)).key
+            del request, create
+            caller.let_go()
             outcome = await waiting.attached_outcome(engine, key, attach, rounded, budget)
         if budget is not None and outcome.status == STATUS_TIMED_OUT:
             await budget.run_out(engine.clock.now())
@@ -196,7 +201,7 @@ class Starting:
             raise InvalidArgument("there is a signal payload but no signal: name the signal")
         misfit: RetomaError | None = None
         try:
-            checks.arguments(start.args, workflow, known, start.origin)
+            await checks.arguments(start.args, workflow, known, start.origin)
         except InvalidPayload as error:
             misfit = error
         if request.signal:
@@ -221,7 +226,9 @@ class Starting:
         if stored.workflow != start.workflow:
             raise misfit or _taken(start.id, f"workflow {stored.workflow}")
         # A deploy may have reordered the parameters since this very call was first made.
-        is_same = _same(stored.args, start.args) or _same(stored.args, create.as_sent or start.args)
+        is_same = await _same(stored.args, start.args) or await _same(
+            stored.args, create.as_sent or start.args
+        )
         if stored.fork.source_id != start.fork.source_id or not is_same:
             raise misfit or _taken(start.id, "another input")
         if (send := create.signal) is not None:
@@ -261,17 +268,17 @@ def _other_step(existing: _Existing, request: ForkRequest) -> bool:
     return request.step not in (0, existing.start.fork.step)
 
 
-def _same(stored: Sequence[Payload], given: Sequence[Payload]) -> bool:
+async def _same(stored: Sequence[Payload], given: Sequence[Payload]) -> bool:
     """Return whether two inputs are equal: by name if both have names, else by position."""
     if len(stored) != len(given):
         return False
     names = [sorted(arg.name for arg in args) for args in (stored, given)]
     if names[0] == names[1] and all(names[0]):
         stored, given = (sorted(args, key=lambda arg: arg.name) for args in (stored, given))
-    return all(map(_same_value, stored, given))
+    return all([await _same_value(*pair) for pair in zip(stored, given, strict=True)])
 
 
-def _same_value(one: Payload, other: Payload) -> bool:
+async def _same_value(one: Payload, other: Payload) -> bool:
     # Only an SDK that had the type sends traits, so others' lack of them is no difference.
     if one.checked == other.checked == CHECK_TYPE and one.traits != other.traits:
         return False
@@ -281,9 +288,9 @@ def _same_value(one: Payload, other: Payload) -> bool:
             other.encoding,
             wire.text_of(other),
         )
-    return wire.text_of(one) == wire.text_of(other) or _canonical(wire.text_of(one)) == _canonical(
-        wire.text_of(other)
-    )
+    if (text := wire.text_of(one)) == (other_text := wire.text_of(other)):
+        return True
+    return await parsing(_canonical, text) == await parsing(_canonical, other_text)
 
 
 def _canonical(text: str) -> str:

@@ -4,21 +4,21 @@ The server checks the JSON Schema. What only the type's own validators can tell,
 worker. Each payload is stamped with what it was found to fit.
 """
 
-from pydantic_core import from_json
-
 from retoma._payloads import wire
 from retoma._payloads.wire import body_of
 from retoma._shared.errors import HookClosed, InvalidArgument, InvalidPayload
 from retoma.v1.history_pb2 import CHECK_NOTHING, CHECK_TYPE, Payload, Start
 from retoma.v1.worker_service_pb2 import Question, Validation
+from retoma_server.api.bodies import check_body
 from retoma_server.api.checks import Checks
-from retoma_server.api.schemas import OPAQUE, fits, in_doubt, needs_worker, stamp_for
-from retoma_server.core import hooks, lanes, signals
+from retoma_server.api.schemas import in_doubt, needs_worker, stamp_for
+from retoma_server.core import events, hooks, lanes, signals
 from retoma_server.core.lanes import Lane, LaneKind
 from retoma_server.core.reading import Addressee
 from retoma_server.engine.catalog import SIGNAL, WORKFLOW
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.membership import KnownWorker
+from retoma_server.parsing import parsing
 from retoma_server.store.base import Found
 
 # After this long without a worker's verdict, what fits the schema is accepted.
@@ -52,14 +52,14 @@ class Validating:
         send.refusal, what = None, f"the payload of signal {send.name!r}"
         declared = self._declared(namespace, found.workflow, send.name)
         try:
-            value = self._parse(send.payload, what)
+            body = await self._read(send.payload, what)
             if declared and not send.since and not self._has_builds(namespace):
-                _check_schema(send.payload, value, declared, what)
+                await _check_schema(send.payload, body, declared, what)
                 if not in_doubt(send.payload, declared):
                     return
             to = await self._engine.apply(found.key, signals.Preview(send))
             if to is not None:
-                await self._check_signal(namespace, send, value, to)
+                await self._check_signal(namespace, send, body, to)
         except (InvalidArgument, signals.WaitOver) as refusal:
             send.refusal = refusal
 
@@ -72,8 +72,8 @@ class Validating:
         try:
             known = self._engine.catalog.get(namespace, WORKFLOW, start.workflow)
             self._checks.signal_name(send.name, known)
-            value = self._parse(send.payload, f"the payload of signal {send.name!r}")
-            await self._check_signal(namespace, send, value, to)
+            body = await self._read(send.payload, f"the payload of signal {send.name!r}")
+            await self._check_signal(namespace, send, body, to)
         except InvalidArgument as refusal:
             send.refusal = refusal
 
@@ -81,23 +81,23 @@ class Validating:
         """Check the answer to a hook."""
         payload, what = answer.payload, f"the answer to hook {answer.token!r}"
         try:
-            _check_schema(payload, self._parse(payload, what), to.schema, what)
+            await _check_schema(payload, await self._read(payload, what), to.schema, what)
             if in_doubt(payload, to.schema):
                 await self._ask_worker(namespace, answer.token, payload, to)
         except InvalidArgument as refusal:
             answer.refusal = refusal
 
-    async def event(self, namespace: str, name: str, payload: Payload) -> object:
+    async def event(self, namespace: str, name: str, payload: Payload) -> dict[str, str]:
         """Check an event against the `Signal` of its name, and return what waits can match."""
         what = f"the payload of event {name!r}"
-        value = self._parse(payload, what)
+        body = await self._read(payload, what)
         if (known := self._engine.catalog.get(namespace, SIGNAL, name)) is not None:
-            _check_schema(payload, value, known.signals[name], what)
+            await _check_schema(payload, body, known.signals[name], what)
             if in_doubt(payload, known.signals[name]):
                 await self._ask_about_event(namespace, name, payload)
             if self._has_several_types(namespace, name):
                 payload.checked = CHECK_NOTHING  # so a reader of another type rejects it
-        return OPAQUE if wire.is_opaque(payload) else value
+        return await parsing(events.fields_in, wire.text_of(payload))
 
     async def _ask_about_event(self, namespace: str, name: str, payload: Payload) -> None:
         # The catalog has the schema of the worker that joined last.
@@ -109,29 +109,29 @@ class Validating:
                 return
 
     async def _check_signal(
-        self, namespace: str, send: signals.Send, value: object, to: Addressee
+        self, namespace: str, send: signals.Send, body: bytes, to: Addressee
     ) -> None:
         payload, what = send.payload, f"the payload of signal {send.name!r}"
         declared = self._declared(namespace, to.workflow, send.name, to.build)
         schema = to.schema or declared
-        _check_schema(payload, value, schema or "", what)
+        await _check_schema(payload, body, schema or "", what)
         if schema is not None:
             doubt = in_doubt(payload, schema)
         else:
             # Another workflow's signal of this name may have another type, so this is only a hint.
             hint = self._engine.catalog.get(namespace, SIGNAL, send.name)
-            doubt = hint is None or not _surely_fits(payload, value, hint.signals[send.name])
+            doubt = hint is None or not await _surely_fits(payload, body, hint.signals[send.name])
             if hint is not None and not doubt and self._is_sole_type(namespace, to, send.name):
                 payload.checked = stamp_for(payload, hint.signals[send.name])
         # Only the worker knows whether unread inputs end a wait, and what its `match=` asks for.
         if doubt or to.wait:
             await self._ask_worker(namespace, send.name, payload, to)
 
-    def _parse(self, payload: Payload, what: str) -> object:
-        """Return the value that the worker would validate, and void the caller's own stamp."""
+    async def _read(self, payload: Payload, what: str) -> bytes:
+        """Return the JSON that the worker would validate, and void the caller's own stamp."""
         payload.checked, payload.name = CHECK_NOTHING, ""
-        value = self._checks.parse(payload, what)
-        return from_json(body_of(payload)) if value is OPAQUE else value
+        await self._checks.any_payload(payload, what)
+        return body_of(payload)
 
     def _declared(self, namespace: str, workflow: str, signal: str, build: str = "") -> str | None:
         """Return a signal's schema, if the code that will read it declares the signal."""
@@ -200,17 +200,17 @@ class Validating:
             payload.checked = CHECK_TYPE
 
 
-def _check_schema(payload: Payload, value: object, schema: str, what: str) -> None:
-    fits(value, schema, what)
+async def _check_schema(payload: Payload, body: bytes, schema: str, what: str) -> None:
     if schema:
+        await parsing(check_body, body, schema, what, None)
         payload.checked = stamp_for(payload, schema)
-    if value is None and not needs_worker(schema):
+    if body.strip() == b"null" and not needs_worker(schema):
         raise InvalidPayload(f"{what} is null, which is what a timeout returns: send a value")
 
 
-def _surely_fits(payload: Payload, value: object, schema: str) -> bool:
+async def _surely_fits(payload: Payload, body: bytes, schema: str) -> bool:
     try:
-        fits(value, schema, "")
+        await parsing(check_body, body, schema, "", None)
     except InvalidPayload:
         return False
     return not in_doubt(payload, schema)

@@ -28,7 +28,9 @@ from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.jobs import Job
 from retoma_server.engine.membership import version_of
+from retoma_server.engine.services.short_histories import MOST_RECORDS
 from retoma_server.engine.sessions import WorkerSession
+from retoma_server.store.base import ShortHistory
 
 _LONG_POLL = 20.0
 _REPLAY_PAGE = 1000
@@ -127,6 +129,10 @@ class Workers:
 
     async def replay(self, caller: Caller, request: ReplayRequest) -> ReplayPage:
         runs = self._engine.store.runs
+        if request.semantics and request.end - request.start <= MOST_RECORDS:
+            wanted = ShortHistory(request.run, caller.namespace, request.start, request.end)
+            if records := await self._engine.short_histories.read(wanted):
+                return ReplayPage(records=records)
         cached = self._engine.cache.get(request.run) if request.semantics else None
         run = cached or await runs.get(request.run)
         if run is None or run.state.namespace != caller.namespace:

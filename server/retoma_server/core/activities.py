@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from retoma._shared.durations import describe
+from retoma._shared.sizes import LARGE
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import (
     KIND_ATTEMPT_FAILED,
@@ -48,6 +49,8 @@ def schedule(decision: Decision, command: Event, arguments: bytes | None) -> Non
         item.kind, item.home = stored.ITEM_KIND_ACTIVITY, _lane(decision, queue, name)
     if step in decision.own_inputs:
         item.stored_input = True
+    if (size := decision.own_inputs.get(step) or len(arguments or b"")) >= LARGE:
+        item.input_bytes = size
     deadline, expiry = steps.budget_of(decision, command)
     if expiry is not None:
         if deadline <= decision.now:

@@ -1,6 +1,6 @@
 """Defines an operation, the decision that applies it, and what that may ask of the server."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Generic, Protocol, TypeVar
 
 from retoma.v1.history_pb2 import Event, Record
@@ -10,6 +10,8 @@ from retoma_server.core.quotas import Limits
 from retoma_server.core.run import Run, Wanted
 
 T_co = TypeVar("T_co", covariant=True)
+
+_NONE: Mapping[int, int] = {}
 
 
 class World(Protocol):
@@ -33,10 +35,11 @@ class World(Protocol):
         avoid: Container[str] = (),
         queued: bool = False,
         suspicion: Suspicion | None = None,
+        size: int = 0,
     ) -> str | None:
         """Choose a worker for an item and take its room, or return None.
 
-        `queued` items go first.
+        `queued` items go first. A `size` takes that many bytes of the room too.
         """
 
     def serves(self, worker: str, lane: str) -> bool: ...
@@ -77,8 +80,8 @@ class Decision:
         self.now = now
         # Steps that are ready for an attempt. They are placed last, if they still exist then.
         self.offers: list[int] = []
-        # Steps whose large inputs the run's holder has just sent, and so still has.
-        self.own_inputs: Container[int] = ()
+        # The sizes of the large inputs that the run's holder has just sent, and so still has.
+        self.own_inputs: Mapping[int, int] = _NONE
         self.taken: dict[str, str] | None = None
         # The keys of the limits that refused this operation's last commit.
         self.refused: Container[str] = ()

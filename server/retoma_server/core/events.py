@@ -34,10 +34,10 @@ class Published(NamedTuple):
     event: Event
 
 
-def fields_of(document: Any) -> dict[str, str]:
+def fields_in(text: str) -> dict[str, str]:
     """Return each scalar outside lists as canonical JSON, by the dotted path a `match` names."""
     fields: dict[str, str] = {}
-    for path, value in _scalars(document, ""):
+    for path, value in _scalars(json.loads(text or "null"), ""):
         if len(fields) == MOST_FIELDS:
             raise InvalidPayload(
                 f"the event has more than {MOST_FIELDS:,} fields outside lists, which is the "

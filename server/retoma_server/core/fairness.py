@@ -3,6 +3,7 @@
 Theory of operation. Work is served oldest first within a flow, and flows take turns. A flow's name
 is a *rank* and an owner. The rank is the work's priority, or zero for cleanup. The owner stands for
 its fairness key or, for a fan-out, its tree of runs. Other work has no owner and shares one flow.
+Large work adds its size to the owner, so that it can be passed over unread while memory is short.
 
 Cleanup goes before all else. Each other rank gets four times the turns of the next, so none is
 starved. Within a rank, the shared flow has every second turn, and the owners the rest in rotation.
@@ -34,24 +35,33 @@ RANKS = tuple(_WEIGHTS)
 _WIDE = 8
 _WIDEST = 1_000_000
 _TREE_BYTES = 8
+_SIZED = "#"
 _MOST_STEMS = 50_000
 
 # Work of the common flow that holds permits. Others wait for those, so it has a flow of its own.
 PERMITTED = f"{_DEFAULT}!"
 
 
-def flow_of(run: Run, priority: int = 0) -> str:
+def flow_of(run: Run, priority: int, size: int) -> str:
     """Name the flow of work that the run asks for now."""
     state = run.state
     rank = str(priority if priority in PRIORITIES else state.priority or DEFAULT_PRIORITY)
     if state.cancel_stage or state.cleans_up:
         rank = _CLEANUP
-    wide = _breadth(run) > _WIDE
+    wide, owner = _breadth(run) > _WIDE, ""
     if key := state.fairness_key:
-        return rank + _digest(key) + "+" * wide
-    if wide:
-        return rank + _tree(run).hex()
-    return "" if rank == _DEFAULT else rank
+        owner = _digest(key) + "+" * wide
+    elif wide:
+        owner = _tree(run).hex()
+    if size:
+        owner += f"{_SIZED}{size.bit_length() - 1}"
+    return "" if rank == _DEFAULT and not owner else rank + owner
+
+
+def least_size(lane: str) -> int:
+    """Return the least size of the work in a lane, which is zero unless that is large."""
+    _, sized, power = lanes.split(lane)[1].partition(_SIZED)
+    return 1 << int(power) if sized else 0
 
 
 def bequeath(run: Run, child: RunState, priority: int, *, detached: bool) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from retoma._shared.protocol import is_closed
+from retoma._shared.sizes import LARGE
 from retoma.v1.history_pb2 import Options
 from retoma.v1.storage_pb2 import ITEM_KIND_INLINE, ITEM_KIND_TURN, Item, RunState
 from retoma.v1.worker_service_pb2 import Activation, Task
@@ -10,7 +11,7 @@ from retoma_server.core import fairness, lanes
 from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.lanes import LaneKind
 from retoma_server.core.permits import is_limited, key_of
-from retoma_server.core.run import TURN, NotLoaded, Wanted
+from retoma_server.core.run import PAGE_BYTES, TURN, NotLoaded, Wanted
 
 DEFAULT_TIMEOUT = 600.0
 # The worker enforces an attempt's timeout. The server steps in this much later.
@@ -35,11 +36,11 @@ def hand_out(decision: Decision) -> None:
             run.permits.release(item)
             item.claim = decision.new_claim()  # or its last permits would count again in a lane
             item.waiting_since = item.waiting_since or since
-            item.flow = fairness.flow_of(run, item.options.priority)
+            item.flow = _flow_of(decision, item)
             if _waits_at_a_limit(decision, item):
                 continue
         if not _start_attempt(decision, item):
-            item.since, item.flow = since, fairness.flow_of(run, item.options.priority)
+            item.since, item.flow = since, _flow_of(decision, item)
             _queue(decision, item, item.home, apart=_is_apart(item))
     if (
         (state.accepted > state.consumed or not state.turns)
@@ -111,9 +112,25 @@ def turn_due(decision: Decision, item: Item) -> None:
 def offer_turn(decision: Decision, item: Item) -> None:
     """Give the turn to a worker, or leave it in its lane."""
     if not give_turn(decision, item):
-        item.since, item.flow = decision.now, fairness.flow_of(decision.run)
+        item.since, item.flow = decision.now, _flow_of(decision, item)
         state = decision.state
         _queue(decision, item, lanes.of_code(LaneKind.TURN, state), apart=_is_apart(state))
+
+
+def _size_of(decision: Decision, item: Item) -> int:
+    """Estimate the memory that a worker needs for an item. It is zero unless that is large."""
+    state = decision.state
+    if item.kind == ITEM_KIND_TURN:
+        size = state.held_bytes + min(state.inbox_bytes, 2 * PAGE_BYTES)
+    elif item.kind == ITEM_KIND_INLINE:
+        size = state.held_bytes // max(1, state.item_count)  # its steps share the run's memory
+    else:
+        size = item.input_bytes
+    return size if size >= LARGE else 0
+
+
+def _flow_of(decision: Decision, item: Item) -> str:
+    return fairness.flow_of(decision.run, item.options.priority, _size_of(decision, item))
 
 
 def _queue(decision: Decision, item: Item, stem: str, *, apart: bool = False) -> None:
@@ -169,6 +186,7 @@ def give_turn(
         avoid=avoid or (),
         queued=queued or bool(avoid),
         suspicion=state.suspicion if _is_apart(state) else None,
+        size=_size_of(decision, item),
     )
     if worker is None:
         return False
@@ -201,6 +219,7 @@ def _start_attempt(
         avoid=avoid,
         queued=queued or bool(avoid),
         suspicion=item.suspicion if _is_apart(item) else None,
+        size=_size_of(decision, item),
     )
     if worker is None:
         return False

@@ -1,11 +1,13 @@
 """Recognises a repeated answer, and tells it from another call with the same request id."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
 
 from retoma._payloads import wire
 from retoma._shared.errors import AlreadySent, HookClosed
+from retoma._shared.sizes import LARGE
 from retoma.v1.history_pb2 import Payload
 from retoma_server.core.run import Run
 
@@ -16,11 +18,10 @@ def dedupe_key_of(request_id: str) -> str:
 
 
 def fingerprint(payload: Payload) -> str:
-    """Return a digest that is the same however the payload's JSON is spaced or ordered."""
-    try:
-        text = json.dumps(json.loads(wire.text_of(payload)), sort_keys=True)
-    except (ValueError, RecursionError):
-        text = wire.text_of(payload)
+    """Return a digest that is the same however a small payload is spaced or ordered."""
+    if len(text := wire.text_of(payload)) < LARGE:
+        with suppress(ValueError, RecursionError):
+            text = json.dumps(json.loads(text), sort_keys=True)
     return digest(text, wire.bytes_of(payload).hex())
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from retoma._shared.sizes import LARGE
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import (
     KIND_CREATED,
@@ -19,6 +20,8 @@ from retoma_server.core.run import DEADLINE
 
 # The replay rules that every worker knows. The first turn of a history may choose newer ones.
 SEMANTICS = 1
+# A worker has a run's input both as it came and as values.
+_COPIES = 2
 
 
 @dataclass(slots=True)
@@ -115,6 +118,7 @@ def _begin(decision: Decision, template: Start) -> None:
     start.deadline, start.generation = decision.state.deadline, decision.state.generation
     decision.run.append(record)
     decision.run.start = start
+    decision.state.held_bytes = _COPIES * size if (size := start.ByteSize()) >= LARGE else 0
 
 
 def _copy(event: Event) -> Event:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from retoma._payloads.splicing import largest_value
+from retoma._payloads.splicing import sizes_of
 from retoma._shared.errors import LimitExceeded, RetomaError
-from retoma._shared.protocol import ENDINGS, INPUTS, STEPS, UNKNOWN_STEPS, is_closed
+from retoma._shared.protocol import ENDINGS, INPUTS, PREVIEW_CUT, STEPS, UNKNOWN_STEPS, is_closed
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import storage_pb2 as stored
-from retoma.v1.history_pb2 import Event, Failure, Record, StepInput
+from retoma.v1.history_pb2 import Arguments, Event, Failure, Record, StepInput
 from retoma.v1.worker_service_pb2 import Turn
 from retoma_server.core import (
     activities,
@@ -32,6 +32,8 @@ from retoma_server.core.oversize import WITH_ARGUMENTS
 from retoma_server.core.run import TURN, WAITS, Wanted
 
 _TRACE_LENGTH = 128
+# Only a 0.1.0 worker sends longer inputs whole, and keeping those would take quadratic space.
+_LONGEST_KEPT = 32 * 1024
 
 
 @dataclass(slots=True)
@@ -50,14 +52,16 @@ class ReportTurn(Operation[bool]):
     taken: dict[str, str] | None = None
     # The turn's events. Each walk over a message's own list would wrap them anew.
     listed: list[Event] = field(init=False)
-    # Its large inputs by step, each as it was sent and parsed.
-    step_inputs: dict[int, tuple[bytes, StepInput]] = field(init=False)
+    # Its large inputs by step: each as it was sent, with its base and the sizes of its values.
+    step_inputs: dict[int, tuple[bytes, int, list[int]]] = field(init=False)
 
     def __post_init__(self) -> None:
         self.listed = self.turn.record.events[:]
         self.step_inputs = {}
         if sent := self.turn.step_inputs:
-            self.step_inputs = {n: (body, StepInput.FromString(body)) for n, body in sent.items()}
+            for step, body in sent.items():
+                given = StepInput.FromString(body)
+                self.step_inputs[step] = body, given.base, sizes_of(given)
 
     def note_taken(self, taken: dict[str, str]) -> None:
         opened = [e for e in self.listed if e.kind == history.KIND_HOOK and not e.inherited]
@@ -147,8 +151,8 @@ class ReportTurn(Operation[bool]):
             return error
         if self.large and (big := oversize.in_commands(self.turn, state.id, limits.payload_bytes)):
             return big
-        for step, (_, given) in self.step_inputs.items():
-            if (size := largest_value(given)) > limits.payload_bytes:
+        for step, (_, _, sizes) in self.step_inputs.items():
+            if (size := max(sizes, default=0)) > limits.payload_bytes:
                 name = next((e.name for e in listed if e.step == step and e.kind in STEPS), "")
                 return oversize.too_large(f"an argument of {name}", size, limits.payload_bytes)
         remedy = "call continue_as_new to begin a fresh history"
@@ -187,14 +191,15 @@ class ReportTurn(Operation[bool]):
         if state.status == history.STATUS_BLOCKED:
             blocking.unblock(decision)
         state.turns += 1
-        state.report = self.report
+        state.report, state.held_bytes = self.report, turn.held_bytes
         state.now = at = record.at
         if turn.chunks:
             streams.append(decision, streams.WORKFLOW, turn.chunks)
         # Also those of steps that never start, since a later input may build on them.
-        for step, (body, given) in self.step_inputs.items():
-            run.change().step_inputs[state.first_record, step] = given.base, body
-        decision.own_inputs = self.step_inputs
+        if self.step_inputs:
+            decision.own_inputs = {step: sum(it[2]) for step, it in self.step_inputs.items()}
+            for step, (body, base, _) in self.step_inputs.items():
+                run.change().step_inputs[state.first_record, step] = base, body
         arguments = iter(turn.arguments[:])
         last = None
         for event in record.events[:]:
@@ -238,6 +243,8 @@ def _consume(decision: Decision, event: Event, at: float) -> None:
 
 def _issue(decision: Decision, command: Event, arguments: bytes | None, at: float) -> None:
     kind = command.kind
+    if kind == history.KIND_ACTIVITY and arguments and command.preview.endswith(PREVIEW_CUT):
+        _keep_input(decision, command.step, arguments)
     if command.inherited or command.HasField("failure"):
         return  # a fork has its result already, or the code was told at once that it failed
     if kind == history.KIND_TIMER:
@@ -264,6 +271,13 @@ def _issue(decision: Decision, command: Event, arguments: bytes | None, at: floa
         events.wait(decision, command, at)
     elif kind in (history.KIND_SEND_SIGNAL, history.KIND_SEND_CANCEL):
         children.send(decision, command, arguments)
+
+
+def _keep_input(decision: Decision, step: int, arguments: bytes) -> None:
+    """Keep an input that is too long for its preview, and too short to be sent as a difference."""
+    if len(arguments) <= _LONGEST_KEPT:
+        body = StepInput(outline=Arguments.FromString(arguments)).SerializeToString()
+        decision.run.change().step_inputs[decision.state.first_record, step] = 0, body
 
 
 def _withdraw(decision: Decision, step: int) -> None:

@@ -34,7 +34,7 @@ class RunCache:
         state = run.state
         size = state.inbox_bytes + 64 * len(run.dedupe_keys) + 1024 * len(run.inputs)
         if run.start is not None:
-            size += run.start.ByteSize()
+            size += state.held_bytes or run.start.ByteSize()
         weight = 1 + len(run.items) + len(run.inbox) + size // _UNIT_BYTES
         if (entry := self._runs.pop(run.key, None)) is None:
             self._names[state.namespace, state.id] = Found(run.key, state.workflow)

@@ -9,13 +9,16 @@ No run is locked while it is decided. It is written only if its stored version i
 was read. If another server came first, the copy is dropped, and its jobs are decided again on a
 fresh one. A batch that the database refuses is halved until the job at fault fails alone.
 
+Runs with large payloads are committed beside that loop, on a connection of their own, so that no
+small commit waits for them.
+
 One thing may go ahead of its commit. A decision that only asks for a turn sends that turn at once
 with a *ticket*, and waits briefly to share a commit with the worker's report. That is safe because
 a turn has no effects until it is committed itself.
 """
 
 import asyncio
-from collections import deque
+from collections import ChainMap, deque
 from dataclasses import dataclass, field
 from secrets import randbits
 from time import monotonic
@@ -23,6 +26,7 @@ from typing import Any
 
 from retoma._shared.clock import Clock
 from retoma._shared.errors import RunNotFound, Unavailable
+from retoma._shared.sizes import LARGE
 from retoma._shared.yielding import after_the_work
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.core.blocking import Stall
@@ -46,7 +50,7 @@ from retoma_server.store.errors import Rejected, may_spare_others
 _SMALL_BATCH = 64
 _BACKLOG_SHARE = 16
 _BATCH_JOBS = 1000
-_BATCH_BYTES = 32 * 1024 * 1024
+_BATCH_BYTES = 8 * 1024 * 1024
 _MOST_REJECTIONS = 3
 # How long a decision whose turn went ahead waits for that turn, to share a commit with it.
 _TURN_WAIT = 0.4
@@ -61,6 +65,7 @@ class _Entry:
     decided: list[tuple[Job, Decision, object]] = field(default_factory=list)
     # It is being committed or must stay as it is, so its run's next jobs must wait.
     sealed: bool = False
+    size: int = 0
 
 
 class Committer:
@@ -78,7 +83,11 @@ class Committer:
         # The runs of the commit that is under way, and of the next.
         self._batch: dict[bytes, _Entry] = {}
         self._jobs = self._bytes = 0
-        self._loader = Loader(store, clock, effects, self._batch, self._resume)
+        # Large runs that are decided, and the jobs that wait for their commits.
+        self._large: dict[bytes, _Entry] = {}
+        self._behind_large: dict[bytes, list[Job]] = {}
+        committing = ChainMap(self._batch, self._large)
+        self._loader = Loader(store, clock, effects, committing, self._resume)
         # Decided and not committed. Each joins the batch with its run's next job.
         self._ahead: dict[bytes, _Entry] = {}
         # Those that went ahead since the last alarm was set.
@@ -88,11 +97,13 @@ class Committer:
 
     def start(self, tasks: Tasks) -> None:
         self._commit_soon = tasks.when(self._commit_all)
+        self._commit_large_soon = tasks.when(self._commit_large)
         self._loader.start(tasks)
 
     @property
     def backlog(self) -> int:
-        return len(self._ready) + len(self._loader.waiting) + len(self._batch) + len(self._ahead)
+        decided = len(self._batch) + len(self._ahead) + len(self._large)
+        return len(self._ready) + len(self._loader.waiting) + decided
 
     def submit(self, job: Job) -> None:
         self._ready.append(job)
@@ -143,7 +154,12 @@ class Committer:
                 alone = job.may_speculate and len(entry.decided) == 1 and job.size < _AHEAD_BYTES
                 if not (alone and self._went_ahead(job, decision)):
                     self._jobs += 1
-                    self._bytes += job.size
+                    self._bytes += job.size * (job.size < LARGE)
+                    entry.size += job.size
+                    if job.size >= LARGE:
+                        self._large[job.key] = self._batch.pop(job.key)
+                        self._behind_large[job.key] = []
+                        self._commit_large_soon()
             count += 1
         ready.extendleft(reversed(behind))
         if self._recent:
@@ -171,6 +187,9 @@ class Committer:
 
     def _entry_for(self, job: Job) -> _Entry | None:
         key = job.key
+        if key in self._behind_large:
+            self._behind_large[key].append(job)
+            return None
         if key in self._loader.waiting:
             self._loader.waiting[key].append(job)
             return None
@@ -242,6 +261,21 @@ class Committer:
             meanwhile.cancel()
             for entry in entries:
                 del self._batch[entry.run.key]
+
+    async def _commit_large(self) -> None:
+        while self._large:
+            entries, size = [], 0
+            for entry in self._large.values():
+                entries.append(entry)
+                if (size := size + entry.size) >= _BATCH_BYTES:
+                    break
+            try:
+                await self._commit(entries)
+            finally:
+                for entry in entries:
+                    del self._large[entry.run.key]
+                    self._resume(self._behind_large.pop(entry.run.key))
+            self._loader.go_on()
 
     async def _commit(self, entries: list[_Entry]) -> None:
         self._version += 1
@@ -343,5 +377,9 @@ class Committer:
                 self._cache.drop(key)
 
     def _resume(self, jobs: list[Job]) -> None:
-        self._ready.extendleft(reversed(jobs))
-        self._commit_soon()
+        """Put one run's jobs back, ahead of all that came after them."""
+        if jobs and (behind := self._behind_large.get(jobs[0].key)) is not None:
+            behind[:0] = jobs
+        else:
+            self._ready.extendleft(reversed(jobs))
+            self._commit_soon()

@@ -21,6 +21,7 @@ from time import monotonic
 from retoma._shared.clock import Clock
 from retoma.v1.storage_pb2 import Hints, Suspicion
 from retoma_server.core import lanes
+from retoma_server.core.fairness import least_size
 from retoma_server.core.lanes import LaneKind
 from retoma_server.core.placement import Claim, Redeliver
 from retoma_server.core.run import TURN, Changes, Run
@@ -129,6 +130,7 @@ class Dispatcher(Service):
         avoid: Container[str] = (),
         queued: bool = False,
         suspicion: Suspicion | None = None,
+        size: int = 0,
     ) -> str | None:
         if suspicion is not None:
             return self._place_suspect(lane, run, step, suspicion) if queued else None
@@ -141,8 +143,9 @@ class Dispatcher(Service):
                 and session.room(turns=turn) > 0
                 and lane in session.lanes
                 and prefer not in avoid
+                and (not size or session.free_bytes(turns=turn) > 0)
             ):
-                session.take(run, step)
+                session.take(run, step, size)
                 return prefer
         elif turn and prefer and session is None and self.hinted and self._live(prefer, lane):
             return prefer
@@ -159,11 +162,12 @@ class Dispatcher(Service):
                 and session.id not in avoid
                 and session.usable
                 and (turn or queued or self._is_clear(session))
+                and (not size or session.free_bytes(turns=turn) > 0)
             ):
                 best, most = session, score
         if best is None:
             return self._untried_elsewhere(lane, avoid) if avoid else None
-        best.take(run, step)
+        best.take(run, step, size)
         return best.id
 
     def _is_clear(self, session: WorkerSession) -> bool:
@@ -246,6 +250,10 @@ class Dispatcher(Service):
         turns = lanes.kind_of(lane) is LaneKind.TURN
         return min(_SCAN_LIMIT, sum(max(0, s.room(turns=turns)) for s in self.serving(lane)))
 
+    def _free_bytes(self, lane: str) -> int:
+        turns = lanes.kind_of(lane) is LaneKind.TURN
+        return sum(max(0, session.free_bytes(turns=turns)) for session in self.serving(lane))
+
     async def _scan(self) -> None:
         rooms = {
             lane: room for lane in self._backlog | self._unscanned if (room := self.room_in(lane))
@@ -254,7 +262,7 @@ class Dispatcher(Service):
             return
         self._unscanned -= rooms.keys()
         try:
-            reading = await self._reader.read(rooms)
+            reading = await self._reader.read(rooms, self._free_bytes)
         except BaseException:
             self._unscanned |= rooms.keys()
             raise
@@ -281,8 +289,14 @@ class Dispatcher(Service):
         serving = {lane: self.serving(lanes.split(lane)[0]) for lane in {row.lane for row in rows}}
         promised: Counter[tuple[str, bool]] = Counter()
         chosen: list[Queued] = []
+        sizes = {lane: size for lane in serving if (size := least_size(lane))}
+        free = {home: self._free_bytes(home) for home in {lanes.split(lane)[0] for lane in sizes}}
         for row in rows:
             turn, sessions = row.step == TURN, serving[row.lane]
+            if row.lane in sizes:
+                if free[home := lanes.split(row.lane)[0]] <= 0:
+                    continue
+                free[home] -= sizes[row.lane]
             while sessions and sessions[-1].room(turns=turn) <= promised[sessions[-1].id, turn]:
                 sessions.pop()
             if sessions and len(chosen) < _SCAN_LIMIT:

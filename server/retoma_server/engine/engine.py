@@ -20,6 +20,7 @@ from retoma_server.engine.services.outcomes import Outcomes
 from retoma_server.engine.services.permits import PermitGranter
 from retoma_server.engine.services.query_relay import QueryRelay
 from retoma_server.engine.services.schedules import Scheduler
+from retoma_server.engine.services.short_histories import ShortHistories
 from retoma_server.engine.services.step_inputs import StepInputs
 from retoma_server.engine.services.streams import StreamFollowers
 from retoma_server.engine.services.suspects import Suspects
@@ -51,6 +52,7 @@ class Engine(Runtime):
         self.schedules = self.add(Scheduler(self))
         self.query_relay = self.add(QueryRelay(self))
         self.step_inputs = self.add(StepInputs(self))
+        self.short_histories = self.add(ShortHistories(self))
         self.callers = self.add(Callers(self))
         self.takeover = self.add(Takeover(self))
         self.add(Gauges(self))

@@ -1,14 +1,15 @@
 """Reads the work that is next in turn out of the lanes that workers serve."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import ceil
 from operator import attrgetter
 from time import monotonic
 
 from retoma._shared.clock import Clock
 from retoma_server.core import lanes
-from retoma_server.core.fairness import Rota
+from retoma_server.core.fairness import Rota, least_size
 from retoma_server.engine.flows import find_flows
 from retoma_server.engine.membership import Membership
 from retoma_server.store.base import Queued, Store
@@ -60,11 +61,16 @@ class LaneReader:
         if monotonic() - self._heads_since > every:
             self.rewind()
 
-    async def read(self, rooms: Mapping[str, int]) -> Reading:
+    async def read(self, rooms: Mapping[str, int], free_bytes: Callable[[str], int]) -> Reading:
         """Read enough of each lane to fill its room, whichever of its flows are next."""
         began, heads = self._clock.now(), self._heads
         flows = await self._flows_of(sorted(self.with_flows & rooms.keys()))
-        shares = {**rooms, **self._rota.shares(flows, rooms.__getitem__)}
+        free = {lane: free_bytes(lane) for lane in {lanes.split(flow)[0] for flow in flows}}
+        fitting = [flow for flow in flows if not least_size(flow) or free[lanes.split(flow)[0]]]
+        shares = {**rooms, **self._rota.shares(fitting, rooms.__getitem__)}
+        for flow in fitting:
+            if flow in shares and (size := least_size(flow)):
+                shares[flow] = min(shares[flow], ceil(free[lanes.split(flow)[0]] / size))
         held = Counter(row.lane for lane in rooms for row in self._spare.get(lane, ()))
         wanted = {lane: max(0, share - held[lane]) for lane, share in shares.items()}
         asked = [(lane, heads.get(lane, 0.0), count) for lane, count in wanted.items() if count]
@@ -75,7 +81,7 @@ class LaneReader:
         for row in sorted(dict.fromkeys(spare + fresh), key=attrgetter("since")):
             waiting.setdefault(row.lane, []).append(row)
         counts = Counter(row.lane for row in fresh)
-        unfinished = {lanes.split(flow)[0] for flow in flows}
+        unfinished = set(free)
         for lane in rooms:
             heads[lane] = min(waiting[lane][0].since if lane in waiting else began, began) - OVERLAP
             if counts[lane] == wanted[lane]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from math import inf
 from time import monotonic
 
+from retoma._shared.sizes import WORK_BYTES
 from retoma.v1.storage_pb2 import Suspicion
 from retoma.v1.worker_service_pb2 import Activation, Delivery, Question, Stop, Task
 from retoma_server.core.run import TURN
@@ -15,7 +16,7 @@ from retoma_server.engine.membership import KnownWorker
 Mail = Activation | Task | Stop | Question
 
 _MOST_TURNS = 2000
-_DELIVERY_BYTES = 16 * 1024 * 1024
+_DELIVERY_BYTES = 4 * 1024 * 1024
 # Between two polls, a worker still counts as there for this long.
 _BETWEEN_POLLS = 2.0
 # A worker is kept free of other work for at most this long while it tries a suspect alone, and for
@@ -43,10 +44,13 @@ class WorkerSession:
         self.namespace = worker.namespace
         self.lanes = worker.lanes
         self.concurrency = worker.info.concurrency
+        self._work_bytes = worker.info.work_bytes or WORK_BYTES
         self.draining = False
         # What it was given and has not reported, with when it was given.
         self.turns: dict[tuple[bytes, int], float] = {}
         self.tasks: dict[tuple[bytes, int], float] = {}
+        # The sizes of the large ones among those.
+        self._sizes: dict[tuple[bytes, int], int] = {}
         # The suspects among those: each one's group size, and until when it counts as a suspect.
         self._suspects: dict[tuple[bytes, int], tuple[int, float]] = {}
         # In this span it is given no work but a suspect to try alone.
@@ -78,11 +82,20 @@ class WorkerSession:
             return 0
         return _MOST_TURNS - len(self.turns) if turns else self.concurrency - len(self.tasks)
 
-    def take(self, run: bytes, step: int) -> None:
+    def free_bytes(self, *, turns: bool) -> int:
+        """Return the room for large work. Any of it may be taken while that is above zero."""
+        used = sum(size for (_, step), size in self._sizes.items() if (step == TURN) == turns)
+        return (self._work_bytes // 4 if turns else self._work_bytes) - used
+
+    def take(self, run: bytes, step: int, size: int = 0) -> None:
         (self.turns if step == TURN else self.tasks)[run, step] = monotonic()
+        if size:
+            self._sizes[run, step] = size
 
     def release(self, run: bytes, step: int) -> None:
         (self.turns if step == TURN else self.tasks).pop((run, step), None)
+        if self._sizes:
+            self._sizes.pop((run, step), None)
         if self._suspects and self._suspects.pop((run, step), (0, 0))[0] == 1:
             self._reserved_until = monotonic() + _SHORTEST_RESERVATION
 

@@ -1,7 +1,7 @@
 """Builds a gRPC handler for every method, from the protos' own descriptions."""
 
 import asyncio
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -9,11 +9,14 @@ from typing import Any, NoReturn
 import grpc
 
 from retoma._payloads.failures import ERROR_TRAILER
+from retoma._shared.errors import InvalidArgument
 from retoma._shared.methods import METHODS, NAMESPACE_HEADER, Method
+from retoma._shared.sizes import LARGE
 from retoma._shared.yielding import after_the_work
 from retoma_server.api.authentication import WAITING_METHODS
 from retoma_server.api.caller import Caller
 from retoma_server.api.channels import Channel, as_refusal
+from retoma_server.api.intake import WITH_PAYLOADS
 from retoma_server.api.router import Api
 from retoma_server.api.statuses import grpc_code
 
@@ -34,11 +37,14 @@ def handlers(api: Api) -> list[grpc.GenericRpcHandler]:
             make, serve = grpc.stream_stream_rpc_method_handler, _duplex
         elif method.streams_back:
             make, serve = grpc.unary_stream_rpc_method_handler, _stream
+        elif method.name in WITH_PAYLOADS:
+            # To gRPC this is the same call, but its request is read only when the handler asks.
+            make, serve = grpc.stream_unary_rpc_method_handler, _when_there_is_room
         else:
             make, serve = grpc.unary_unary_rpc_method_handler, _unary
         services.setdefault(method.service, {})[method.name] = make(
             partial(serve, api, method),
-            request_deserializer=method.request.FromString,
+            request_deserializer=method.request.FromString if serve in (_unary, _stream) else None,
             response_serializer=method.response.SerializeToString,
         )
     return [grpc.method_handlers_generic_handler(*service) for service in services.items()]
@@ -46,15 +52,45 @@ def handlers(api: Api) -> list[grpc.GenericRpcHandler]:
 
 async def _unary(api: Api, method: Method, request: Any, context: Context) -> Any:
     try:
-        caller = await _identify(api, context)
-        if (timeout := context.time_remaining()) is not None and timeout < _NO_DEADLINE:
-            caller = replace(caller, timeout=timeout, rounded=True)
-        if not (api.authenticates and method.name in WAITING_METHODS):
-            return await api.call(method.name, caller, request)
-        async with caller.while_valid():
-            return await api.call(method.name, caller, request)
+        caller = _timed(await _identify(api, context), context)
+        return await _answer(api, method, caller, api.call(method.name, caller, request))
     except Exception as error:
         await _refuse(context, error)
+
+
+async def _when_there_is_room(api: Api, method: Method, _: Any, context: Context) -> Any:
+    try:
+        caller = await _identify(api, context)
+        end_read = await api.intake.begin_read(caller.namespace)
+        try:
+            if (body := await context.read()) is grpc.aio.EOF:
+                raise InvalidArgument("the call has no request")
+            let_go = api.intake.hold(caller.namespace, len(body))
+        finally:
+            end_read()
+        try:
+            caller = replace(_timed(caller, context), let_go=let_go)
+            call = api.call(method.name, caller, method.request.FromString(body))
+            del body
+            return await _answer(api, method, caller, call)
+        finally:
+            let_go()
+    except Exception as error:
+        await _refuse(context, error)
+
+
+def _timed(caller: Caller, context: Context) -> Caller:
+    if (timeout := context.time_remaining()) is not None and timeout < _NO_DEADLINE:
+        return replace(caller, timeout=timeout, rounded=True)
+    return caller
+
+
+async def _answer(api: Api, method: Method, caller: Caller, call: Any) -> Any:
+    if not (api.authenticates and method.name in WAITING_METHODS):
+        return await call
+    with closing(call):
+        async with caller.while_valid():
+            return await call
 
 
 async def _stream(api: Api, method: Method, request: Any, context: Context) -> Any:
@@ -76,10 +112,14 @@ async def _duplex(api: Api, method: Method, _: Any, context: Context) -> Any:
         try:
             credentials = _credentials(context)
             async with caller.while_valid():
-                while (message := await context.read()) is not grpc.aio.EOF:
+                while (body := await context.read()) is not grpc.aio.EOF:
                     # Each message is a new call, and is refused as promptly as any other.
-                    channel.take(await api.identify(*credentials), message)
+                    sender, size = await api.identify(*credentials), len(body)
+                    channel.take(sender, method.request.FromString(body), size)
+                    del body
                     await after_the_work(api.backlog)
+                    if size >= LARGE:
+                        await api.intake.room(channel.source)
         finally:
             writer.cancel()
             channel.close()

@@ -21,6 +21,7 @@ from retoma_server.store.tokens import TokenStore
 # Beyond these, a run's steps are loaded only when they are due or asked for.
 FEW_ITEMS = 200
 HISTORY_PAGE_BYTES = 4 * 1024 * 1024
+SHORT_RECORD = 8192
 
 
 @dataclass(slots=True)
@@ -68,6 +69,15 @@ class Found(NamedTuple):
 
     key: bytes
     workflow: str
+
+
+class ShortHistory(NamedTuple):
+    """Asks for the records of a run in this namespace from `start` up to `end`."""
+
+    run: bytes
+    namespace: str
+    start: int
+    end: int
 
 
 class Queued(NamedTuple):
@@ -132,6 +142,9 @@ class RunStore(Protocol):
 
     async def history(self, key: bytes, start: int, end: int) -> list[bytes]:
         """Read records from `start` up to `end`, or as many as fit a page, but at least one."""
+
+    async def short_histories(self, wanted: Sequence[ShortHistory]) -> list[list[bytes]]:
+        """Read each span. It is empty if a record is missing, or is over `SHORT_RECORD` bytes."""
 
     async def input_chain(
         self, key: bytes, history: int, step: int, known: Collection[int]

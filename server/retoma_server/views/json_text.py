@@ -2,23 +2,17 @@
 
 import json
 import re
-from typing import NoReturn
+from collections.abc import Iterator
 
+from msgspec import Raw
+from msgspec.json import decode as scan
 from pydantic_core import from_json
 
 from retoma._shared.errors import InvalidArgument
 
-_GAP = re.compile(r"[ \t\r\n,:]*")
 # A string may be cut off by the end of the text.
 _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s{}\[\],:"]+')
 _DEEPEST_INDENT = 40
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON value")
-
-
-_SCANNER = json.JSONDecoder(parse_int=len, parse_float=len, parse_constant=_refuse_constant)
 
 
 def decode(body: bytes) -> str:
@@ -31,21 +25,36 @@ def decode(body: bytes) -> str:
 
 def check(text: str, what: str) -> str:
     try:
-        _SCANNER.decode(text)
+        scan(text, type=Raw)
     except RecursionError:
         raise InvalidArgument(f"{what} is nested too deeply: flatten it") from None
-    except ValueError as error:
-        raise InvalidArgument(f"{what} is not JSON ({error})") from None
+    except ValueError:
+        raise InvalidArgument(f"{what} is not JSON ({_fault_in(text)})") from None
     return text
 
 
-def parts(container: str) -> list[str]:
-    """Split a valid array into its values' texts, or an object into keys and values in turn."""
-    found, at = [], 1
-    while (gap := _GAP.match(container, at)) and gap.end() < len(container) - 1:
-        _, at = _SCANNER.raw_decode(container, gap.end())
-        found.append(container[gap.end() : at])
-    return found
+def _fault_in(text: str) -> str:
+    """Say what is wrong with a text, in the words of a slower parser that gives line and column."""
+
+    def refuse(name: str) -> None:
+        raise ValueError(f"{name} is not a JSON value")
+
+    try:
+        json.loads(text, parse_int=len, parse_constant=refuse)
+    except (ValueError, RecursionError) as error:
+        return str(error)
+    return "it has half of a surrogate pair"
+
+
+def elements(array: str) -> list[Raw]:
+    """Split a valid array into its values' texts."""
+    return scan(array, type=list[Raw])
+
+
+def members(text: str) -> Iterator[tuple[str, str]]:
+    """Yield the names of a valid object, each with its value's text."""
+    for name, raw in scan(text, type=dict[str, Raw]).items():
+        yield name, bytes(raw).decode()
 
 
 def embeddable(text: str) -> str:

@@ -65,14 +65,14 @@ async def tree(leaf: str, width: int) -> None:
 
 
 @asynccontextmanager
-async def fresh_worker(trial, *flags):
+async def fresh_worker(trial, *flags, app=__name__, client=None, address=None):
     """A process that has joined and served one short run. It shares the client's process group."""
-    program, address = Path(sys.executable).with_name("retoma"), trial.target.address
-    command = [program, "worker", __name__, "--address", address, *flags]
+    program, address = Path(sys.executable).with_name("retoma"), address or trial.target.address
+    command = [program, "worker", *{__name__, app}, "--address", address, *flags]
     process = await asyncio.create_subprocess_exec(*command)
     try:
-        await trial.adapter.client.execute(ping)
-        yield
+        await (client or trial.adapter.client).execute(ping)
+        yield process
     finally:
         with suppress(ProcessLookupError):
             process.terminate()

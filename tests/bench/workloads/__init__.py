@@ -10,7 +10,7 @@ from ..measuring import WORKLOADS
 from . import compared
 
 # isort: split
-from . import agents, deadlines, footprint, lengths, million, soak, streams
+from . import agents, deadlines, footprint, growth, lengths, memory, million, sharing, soak, streams
 
 __all__ = [
     "WORKLOADS",
@@ -18,8 +18,11 @@ __all__ = [
     "compared",
     "deadlines",
     "footprint",
+    "growth",
     "lengths",
+    "memory",
     "million",
+    "sharing",
     "soak",
     "streams",
 ]

@@ -32,7 +32,7 @@ async def documents(trial):
     return {"H runs/s": await per_second(trial, "document", texts.DOCUMENT, texts.DOCUMENT, 10)}
 
 
-@workload("I", retoma=100_000, quick=10)
+@workload("I", retoma=100_000, quick=10, beside="A")
 async def limited(trial):
     """Workload A, with every step under a `Concurrency` that is never reached."""
     return {"I runs/s": await per_second(trial, "three_limited_steps", 0, 3, 200)}

@@ -1,14 +1,25 @@
 """Orders that use activities, timers, signals, children and continue_as_new, and pay once."""
 
 import asyncio
+from hashlib import shake_128
 
 from pydantic import BaseModel
 
-from retoma import Retry, Signal, activity, activity_info, continue_as_new, sleep, workflow
+from retoma import (
+    Concurrency,
+    Retry,
+    Signal,
+    activity,
+    activity_info,
+    continue_as_new,
+    sleep,
+    workflow,
+)
 from tests.faults.chaos import ledger
 
 TIMER = 0.5
 NOTES = [0, 1, 2]
+_LOG_LINES = {"reserve": 2, "pay": 4, "confirm": 5}
 
 note = Signal("note", int)
 
@@ -24,14 +35,26 @@ def way_of(number: int) -> str:
 
 
 @activity(retry=Retry(attempts=None))
-async def work(number: int, step: str) -> str:
+async def work(number: int, step: str, log: list[str]) -> str:
+    if log != log_of(number, len(log)):
+        return "another input"
     receipt = ledger.write(number, step)
     await asyncio.sleep(number * 7 % 11 / 20)  # long enough for faults to catch many midway
     return receipt
 
 
+limited = work.options(limits=[Concurrency("shared", 40)], priority=2)
+
+
+def log_of(number: int, length: int) -> list[str]:
+    return [shake_128(b"%d %d" % (number, line)).hexdigest(1500) for line in range(length)]
+
+
 async def stage(number: int, *steps: str) -> dict[str, str]:
-    receipts = await asyncio.gather(*(work(number, step) for step in steps))
+    """Some orders pass a log that grows with each stage, and some work under a limit."""
+    log = log_of(number, _LOG_LINES.get(steps[0], 3) if number % 3 == 0 else 0)
+    do = limited if number % 4 == 0 else work
+    receipts = await asyncio.gather(*(do(number, step, log) for step in steps))
     return dict(zip(steps, receipts, strict=True))
 
 

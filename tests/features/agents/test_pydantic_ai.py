@@ -18,6 +18,7 @@ from retoma import (
     DeadlineExceeded,
     FatalError,
     InvalidArgument,
+    Rate,
     Retry,
     RunCancelled,
     RunFailed,
@@ -28,6 +29,7 @@ from retoma import (
     workflow,
 )
 from retoma.pydantic_ai import RetomaDurability, ToolDecision
+from retoma.v1.run_service_pb2 import HistoryRequest
 from tests.features.agents.provider import Reply, calls, says
 from tests.features.streams.reading import read, values
 from tests.support.waiting import until
@@ -432,3 +434,14 @@ def test_wrong_settings_are_refused_at_once():
     for settings in ({"stream": ""}, {"tool_steps": {"retry": 3}}, {"approval_expires": "soon"}):
         with pytest.raises(InvalidArgument):
             RetomaDurability(**settings)
+
+
+async def test_a_rate_sees_the_prompt_of_each_request(served, provider):
+    provider.replies += [says("ok")]
+    tokens = Rate("tokens", 100, cost=lambda messages: len(messages[-1].parts[-1].content))
+    requests = Rate("requests", 100, cost=lambda weight=7: weight)
+    run = await start(served, durable(model_steps={"limits": [tokens, requests]}))
+    assert await run.result() == "ok"
+    records = (await served.client._connection.call("History", HistoryRequest(id=run.id))).records
+    limits = [it for record in records for event in record.events for it in event.options.limits]
+    assert {limit.name: limit.cost for limit in limits} == {"tokens": len("go"), "requests": 7}

@@ -10,8 +10,8 @@ from pydantic import WithJsonSchema
 
 from retoma import InvalidPayload, Signal, condition, workflow
 from retoma._payloads.schemas import accepts
-from retoma_server.api.checks import fits
-from retoma_server.core.events import fields_of
+from retoma_server.api.schemas import fits
+from retoma_server.core.events import fields_in
 from tests.features.approvals.app import SHOUT, YES, Decision, approve, go, rejections
 from tests.support.waiting import until
 
@@ -103,7 +103,7 @@ def test_a_long_name_in_an_event_is_not_copied_into_every_field_below_it():
     event = {"id": 1, "x" * 100_000: {str(number): 0 for number in range(900)}}
     tracemalloc.start()
     try:
-        assert fields_of(event) == {"id": "1"}
+        assert fields_in(json.dumps(event)) == {"id": "1"}
         assert tracemalloc.get_traced_memory()[1] < 1_000_000
     finally:
         tracemalloc.stop()

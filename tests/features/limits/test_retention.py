@@ -70,7 +70,8 @@ async def sql(database_url):
 
 async def tables_of_runs(sql):
     query = """SELECT table_name FROM information_schema.columns
-               WHERE table_schema = 'retoma' AND column_name = 'run'"""
+               WHERE table_schema = 'retoma' AND column_name = 'run'
+                 AND table_name IN (SELECT tablename FROM pg_tables)"""
     return [row[0] for row in await sql.fetch(query)]
 
 

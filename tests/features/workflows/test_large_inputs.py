@@ -2,11 +2,13 @@
 
 from random import Random
 
+import httpx
 import pytest
 
-from retoma import RunFailed, Signal, activity, workflow
+from retoma import InvalidArgument, RunFailed, Signal, activity, sleep, workflow
 from retoma._payloads import splicing
 from retoma._payloads.signature import Call
+from retoma._replay.digests import GrowingDigest, digest_of
 from retoma_server.core.quotas import Limits
 from retoma_server.engine.config import Config
 from retoma_server.engine.services import retention
@@ -102,3 +104,45 @@ async def test_the_size_limit_holds_for_the_whole_input(cluster):
     await cluster.worker(agent, reply)
     with pytest.raises(RunFailed, match=r"argument of reply is 20,\d+ bytes"):
         await cluster.client.execute(agent, 10)
+
+
+def test_a_growing_digest_is_the_digest_of_the_whole():
+    dice, growing, text = Random(2), GrowingDigest(), b""
+    for _ in range(300):
+        kept = dice.choice([len(text), len(text), dice.randrange(len(text) + 1)])
+        text = text[:kept] + dice.randbytes(dice.choice([0, 1, 127, 128, 700]))
+        assert growing.of(text) == digest_of(text)
+
+
+@activity
+async def note(texts: list[str], number: int) -> None: ...
+
+
+LISTS = [["a, b"], ["…" * 50], ["<b>" * 500], ["y" * 9000], ["y" * 9000, "the end"]]
+
+
+@workflow
+async def notes() -> None:
+    for number, texts in enumerate(LISTS):
+        await note(texts, number)
+    await sleep(0.001)
+
+
+async def test_any_activitys_whole_input_can_be_read_also_in_a_fork(app):
+    await app.worker(notes, note)
+    source = await app.client.start(notes, id="n")
+    await source.result()
+    fork = await source.fork(5)
+    await fork.result()
+    for run in (source, fork):
+        found = [await run.step_input(step) for step in range(1, 6)]
+        assert found == [[texts, number] for number, texts in enumerate(LISTS)]
+    with pytest.raises(InvalidArgument, match="no activity"):
+        await source.step_input(6)
+    with pytest.raises(InvalidArgument, match="has 6 steps"):
+        await source.step_input(7)
+    async with httpx.AsyncClient(base_url=app.main.http_url, trust_env=False) as http:
+        assert (await http.get("/api/v1/runs/n/steps/5/input")).json()["args"] == [LISTS[4], 4]
+        assert (await http.get("/runs/n")).text.count("/runs/n/input?step=") == 4
+        assert "the end" in (await http.get("/runs/n/input?step=5")).text
+        assert "&lt;b&gt;" * 500 in (await http.get("/runs/n/input?step=3")).text

@@ -2,12 +2,19 @@
 
 import pytest
 
+from retoma.v1.history_pb2 import Limit
 from retoma.v1.run_service_pb2 import ListRequest
+from retoma_server.core.permits import key_of
 from retoma_server.core.run import Wanted
+from retoma_server.store.base import ShortHistory
 from retoma_server.store.keys import LAST_KEY
+from retoma_server.store.permits import Looked
 from retoma_server.store.postgres.database import Database
+from retoma_server.store.postgres.permits import PostgresPermits
 from retoma_server.store.postgres.runs import PostgresRuns
 from retoma_server.store.postgres.statements import STATEMENTS
+from retoma_server.store.postgres.stats import PostgresStats
+from retoma_server.store.stats import LaneSpan
 from tests.unit.core.rig import COMPLETE, START, Rig, activity, piggybacked, timer
 
 OTHERS = 5000
@@ -23,10 +30,13 @@ FILL = f"""
     INSERT INTO retoma.receipts (run, key, at) SELECT run, 'key', 0 FROM others;
     INSERT INTO retoma.items (run, step, claim, since, due, lane, worker, body)
     SELECT run, 1, 0, n, 1e10, 'crowded', 'busy', '' FROM others;
+    INSERT INTO retoma.permits (run, step, claim, cost, key) SELECT run, 1, 0, 1, n FROM others;
+    INSERT INTO retoma.awaited_limits (key, namespace, due) SELECT run, 'default', 1e10 FROM others;
     DROP TABLE others;
 """
 LET_MOST_END = """
     DELETE FROM retoma.items; DELETE FROM retoma.inbox; DELETE FROM retoma.outbox;
+    DELETE FROM retoma.permits; DELETE FROM retoma.awaited_limits;
     DELETE FROM retoma.receipts; DELETE FROM retoma.runs WHERE created_at > 60;
     DELETE FROM retoma.history WHERE run NOT IN (SELECT run FROM retoma.runs);
 """
@@ -51,14 +61,27 @@ class CountingDatabase:
         self.most_read[name] = max(read, self.most_read.get(name, 0))
         return rows
 
+    fetch_read_committed = fetch
 
-async def live_one_run(runs, number):
+
+async def look_at_limits(database, key):
+    permits, stats = PostgresPermits(database), PostgresStats(database)
+    [taken], _ = await permits.take_due(100, 2)
+    await stats.lanes_in([LaneSpan("a", "z", 5)])
+    await permits.waiting({"crowded": 5})
+    await permits.usage([key])
+    await permits.put_back([Looked(key, taken.stamp, None, False, False)])
+
+
+async def live_one_run(database, number):
+    runs, limit = PostgresRuns(database), Limit(name="one", limit=1, cost=1)
     key = bytes([number]) * 16
     rig = Rig(key, id=f"run-{number}", commits=False)
     for act in (
         lambda: None,
         lambda: rig.turn(activity(1), timer(2, 60)),
         lambda: rig.signal("key"),
+        lambda: rig.turn(*(activity(step, limits=[limit]) for step in (3, 4))),
         lambda: rig.turn(piggybacked(rig.tasks[0]), COMPLETE),
     ):
         act()
@@ -67,6 +90,8 @@ async def live_one_run(runs, number):
         await runs.load({key: Wanted(steps={1}, dedupe_keys={"key"})}, START)
     await runs.find("default", f"run-{number}")
     await runs.get(key)
+    await runs.short_histories([ShortHistory(key, "default", 0, 3)])
+    await look_at_limits(database, key_of("default", limit))
     await runs.history(key, 0, 10)
     await runs.unsettled([key])
     await runs.held_by("w")
@@ -109,18 +134,17 @@ async def test_no_hot_statement_reads_other_runs_rows(database_url, vacuumed):
     database = Database(database_url)
     connection = await database._take()
     counting = CountingDatabase(connection)
-    runs = PostgresRuns(counting)
     try:
         if vacuumed:
             await connection.execute(FILL + LET_MOST_END)
             await connection.execute("VACUUM ANALYZE")
         # Postgres may settle on one plan for a statement after five calls.
         for number in range(7):
-            await live_one_run(runs, number)
+            await live_one_run(counting, number)
         await connection.execute(FILL)
-        await live_one_run(runs, 7)
+        await live_one_run(counting, 7)
         await connection.execute("ANALYZE")
-        await live_one_run(runs, 8)
+        await live_one_run(counting, 8)
     finally:
         await connection.close()
     assert counting.most_read["commit"] > 0

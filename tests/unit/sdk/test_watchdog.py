@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -20,8 +21,12 @@ pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("no_e
 
 @pytest.fixture(autouse=True)
 def short_limits(monkeypatch):
+    # Hypothesis times the collector with a callback, which would be interrupted like any code.
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []
     monkeypatch.setattr(watchdog, "cpu_limit", 0.05)
     monkeypatch.setattr(watchdog, "_SAMPLE_INTERVAL", 0.01)
+    yield
+    gc.callbacks[:] = callbacks
 
 
 async def spins():

@@ -4,6 +4,7 @@ Adapters reach into the SDK only through here, so the rest can change without re
 """
 
 from retoma._authoring.activities import AttemptSettings, with_settings
+from retoma._authoring.limits import about
 from retoma._authoring.retry import policy_of
 from retoma._authoring.signals import LONGEST_PROMPT
 from retoma._payloads.codec import codec_for
@@ -24,6 +25,7 @@ __all__ = [
     "Encoded",
     "WorkflowFault",
     "WorkflowLoop",
+    "about",
     "check_name",
     "clip",
     "codec_for",

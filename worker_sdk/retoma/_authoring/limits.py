@@ -1,7 +1,10 @@
 """Defines `Concurrency` and `Rate`, the limits on activities that hold across all workers."""
 
+import copy
+import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from hashlib import blake2b
 from typing import Any
 
@@ -88,6 +91,26 @@ def checked_limits(limits: Iterable[Concurrency | Rate]) -> Limits:
     if len({(type(limit), limit.name) for limit in listed}) < len(listed):
         raise InvalidArgument("two limits of one kind have the same name: give each its own")
     return listed
+
+
+def about(limits: Iterable[Concurrency | Rate], subject: object) -> Limits:
+    """Return a step's limits with `subject` given to each `key` and `cost` that takes a value."""
+
+    def bound(fn: Any) -> Any:
+        return partial(fn, subject) if callable(fn) and _takes_a_value(fn) else fn
+
+    copies = tuple(map(copy.copy, checked_limits(limits)))
+    for limit in copies:
+        limit._key, limit._cost = bound(limit._key), bound(limit._cost)
+    return copies
+
+
+def _takes_a_value(fn: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except ValueError:  # a built-in, such as `str`
+        return False
+    return any(it.default is it.empty and it.kind < it.KEYWORD_ONLY for it in parameters)
 
 
 def with_limits(

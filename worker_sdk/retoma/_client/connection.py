@@ -16,7 +16,7 @@ from retoma._shared.errors import PayloadTooLarge, RetomaError, Unavailable
 from retoma._shared.methods import METHODS
 from retoma.v1.run_service_pb2 import Calls, RunOutcome, StartRequest
 
-_MESSAGE_BYTES = 16 * 1024 * 1024
+_MESSAGE_BYTES = 4 * 1024 * 1024
 # A server ends the stream, and every call on it, at a message that is much larger.
 _LARGEST_CALL = max(128 * 1024 * 1024, 2 * MAX_PAYLOAD_BYTES)
 # How often a run's outcome is asked for after its deadline. Each try goes to the next address.

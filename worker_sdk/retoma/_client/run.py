@@ -184,6 +184,13 @@ class Run(Generic[R]):
             await self._connection.call("Describe", service.RunRequest(id=self.id))
         )
 
+    async def step_input(self, step: int) -> list[Any]:
+        """Return the arguments that the activity at this step was given, as plain JSON values."""
+        if type(step) is not int or not 0 < step < 2**63:
+            raise InvalidArgument(f"step is {step!r:.40}: steps count from 1")
+        request = service.StepInputRequest(id=self.id, step=step)
+        return list(map(untyped, (await self._connection.call("StepInput", request)).args))
+
     async def history(self) -> list[HistoryEvent]:
         """Return every event since the run began, or last continued as new."""
         events: list[HistoryEvent] = []

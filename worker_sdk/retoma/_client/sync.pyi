@@ -86,6 +86,8 @@ class SyncRun(Generic[R]):
 
         With an `Approval`'s `since`, it answers that very wait, or raises `HookClosed`.
         """
+    def step_input(self, step: int) -> list[Any]:
+        """Return the arguments that the activity at this step was given, as plain JSON values."""
     @overload
     def stream(
         self, name: str = "default", after: int | None = None, *, type: type[T]

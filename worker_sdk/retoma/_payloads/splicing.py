@@ -35,20 +35,22 @@ def difference(call: Call, texts: Texts, base: int, earlier: Texts) -> StepInput
     for data, (key, both) in zip(map(as_encoded, call), texts.items(), strict=True):
         outline.values.add(name=data.name, checked=data.checked, by_keyword=data.by_keyword)
         for new, old in zip(both, earlier.get(key, (b"", b"")), strict=True):
-            prefix = _common(old, new, min(len(old), len(new)), from_end=False)
-            suffix = _common(old, new, min(len(old), len(new)) - prefix, from_end=True)
+            prefix = shared_bytes(old, new, min(len(old), len(new)), from_end=False)
+            suffix = shared_bytes(old, new, min(len(old), len(new)) - prefix, from_end=True)
             middle = bytes(memoryview(new)[prefix : len(new) - suffix])
             found.texts.add(prefix=prefix, suffix=suffix, middle=middle, checksum=crc32(new))
     return found
 
 
-def largest_value(given: StepInput) -> int:
-    """Return the size of the largest JSON text in the input that this describes."""
-    return max((it.prefix + len(it.middle) + it.suffix for it in given.texts[::2]), default=0)
+def sizes_of(given: StepInput) -> list[int]:
+    """Return the size of each JSON text in the input that this describes."""
+    return [it.prefix + len(it.middle) + it.suffix for it in given.texts[::2]]
 
 
 def rebuild(chain: Sequence[StepInput], earlier: Texts) -> tuple[Arguments, Texts]:
     """Apply each difference in turn. Raises `ValueError` unless the result is what was written."""
+    if not chain[-1].texts:
+        return chain[-1].outline, {}
     texts = {key: [bytearray(text) for text in both] for key, both in earlier.items()}
     for link in chain:
         before, texts, splices = texts, {}, iter(link.texts[:])
@@ -69,7 +71,7 @@ def rebuild(chain: Sequence[StepInput], earlier: Texts) -> tuple[Arguments, Text
     return arguments, {key: [bytes(text) for text in both] for key, both in texts.items()}
 
 
-def _common(old: bytes, new: bytes, most: int, *, from_end: bool) -> int:
+def shared_bytes(old: bytes, new: bytes, most: int, *, from_end: bool) -> int:
     """Count the bytes, up to `most`, that two texts share at one end, in a few comparisons."""
     view, count, block, growing = memoryview(old), 0, _FIRST_BLOCK, True
     while block := min(block, most - count):

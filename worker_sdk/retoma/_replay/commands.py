@@ -18,6 +18,7 @@ from retoma._replay.step_inputs import LARGE_INPUT, StepInputs
 from retoma._replay.swaps import Swaps
 from retoma._shared.errors import LimitExceeded
 from retoma._shared.protocol import STEPS
+from retoma._shared.sizes import LARGE
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Chunk, Event, Failure, Kind, Options
 
@@ -68,8 +69,11 @@ class Commands:
             values, order = self._orders.arrange(kind, name, arguments)
             if self.calls is not None:
                 self.calls[step] = arguments
-        joined = b",".join(values)
-        digest = own_digest = digest_of(joined) if values else b""
+        joined = values[0] if len(values) == 1 else b",".join(values)
+        if kind == history.KIND_ACTIVITY and LARGE_INPUT < len(joined) < LARGE:
+            digest = own_digest = self.inputs.digests[name].of(joined)
+        else:
+            digest = own_digest = digest_of(joined) if values else b""
         if script is not None:
             recorded = self._match(Issued(step, kind, name, digest, values, fields.get("seconds")))
             # Only in the recorded order does the digest vouch for each argument.

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 from retoma._payloads.signature import Call, name_of
+from retoma._payloads.splicing import shared_bytes
 from retoma._payloads.wire import pack, write
+from retoma._shared.protocol import PREVIEW_CUT
 from retoma.v1.history_pb2 import Arguments, Event
 
 _PREVIEW_BYTES = 120
@@ -16,9 +18,29 @@ def digest_of(data: bytes) -> bytes:
     return blake2b(data, digest_size=8).digest()
 
 
+class GrowingDigest:
+    """Computes `digest_of` of texts that begin as the last one did, by hashing only the rest."""
+
+    __slots__ = ("_hashed", "_last", "_state")
+
+    def __init__(self) -> None:
+        # `_state` has taken in this many bytes of the last text.
+        self._last, self._hashed, self._state = b"", 0, blake2b(digest_size=8)
+
+    def of(self, data: bytes) -> bytes:
+        shared = shared_bytes(self._last, data, min(len(self._last), len(data)), from_end=False)
+        if shared < self._hashed:
+            self._hashed, self._state = 0, blake2b(digest_size=8)
+        view = memoryview(data)
+        self._state.update(view[self._hashed : shared])
+        self._last, self._hashed, whole = data, shared, self._state.copy()
+        whole.update(view[shared:])
+        return whole.digest()
+
+
 def preview_of(joined: bytes) -> str:
     text = joined[:_PREVIEW_BYTES].decode(errors="ignore")
-    return f"{text}…" if len(joined) > _PREVIEW_BYTES else text
+    return text + PREVIEW_CUT if len(joined) > _PREVIEW_BYTES else text
 
 
 def packed(arguments: list[bytes]) -> bytes:

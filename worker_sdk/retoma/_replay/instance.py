@@ -40,6 +40,8 @@ class Instance(State):
         self.main: asyncio.Task[Any] | None = None
         # The steps whose changed inputs have been logged, by name.
         self.warned: set[str] = set()
+        # The size of the history from which it was rebuilt.
+        self.replayed_bytes = 0
         self._scopes: list[Scope] = []
         self._context = Context()
 

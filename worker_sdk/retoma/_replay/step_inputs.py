@@ -1,9 +1,11 @@
 """Chooses how each large input of a run's activities is sent to the server."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from retoma._payloads.signature import Call
 from retoma._payloads.splicing import Texts, difference, texts_of
+from retoma._replay.digests import GrowingDigest
 from retoma.v1.history_pb2 import Event
 from retoma.v1.worker_service_pb2 import Turn
 
@@ -31,6 +33,7 @@ class StepInputs:
         self.enabled = False
         # The calls that the live turn has sent in this way, by step.
         self.sent: dict[int, Call] = {}
+        self.digests: dict[str, GrowingDigest] = defaultdict(GrowingDigest)
         self._bases: dict[str, _Base] = {}
 
     def send(self, turn: Turn, command: Event, call: Call, size: int) -> None:

@@ -34,3 +34,7 @@ def read_key(event: Event) -> ReadKey:
     if event.kind == KIND_STARTED:
         return KIND_STARTED, event.step, event.name
     return event.kind, event.number if event.kind == KIND_SIGNAL else event.step, ""
+
+
+# A command's preview ends with this if it does not hold the whole input.
+PREVIEW_CUT = "…"

@@ -1,4 +1,4 @@
-"""Parses sizes as people type them.
+"""Says what counts as large, and parses sizes as people type them.
 
 `pydantic.ByteSize` is not used, because it refuses spellings that settings accept, such as "4Ki".
 """
@@ -8,6 +8,11 @@ import re
 from decimal import Decimal
 
 from retoma._shared.errors import InvalidArgument
+
+# From this size on, memory is bounded by counting bytes. Below it, counting items is enough.
+LARGE = 512 * 1024
+# The bytes of large inputs that a worker works on at once, unless it asks for more.
+WORK_BYTES = 64 * 1024 * 1024
 
 _SIZE = re.compile(r"([0-9][0-9_]*(?:\.[0-9]+)?)\s*(?:([KMG])(I?)B?|B)?")
 

@@ -17,6 +17,7 @@ from retoma._payloads.wire import write
 from retoma._replay.attempt import ActivityInfo, current_activity
 from retoma._shared.clock import Clock
 from retoma._shared.durations import describe
+from retoma._shared.sizes import LARGE, WORK_BYTES
 from retoma._shared.time_left import current_deadline
 from retoma._worker.calls import Calls
 from retoma._worker.chunks import ChunkSender
@@ -51,6 +52,7 @@ class Attempt:
         "info",
         "key",
         "progress",
+        "result_bytes",
         "runner",
         "sender",
         "task",
@@ -68,6 +70,7 @@ class Attempt:
         # Made when it first emits.
         self.sender: ChunkSender | None = None
         self.ended = False
+        self.result_bytes = 0
         # On the monotonic clock. `deadline` is set if it comes before the timeout.
         self.began = self.beat_at = 0.0
         self.deadline: float | None = None
@@ -109,11 +112,13 @@ class Attempts:
         self.draining = False
         # On the monotonic clock. Past it, the work may have gone to another worker.
         self._leased_until = 0.0
-        self._renewal = asyncio.Event()
+        # The large results that have no receipt yet. No attempt begins while they are too many.
+        self._result_bytes = 0
+        self._may_begin = asyncio.Event()
 
     def leased(self, until: float) -> None:
         self._leased_until = until
-        self._renewal.set()
+        self._may_begin.set()
 
     def held(self) -> list[Held]:
         """List the attempts that a lease renewal names.
@@ -204,9 +209,9 @@ class Attempts:
         current_deadline.set(end)
         try:
             # A worker that was frozen must not begin what another has finished meanwhile.
-            while monotonic() > self._leased_until:
-                self._renewal.clear()
-                await self._renewal.wait()
+            while monotonic() > self._leased_until or self._result_bytes > WORK_BYTES // 2:
+                self._may_begin.clear()
+                await self._may_begin.wait()
             if tracing.enabled():
                 with tracing.attempt_span(task):
                     result = await self._calls.run(task, attempt.call)
@@ -220,7 +225,10 @@ class Attempts:
             event = Event()
             event.kind, event.step, event.claim = KIND_RESULT, task.step, task.claim
             write(event.payload, result)
-            finished = event, partial(self._release, attempt.key)
+            finished = event, partial(self._release, attempt.key), len(result)
+            if len(result) >= LARGE:
+                attempt.result_bytes = len(result)
+                self._result_bytes += len(result)
             report = self._runs.report_alone if task.suspect else self._runs.finished
             if attempt.sender is None:
                 report(task.run, finished)
@@ -324,7 +332,12 @@ class Attempts:
             attempt.sender.finish(send)
 
     def _release(self, key: Key, _accepted: bool = True) -> None:
-        self._held.pop(key, None)
+        if (attempt := self._held.pop(key, None)) is not None:
+            # These refer back to it, and would leave its input to the cycle collector.
+            attempt.info = attempt.runner = None
+            if attempt.result_bytes:
+                self._result_bytes -= attempt.result_bytes
+                self._may_begin.set()
         self._past[key] = None
         if len(self._past) > _REMEMBERED:
             self._past.popitem(last=False)

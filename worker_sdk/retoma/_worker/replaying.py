@@ -23,7 +23,7 @@ from retoma.v1.worker_service_pb2 import Activation, ReplayRequest
 
 # Other work gets the event loop at least this often during a long replay.
 _SLICE = 0.01
-_AT_ONCE = 32
+_AT_ONCE = 64
 
 
 class Replayer:
@@ -69,6 +69,7 @@ class Replayer:
                         instance = self.fresh(where.run, first.events[0].start)
                         if earlier is not None:
                             instance.reads.resume(earlier)
+                    instance.replayed_bytes += sum(map(len, bodies))
                     while bodies:
                         instance.loop.stay_for(partial(_replay_a_slice, instance, bodies))
                         if bodies:

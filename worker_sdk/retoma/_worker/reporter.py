@@ -9,10 +9,12 @@ from time import monotonic
 from retoma._client.connection import Backoff
 from retoma._client.transport import Duplex, Transport
 from retoma._shared.errors import InvalidArgument, PermissionDenied, RetomaError, Unauthenticated
+from retoma._shared.sizes import LARGE
 from retoma._shared.yielding import after_the_work
 from retoma.v1.worker_service_pb2 import Delivery, Report, Reports
 
-_MESSAGE_BYTES = 16 * 1024 * 1024
+# A message ends with the report that takes it past this.
+_MESSAGE_BYTES = LARGE
 _RETRY_PAUSE = 0.25
 # A stream that stays silent this long with reports outstanding is opened anew.
 _SILENCE = 15.0

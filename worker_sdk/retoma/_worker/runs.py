@@ -1,7 +1,6 @@
 """Keeps a bounded cache of the runs that a worker holds, and takes their turns."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from functools import partial
@@ -19,6 +18,8 @@ from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.turns import take_turn
 from retoma._shared.clock import Clock
 from retoma._shared.errors import RetomaError, RunNotFound
+from retoma._shared.sizes import LARGE
+from retoma._worker.cache import Garbage, IdleRuns, Weight
 from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.replaying import Replayer
 from retoma._worker.reporter import Done, Reporter
@@ -33,8 +34,8 @@ _PIGGYBACKED_BYTES = 16 * 1024 * 1024
 # So many turns are reported before the next are taken, so that the server works meanwhile.
 _TURNS_AT_ONCE = 64
 
-# A finished attempt's result, and what to call once the server has answered for it.
-Result = tuple[Event, Done]
+# A finished attempt's result, what to call once the server has answered for it, and its size.
+Result = tuple[Event, Done, int]
 
 
 def fault_failure(fault: BaseException) -> Failure:
@@ -61,6 +62,7 @@ class _Slot:
         self.answering = False
         # Inline steps that are running on this instance's closures.
         self.users = 0
+        self.weight = Weight()
         self.span: tracing.RunSpan | None = None
 
 
@@ -74,6 +76,7 @@ class Runs:
         clock: Clock,
         spawn: Callable[[Coroutine[Any, Any, None]], None],
         cache_size: int,
+        cache_bytes: int,
         build: str,
         metrics: WorkerMetrics | None,
         *,
@@ -90,7 +93,8 @@ class Runs:
         self._cache_size = cache_size
         self._build = build
         self._slots: dict[bytes, _Slot] = {}
-        self._idle: OrderedDict[bytes, _Slot] = OrderedDict()
+        self._idle = IdleRuns(cache_size, cache_bytes)
+        self._garbage = Garbage()
         self._scheduled: dict[bytes, _Slot] = {}
         self._borrowed: dict[tuple[bytes, int], tuple[asyncio.Task[Instance], list[None]]] = {}
 
@@ -146,7 +150,7 @@ class Runs:
     def _schedule(self, slot: _Slot) -> None:
         if not self._scheduled:
             asyncio.get_running_loop().call_soon(self._advance_all)
-        self._idle.pop(slot.key, None)
+        self._idle.discard(slot.key)
         self._scheduled[slot.key] = slot
 
     def _advance_all(self) -> None:
@@ -159,8 +163,9 @@ class Runs:
         for slot in slots:
             if not slot.busy:
                 self._advance(slot)
-        while len(self._idle) > self._cache_size:
-            self._forget(self._idle.popitem(last=False)[1])
+        for key in self._idle.surplus():
+            if key in self._slots:
+                self._forget(self._slots[key])
 
     def _advance(self, slot: _Slot) -> None:
         activation, slot.activation = slot.activation, None
@@ -180,7 +185,7 @@ class Runs:
                 ticket = activation.ticket if activation is not None else 0
                 self._take_turn(slot, instance, inputs, ticket)
             elif not slot.users:
-                self._idle[slot.key] = slot
+                self._idle.add(slot.key, slot.weight.size)
         except (WorkflowFault, Exception) as fault:
             self._block(slot, fault)
 
@@ -202,6 +207,7 @@ class Runs:
         slot.first_record = activation.first_record
         if not activation.turns and activation.HasField("start"):
             slot.instance = self._replayer.fresh(slot.key, activation.start)
+            slot.weight = Weight(unweighed=activation.start.ByteSize())
             return True
         slot.busy = slot.answering = True
         slot.activation = activation
@@ -214,6 +220,7 @@ class Runs:
         try:
             slot.instance = await self._replayer.rebuild(activation)
             slot.committed_steps = slot.instance.steps
+            slot.weight.update(slot.instance, slot.instance.replayed_bytes)
         except RunNotFound as error:  # if the run itself is gone, the server refuses this report
             self._block(slot, WorkflowFault(f"The run cannot be replayed: {error}."))
             return
@@ -241,7 +248,8 @@ class Runs:
         count = len(slot.results) if len(slot.results) < 2 else _fitting(slot.results)
         piggybacked = slot.results[:count]
         slot.answering = bool(inputs) or not instance.turns
-        unused = [event for event, _ in piggybacked]
+        unused = [event for event, _, _ in piggybacked]
+        size = sum([size for _, _, size in piggybacked])
         if slot.answering or not instance.pending.keys().isdisjoint([e.step for e in unused]):
             step_inputs = instance.commands.inputs
             step_inputs.enabled = self._sends_differences
@@ -249,6 +257,10 @@ class Runs:
             if step_inputs.sent:
                 self._own_inputs[slot.key], step_inputs.sent = step_inputs.sent, {}
             check_repeatable(instance)
+            size += instance.commands.turn_bytes
+            slot.weight.update(instance, size + sum([event.ByteSize() for event in inputs]))
+            if slot.weight.size >= LARGE:
+                turn.held_bytes = slot.weight.size
         del slot.results[:count]
         if unused:
             late = {event.step for event in unused}
@@ -272,7 +284,7 @@ class Runs:
             slot.span = None
         if self._metrics is not None:
             self._metrics.turn_ended(accepted)
-        for _, done in piggybacked:
+        for _, done, _ in piggybacked:
             done(accepted)
         instance = slot.instance
         if accepted and instance is not None and not instance.ended:
@@ -300,7 +312,9 @@ class Runs:
 
     def _discard(self, slot: _Slot) -> None:
         instance, slot.instance = slot.instance, None
-        slot.committed_steps = 0
+        if instance is not None and not instance.ended:
+            self._garbage.add(slot.weight.size)
+        slot.committed_steps, slot.weight = 0, Weight()
         results, slot.results = slot.results, []
         for result in results:
             self.report_alone(slot.key, result)
@@ -313,7 +327,7 @@ class Runs:
             del self._slots[slot.key]
 
     def report_alone(self, key: bytes, result: Result) -> None:
-        event, done = result
+        event, done, _ = result
         report = Report(run=key)
         report.outcome.step, report.outcome.claim = event.step, event.claim
         report.outcome.result.CopyFrom(event.payload)
@@ -333,7 +347,7 @@ class Runs:
             and step in slot.instance.closures
         ):
             slot.users += 1
-            self._idle.pop(slot.key, None)
+            self._idle.discard(slot.key)
             try:
                 yield slot.instance
             finally:
@@ -389,7 +403,7 @@ def _age(activation: Activation) -> tuple[int, int]:
 
 def _fitting(results: list[Result]) -> int:
     size = 0
-    for count, (event, _) in enumerate(results, 1):
-        if (size := size + event.ByteSize()) > _PIGGYBACKED_BYTES:
+    for count, result in enumerate(results, 1):
+        if (size := size + result[2]) > _PIGGYBACKED_BYTES:
             return count
     return len(results)

@@ -47,6 +47,7 @@ class SessionSettings:
 
     registry: Registry
     cache_size: int
+    cache_bytes: int
     verify: bool
     # Holds the worker's resources.
     context: Context
@@ -75,6 +76,7 @@ class LeaseSession:
             clock,
             self._spawn,
             settings.cache_size,
+            settings.cache_bytes,
             info.build,
             settings.metrics,
             sends_differences=granted.protocol >= WITH_STEP_INPUTS,

@@ -17,6 +17,7 @@ from retoma._shared.clock import Clock
 from retoma._shared.durations import Duration, seconds
 from retoma._shared.errors import DeadlineExceeded, InvalidArgument, Unavailable
 from retoma._shared.names import check_name
+from retoma._shared.sizes import WORK_BYTES, byte_count
 from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.registry import Registry
 from retoma._worker.session import LeaseSession, SessionSettings
@@ -34,10 +35,11 @@ class Worker:
     way, running activities then get `grace` to finish, and the rest is handed back.
 
     Each function is served on its own queue, unless `queue` names one for all. `concurrency` is
-    how many activities run at once, and `cache_size` how many waiting runs stay in memory. `build`
-    names this version of the code, for pinned workflows; a `retiring` worker serves only the runs
-    already pinned to it. With `verify`, each run is also replayed as it goes, and blocked if its
-    code is not deterministic. `metrics` is a `PORT` or `HOST:PORT` on which to serve Prometheus.
+    how many activities run at once. `cache_size` is how many waiting runs stay in memory, and
+    `cache_bytes` how large they may be together. `build` names this version of the code, for pinned
+    workflows; a `retiring` worker serves only the runs already pinned to it. With `verify`, each
+    run is also replayed as it goes, and blocked if its code is not deterministic. `metrics` is a
+    `PORT` or `HOST:PORT` on which to serve Prometheus.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Worker:
         build: str | None = None,
         retiring: bool = False,
         cache_size: int = 2000,
+        cache_bytes: int | str = "128MiB",
         grace: Duration = 10,
         verify: bool = False,
         metrics: str | int | None = None,
@@ -78,6 +81,8 @@ class Worker:
                     "to: pass build=, --build or RETOMA_BUILD"
                 )
         self._cache_size = cache_size
+        self._cache_bytes = byte_count(str(cache_bytes), "cache_bytes")
+        self._info.work_bytes = min(max(WORK_BYTES, self._cache_bytes // 2), 2**62)
         self._grace = seconds(grace, "grace")
         self._verify = verify
         self._metrics_address = str(metrics or "")
@@ -119,7 +124,13 @@ class Worker:
                 stack.enter_context(metrics.served_on(self._metrics_address))
             context = await self._open(stack)
             settings = SessionSettings(
-                self._registry, self._cache_size, self._verify, context, self._clock, metrics
+                self._registry,
+                self._cache_size,
+                self._cache_bytes,
+                self._verify,
+                context,
+                self._clock,
+                metrics,
             )
             while True:
                 impatient = joined is not None and not joined.done()

@@ -23,7 +23,13 @@ from pydantic_ai.exceptions import ModelAPIError, ModelTimeoutError, UserError
 from pydantic_ai.toolsets import ToolsetTool
 
 from retoma import ActivityError, activity_info, remaining, step
-from retoma._authoring.integration import AttemptSettings, WorkflowFault, require_instance, seconds
+from retoma._authoring.integration import (
+    AttemptSettings,
+    WorkflowFault,
+    about,
+    require_instance,
+    seconds,
+)
 from retoma.pydantic_ai._chains import Answers, Chain, MovedOn, next_step
 from retoma.pydantic_ai._failures import error_in, for_step, summarized_error_in
 from retoma.pydantic_ai._providers import FALLBACK_PREFIX, opened_by_0_1_0
@@ -40,6 +46,13 @@ _TIME_TO_REPORT = 2.0
 
 # The agent whose code is running has `RetryOnModelErrors`.
 agent_retries: ContextVar[bool] = ContextVar("retoma_agent_retries", default=False)
+
+
+class _Prompt:
+    """Brings a request's messages to `execute`, in place of a cache key, which steps do not use."""
+
+    def project(self, params: Any) -> tuple[object, ...]:
+        return (list(getattr(getattr(params, "request_context", params), "messages", ())),)
 
 
 class StepBackend(JournalCallableOperationBackend[AttemptSettings]):
@@ -70,6 +83,8 @@ class StepBackend(JournalCallableOperationBackend[AttemptSettings]):
         # Alone among a model's operations, this one does not go through `get_wrapper_model`.
         if isinstance(operation.operation_id, ModelCompactMessagesId):
             operation = replace(operation, handler=partial(_compact, operation.handler))
+        if isinstance(operation.operation_id, _OfModel):
+            operation = replace(operation, cache_identity=_Prompt())
         return super().bind(operation)
 
     async def execute(
@@ -87,6 +102,8 @@ class StepBackend(JournalCallableOperationBackend[AttemptSettings]):
         elif tool := name.partition(".call_tool:")[2]:
             name = f"{self._agent}.tool.{tool}"
         if isinstance(operation_id, _OfModel):
+            if "limits" in config:
+                config = {**config, "limits": about(config["limits"], cache_key[0])}
             return await self._model_step(operation_id, name, body, config)
 
         async def attempt() -> object:

@@ -752,7 +752,7 @@ class StepInput(_message.Message):
 
     @_builtins.property
     def texts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Splice]:
-        """Two for each value: its `json`, and then its `traits`."""
+        """Two for each value: its `json`, and then its `traits`. With none, `outline` is whole."""
 
     def __init__(
         self,

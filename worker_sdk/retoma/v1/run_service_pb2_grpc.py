@@ -105,6 +105,11 @@ class RunServiceStub(object):
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.HistoryRequest.SerializeToString,
                 response_deserializer=retoma_dot_v1_dot_run__service__pb2.HistoryPage.FromString,
                 _registered_method=True)
+        self.StepInput = channel.unary_unary(
+                '/retoma.v1.RunService/StepInput',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.StepInputRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.StepInputResponse.FromString,
+                _registered_method=True)
         self.List = channel.unary_unary(
                 '/retoma.v1.RunService/List',
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.ListRequest.SerializeToString,
@@ -268,6 +273,13 @@ class RunServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StepInput(self, request, context):
+        """Reads the whole input of an activity that the run has called since it last continued as new.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def List(self, request, context):
         """Lists runs, newest first.
         """
@@ -426,6 +438,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.History,
                     request_deserializer=retoma_dot_v1_dot_run__service__pb2.HistoryRequest.FromString,
                     response_serializer=retoma_dot_v1_dot_run__service__pb2.HistoryPage.SerializeToString,
+            ),
+            'StepInput': grpc.unary_unary_rpc_method_handler(
+                    servicer.StepInput,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.StepInputRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.StepInputResponse.SerializeToString,
             ),
             'List': grpc.unary_unary_rpc_method_handler(
                     servicer.List,
@@ -866,6 +883,33 @@ class RunService(object):
             '/retoma.v1.RunService/History',
             retoma_dot_v1_dot_run__service__pb2.HistoryRequest.SerializeToString,
             retoma_dot_v1_dot_run__service__pb2.HistoryPage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StepInput(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/StepInput',
+            retoma_dot_v1_dot_run__service__pb2.StepInputRequest.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.StepInputResponse.FromString,
             options,
             channel_credentials,
             insecure,

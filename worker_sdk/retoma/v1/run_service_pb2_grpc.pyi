@@ -64,6 +64,8 @@ class RunServiceStub:
     """Deletes an ended run and its history, which frees its id. An open run is refused."""
     Describe: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.RunRequest, _run_service_pb2.RunDescription]
     History: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.HistoryRequest, _run_service_pb2.HistoryPage]
+    StepInput: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.StepInputRequest, _run_service_pb2.StepInputResponse]
+    """Reads the whole input of an activity that the run has called since it last continued as new."""
     List: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ListRequest, _run_service_pb2.RunPage]
     """Lists runs, newest first."""
     Approvals: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ApprovalsRequest, _run_service_pb2.ApprovalPage]
@@ -127,6 +129,8 @@ class RunServiceAsyncStub(RunServiceStub):
     """Deletes an ended run and its history, which frees its id. An open run is refused."""
     Describe: _aio.UnaryUnaryMultiCallable[_run_service_pb2.RunRequest, _run_service_pb2.RunDescription]  # type: ignore[assignment]
     History: _aio.UnaryUnaryMultiCallable[_run_service_pb2.HistoryRequest, _run_service_pb2.HistoryPage]  # type: ignore[assignment]
+    StepInput: _aio.UnaryUnaryMultiCallable[_run_service_pb2.StepInputRequest, _run_service_pb2.StepInputResponse]  # type: ignore[assignment]
+    """Reads the whole input of an activity that the run has called since it last continued as new."""
     List: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ListRequest, _run_service_pb2.RunPage]  # type: ignore[assignment]
     """Lists runs, newest first."""
     Approvals: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ApprovalsRequest, _run_service_pb2.ApprovalPage]  # type: ignore[assignment]
@@ -271,6 +275,14 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _run_service_pb2.HistoryRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_run_service_pb2.HistoryPage, _abc.Awaitable[_run_service_pb2.HistoryPage]]: ...
+
+    @_abc_1.abstractmethod
+    def StepInput(
+        self,
+        request: _run_service_pb2.StepInputRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.StepInputResponse, _abc.Awaitable[_run_service_pb2.StepInputResponse]]:
+        """Reads the whole input of an activity that the run has called since it last continued as new."""
 
     @_abc_1.abstractmethod
     def List(

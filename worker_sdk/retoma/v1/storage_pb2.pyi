@@ -142,6 +142,7 @@ class RunState(_message.Message):
     TREE_FIELD_NUMBER: _builtins.int
     BREADTH_FIELD_NUMBER: _builtins.int
     CLEANS_UP_FIELD_NUMBER: _builtins.int
+    HELD_BYTES_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     id: _builtins.str
     workflow: _builtins.str
@@ -205,6 +206,8 @@ class RunState(_message.Message):
     breadth: _builtins.int
     cleans_up: _builtins.bool
     """An ancestor started it while cleaning up."""
+    held_bytes: _builtins.int
+    """About how much memory its code takes in a worker, if that is much."""
     @_builtins.property
     def expiry(self) -> _history_pb2.Failure:
         """What running out of `deadline` is reported as."""
@@ -276,10 +279,11 @@ class RunState(_message.Message):
         tree: _builtins.bytes = ...,
         breadth: _builtins.int = ...,
         cleans_up: _builtins.bool = ...,
+        held_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "blocked", b"blocked", "cancel", b"cancel", "expiry", b"expiry", "suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "asked_at", b"asked_at", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "breadth", b"breadth", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleans_up", b"cleans_up", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "expiry", b"expiry", "fairness_key", b"fairness_key", "first_record", b"first_record", "generation", b"generation", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_step", b"parent_step", "priority", b"priority", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "semantics", b"semantics", "shielded", b"shielded", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "trace", b"trace", "tree", b"tree", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "asked_at", b"asked_at", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "breadth", b"breadth", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleans_up", b"cleans_up", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "expiry", b"expiry", "fairness_key", b"fairness_key", "first_record", b"first_record", "generation", b"generation", "held_bytes", b"held_bytes", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_step", b"parent_step", "priority", b"priority", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "semantics", b"semantics", "shielded", b"shielded", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "trace", b"trace", "tree", b"tree", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015
@@ -366,6 +370,7 @@ class Item(_message.Message):
     CLEARED_FIELD_NUMBER: _builtins.int
     START_BY_FIELD_NUMBER: _builtins.int
     MISSED_STARTS_FIELD_NUMBER: _builtins.int
+    INPUT_BYTES_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     kind: Global___ItemKind.ValueType
     name: _builtins.str
@@ -405,6 +410,8 @@ class Item(_message.Message):
     start_by: _builtins.float
     """For a step under a rate: when its permits lapse, and how often a worker has missed that time."""
     missed_starts: _builtins.int
+    input_bytes: _builtins.int
+    """The size of an activity's input, if that is large."""
     @_builtins.property
     def options(self) -> _history_pb2.Options: ...
     @_builtins.property
@@ -468,10 +475,11 @@ class Item(_message.Message):
         cleared: _abc.Iterable[_builtins.str] | None = ...,
         start_by: _builtins.float = ...,
         missed_starts: _builtins.int = ...,
+        input_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "expiry", b"expiry", "last_failure", b"last_failure", "options", b"options", "progress", b"progress", "suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "blocked", b"blocked", "child", b"child", "claim", b"claim", "cleared", b"cleared", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "excused", b"excused", "expiry", b"expiry", "flow", b"flow", "gate", b"gate", "home", b"home", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "missed_starts", b"missed_starts", "name", b"name", "options", b"options", "permitted", b"permitted", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "start_by", b"start_by", "step", b"step", "stopping", b"stopping", "stored_input", b"stored_input", "streams", b"streams", "suspicion", b"suspicion", "ticket", b"ticket", "unfit", b"unfit", "waiting_since", b"waiting_since", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "blocked", b"blocked", "child", b"child", "claim", b"claim", "cleared", b"cleared", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "excused", b"excused", "expiry", b"expiry", "flow", b"flow", "gate", b"gate", "home", b"home", "input_bytes", b"input_bytes", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "missed_starts", b"missed_starts", "name", b"name", "options", b"options", "permitted", b"permitted", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "start_by", b"start_by", "step", b"step", "stopping", b"stopping", "stored_input", b"stored_input", "streams", b"streams", "suspicion", b"suspicion", "ticket", b"ticket", "unfit", b"unfit", "waiting_since", b"waiting_since", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

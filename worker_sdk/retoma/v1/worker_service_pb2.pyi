@@ -138,6 +138,7 @@ class WorkerInfo(_message.Message):
     RETIRING_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    WORK_BYTES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Never used again once its lease has ended."""
     build: _builtins.str
@@ -151,6 +152,8 @@ class WorkerInfo(_message.Message):
     """
     fingerprint: _builtins.str
     """Changes when the source of its workflows does."""
+    work_bytes: _builtins.int
+    """It is given no more large inputs while it has this many bytes of them. Zero is the default."""
     @_builtins.property
     def workflows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Definition]: ...
     @_builtins.property
@@ -171,10 +174,11 @@ class WorkerInfo(_message.Message):
         retiring: _builtins.bool = ...,
         protocol: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
+        work_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "build", b"build", "concurrency", b"concurrency", "fingerprint", b"fingerprint", "id", b"id", "protocol", b"protocol", "retiring", b"retiring", "signals", b"signals", "workflows", b"workflows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "build", b"build", "concurrency", b"concurrency", "fingerprint", b"fingerprint", "id", b"id", "protocol", b"protocol", "retiring", b"retiring", "signals", b"signals", "work_bytes", b"work_bytes", "workflows", b"workflows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -651,6 +655,7 @@ class Turn(_message.Message):
     TRACE_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
     STEP_INPUTS_FIELD_NUMBER: _builtins.int
+    HELD_BYTES_FIELD_NUMBER: _builtins.int
     claim: _builtins.int
     build: _builtins.str
     """Set on the first turn of a pinned workflow."""
@@ -658,6 +663,8 @@ class Turn(_message.Message):
     """On a first turn, the W3C `traceparent` of the run's own span."""
     ticket: _builtins.int
     """The activation's. The turn counts only if the decision that gave this ticket does."""
+    held_bytes: _builtins.int
+    """About how much memory the run's code takes after this turn, if that is much."""
     @_builtins.property
     def record(self) -> _history_pb2.Record:
         """An input from the inbox has only its kind and number. A result with a claim instead of a
@@ -702,10 +709,11 @@ class Turn(_message.Message):
         trace: _builtins.str = ...,
         ticket: _builtins.int = ...,
         step_inputs: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
+        held_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "record", b"record", "waits", b"waits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "blocked", b"blocked", "build", b"build", "chunks", b"chunks", "claim", b"claim", "record", b"record", "step_inputs", b"step_inputs", "ticket", b"ticket", "trace", b"trace", "unread", b"unread", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "blocked", b"blocked", "build", b"build", "chunks", b"chunks", "claim", b"claim", "held_bytes", b"held_bytes", "record", b"record", "step_inputs", b"step_inputs", "ticket", b"ticket", "trace", b"trace", "unread", b"unread", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

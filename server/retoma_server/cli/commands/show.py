@@ -6,10 +6,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from retoma._client.connection import Connection
-from retoma._shared.errors import RunNotFound
+from retoma._shared.errors import InvalidArgument, RunNotFound
 from retoma._shared.protocol import is_closed
 from retoma.v1.history_pb2 import STATUS_BLOCKED
-from retoma.v1.run_service_pb2 import HistoryRequest, RunDescription, RunRequest
+from retoma.v1.run_service_pb2 import HistoryRequest, RunDescription, RunRequest, StepInputRequest
 from retoma_server.cli.connecting import LOCAL, Connect
 from retoma_server.cli.options import Json
 from retoma_server.cli.output import documents
@@ -30,6 +30,7 @@ async def show(
     *,
     follow: Annotated[bool, Parameter(alias="-f", negative=())] = False,
     all: Annotated[bool, Parameter(negative=())] = False,
+    step: int | None = None,
     json: Json = False,
     connect: Connect = LOCAL,
 ) -> None:
@@ -43,7 +44,15 @@ async def show(
         Print what happens until the run ends. With --json, one timeline row a line.
     all
         Leave out no rows and no children.
+    step
+        Print only the whole input of the activity with this number, as a JSON list.
     """
+    if step is not None:
+        if not 0 < step < 2**63:
+            raise InvalidArgument(f"--step is {step}: steps count from 1")
+        found = await connect.call("StepInput", StepInputRequest(id=id, step=step))
+        print_json(list(found.args))
+        return
     async with connect.client() as client:
         connection = client._connection
         described = await connection.call("Describe", RunRequest(id=id))

@@ -40,6 +40,8 @@ class Work:
         Serve only the runs that are pinned to this build already, so that it empties.
     cache_size
         How many waiting runs stay in memory.
+    cache_bytes
+        How much memory those may take together, such as 1GiB.
     grace
         How long running activities get to finish after SIGTERM or Ctrl-C.
     verify
@@ -53,6 +55,7 @@ class Work:
     build: str | None = None
     retiring: bool = False
     cache_size: int = 2000
+    cache_bytes: str = "128MiB"
     grace: str = "10s"
     verify: bool = False
     metrics: str | None = None

@@ -1,7 +1,6 @@
 """Brings published events and waits together, whichever of the two came first."""
 
 import asyncio
-import json
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from retoma_server.engine.jobs import Job
 from retoma_server.engine.runtime import Runtime
 from retoma_server.engine.service import Service
 from retoma_server.engine.tasks import log
+from retoma_server.parsing import parsing
 from retoma_server.store.events import Waiting
 
 _PAGE = 500
@@ -110,7 +110,7 @@ class Events(Service):
 
     async def _fan_out(self, namespace: str, published: Published, woken: set[Waiting]) -> None:
         name = published.event.name
-        fields = events.fields_of(json.loads(wire.text_of(published.event.payload) or "null"))
+        fields = await parsing(events.fields_in, wire.text_of(published.event.payload))
         topic = events.topic_of(namespace, name)
         # One run that cannot be written must not keep the event from the others.
         errors: list[BaseException] = []

@@ -15,6 +15,9 @@ from retoma_server.engine.service import Occasion, Service
 
 Waiter = asyncio.Future[RunOutcome]
 
+# Results may be large, so only this many are read at once.
+_READS = 4
+
 
 def outcome_of(state: RunState, last: Record | None) -> RunOutcome:
     """Build the outcome of a run that has ended or passed its deadline.
@@ -102,10 +105,17 @@ class Outcomes(Service):
         keys, self._unchecked = self._unchecked, set()
         try:
             settled = keys - await self._store.unsettled(keys) if keys else ()
-            await asyncio.gather(*(self._fetch(key) for key in settled))
+            left = iter(settled)
+            await asyncio.gather(
+                *(self._fetch_each(left) for _ in range(min(len(settled), _READS)))
+            )
         except BaseException:
             self._unchecked |= keys
             raise
+
+    async def _fetch_each(self, keys: Iterator[bytes]) -> None:
+        for key in keys:
+            await self._fetch(key)
 
     async def _fetch(self, key: bytes) -> None:
         if key not in self._waiters:

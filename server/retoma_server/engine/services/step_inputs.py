@@ -13,7 +13,7 @@ from retoma_server.engine.service import Service
 from retoma_server.engine.tasks import log
 
 _AT_ONCE = 4
-_CACHE_BYTES = 64 * 1024 * 1024
+_CACHE_BYTES = 32 * 1024 * 1024
 
 # A run, and the first record of one of its histories.
 _History = tuple[bytes, int]
@@ -40,7 +40,8 @@ class StepInputs(Service):
             if not (chain := [StepInput.FromString(body) for body in bodies]):
                 return None
             arguments, texts = rebuild(chain, texts if chain[0].base else {})
-        self._keep((key, history), step, texts)
+        if texts:
+            self._keep((key, history), step, texts)
         return arguments
 
     def _complete_soon(self, worker: str, task: Task) -> None:

@@ -12,12 +12,14 @@ from retoma_server.core.run import PAGE_BYTES, PAGE_SIZE, SMALL_INPUT, Run, Want
 from retoma_server.store.base import (
     FEW_ITEMS,
     HISTORY_PAGE_BYTES,
+    SHORT_RECORD,
     Committed,
     Found,
     Holding,
     Hook,
     Loaded,
     Queued,
+    ShortHistory,
 )
 from retoma_server.store.listing import Listed
 from retoma_server.store.memory.clock import SkippableClock
@@ -72,6 +74,15 @@ class MemoryRuns:
             return []
         numbers = takewhile(run.history.__contains__, range(start, end))
         return list(_page(run.history, numbers, HISTORY_PAGE_BYTES).values())
+
+    async def short_histories(self, wanted: Sequence[ShortHistory]) -> list[list[bytes]]:
+        found = []
+        for key, namespace, start, end in wanted:
+            run = self.tables.runs.get(key)
+            history = run.history if run is not None and run.namespace == namespace else {}
+            bodies = [history.get(number, b"") for number in range(start, end)]
+            found.append(bodies if all(0 < len(it) <= SHORT_RECORD for it in bodies) else [])
+        return found
 
     async def input_chain(
         self, key: bytes, history: int, step: int, known: Collection[int]

@@ -13,12 +13,14 @@ from retoma_server.core.run import PAGE_BYTES, PAGE_SIZE, SMALL_INPUT, Run, Want
 from retoma_server.store.base import (
     FEW_ITEMS,
     HISTORY_PAGE_BYTES,
+    SHORT_RECORD,
     Committed,
     Found,
     Holding,
     Hook,
     Loaded,
     Queued,
+    ShortHistory,
 )
 from retoma_server.store.keys import first_key_at
 from retoma_server.store.listing import Listed
@@ -125,6 +127,13 @@ class PostgresRuns:
 
     async def history(self, key: bytes, start: int, end: int) -> list[bytes]:
         return [row[0] for row in await self._fetch("history", key, start, end, HISTORY_PAGE_BYTES)]
+
+    async def short_histories(self, wanted: Sequence[ShortHistory]) -> list[list[bytes]]:
+        rows = await self._fetch("short_histories", *zip(*wanted, strict=True), SHORT_RECORD)
+        return [
+            bodies if len(bodies) == it.end - it.start else []
+            for it, (bodies,) in zip(wanted, rows, strict=True)
+        ]
 
     async def input_chain(
         self, key: bytes, history: int, step: int, known: Collection[int]

@@ -68,8 +68,7 @@ class Control:
     def fill(self, text: str) -> dict[str, str]:
         """Return what the controls must hold to stand for this valid JSON text."""
         if self.kind == "group":
-            parts = json_text.parts(text) if text.startswith("{") else []
-            values = dict(zip(map(json.loads, parts[::2]), parts[1::2], strict=True))
+            values = dict(json_text.members(text) if text.startswith("{") else ())
             filled = (it.fill(values[it.key]) for it in self.members if it.key in values)
             return {name: value for each in filled for name, value in each.items()}
         if text == "null":

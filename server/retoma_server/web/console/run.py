@@ -13,6 +13,7 @@ from retoma.v1.run_service_pb2 import (
     RunDescription,
     RunRequest,
     RunSummary,
+    StepInputRequest,
 )
 from retoma_server.views.timeline import OPEN, Row
 from retoma_server.web.access import path_values
@@ -64,6 +65,12 @@ async def show(visit: Visit) -> web.Response:
         part=part,
         parts_count=parts,
     )
+
+
+async def step_input(visit: Visit) -> web.Response:
+    run_id, step = path_values(visit.request)["id"], _number(visit.query.get("step"), 0)
+    found = await visit.call("StepInput", StepInputRequest(id=run_id, step=step))
+    return visit.render("input.html", run_id=run_id, step=step, found=found)
 
 
 async def cancel(visit: Visit) -> web.Response:
@@ -144,6 +151,7 @@ def _number(text: str | None, default: int) -> int:
 
 PAGES = (
     Page("GET", RUN_PATH, show),
+    Page("GET", f"{RUN_PATH}/input", step_input),
     Page("POST", f"{RUN_PATH}/cancel", cancel),
     Page("POST", f"{RUN_PATH}/terminate", terminate),
     Page("POST", f"{RUN_PATH}/fork", fork),

@@ -5,6 +5,7 @@ import json
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
 from urllib.parse import quote
 
 from aiohttp import web
@@ -15,11 +16,13 @@ from retoma._shared.errors import DeadlineExceeded, RetomaError
 from retoma._shared.methods import METHODS
 from retoma.v1.run_service_pb2 import StartResponse
 from retoma_server.api.authentication import WAITING_METHODS
+from retoma_server.api.caller import Caller
+from retoma_server.api.intake import WITH_PAYLOADS
 from retoma_server.views.json_output import error_json, to_json
 from retoma_server.web.access import API, identify
 from retoma_server.web.rest import openapi
 from retoma_server.web.rest.events import serve_events
-from retoma_server.web.rest.reading import read_budget, read_request
+from retoma_server.web.rest.reading import read_body, read_budget, read_request
 from retoma_server.web.rest.routes import PREFIX, ROUTES, Route
 
 
@@ -28,7 +31,8 @@ def add_routes(router: web.UrlDispatcher) -> None:
     for route in ROUTES:
         # Only a name that ends the path may hold a bare slash, and never a run's id.
         patterns = {
-            name: f"{{{name}:.+}}" if name != "id" else "{id:[^/]+}" for name in route.in_path
+            name: f"{{{name}:.+}}" if name not in ("id", "step") else f"{{{name}:[^/]+}}"
+            for name in route.in_path
         }
         router.add_route(route.verb, PREFIX + route.path.format(**patterns), partial(_serve, route))
 
@@ -48,7 +52,34 @@ async def _document(_: web.Request) -> web.Response:
 
 async def _serve(route: Route, request: web.Request) -> web.StreamResponse:
     caller = replace(await identify(request), timeout=read_budget(request))
-    call = request.app[API].call(route.method, caller, await read_request(route, request))
+    if route.method not in WITH_PAYLOADS:
+        return await _answer(route, request, caller, await _begin(route, request, caller))
+    intake = request.app[API].intake
+    end_read = await intake.begin_read(caller.namespace)
+    try:
+        body = await read_body(request)
+        caller = replace(caller, let_go=intake.hold(caller.namespace, len(body)))
+    finally:
+        end_read()
+    try:
+        call = await _begin(route, request, caller, body)
+        del body
+        return await _answer(route, request, caller, call)
+    finally:
+        caller.let_go()
+
+
+async def _begin(
+    route: Route, request: web.Request, caller: Caller, body: bytes | None = None
+) -> Any:
+    if body is None:
+        body = await read_body(request) if route.body else b""
+    return request.app[API].call(route.method, caller, await read_request(route, request, body))
+
+
+async def _answer(
+    route: Route, request: web.Request, caller: Caller, call: Any
+) -> web.StreamResponse:
     if METHODS[route.method].streams_back:
         return await serve_events(request, caller, call)
     budget, waits = caller.timeout, route.method in WAITING_METHODS

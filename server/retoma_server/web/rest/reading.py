@@ -13,7 +13,8 @@ from retoma._shared.calls import request_id_for
 from retoma._shared.durations import seconds
 from retoma._shared.errors import InvalidArgument, PayloadTooLarge
 from retoma._shared.methods import METHODS
-from retoma_server.api.checks import suggestion
+from retoma_server.api.checks import check_count, suggestion
+from retoma_server.parsing import parsing
 from retoma_server.views import json_text
 from retoma_server.views.json_fields import enum_names, field_kind, is_list, is_map
 from retoma_server.web.access import path_values, printable
@@ -25,14 +26,15 @@ KEY_HEADER = "Idempotency-Key"
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
-async def read_request(route: Route, request: web.Request) -> Any:
+async def read_request(route: Route, request: web.Request, body: bytes) -> Any:
     named = path_values(request)
-    values: dict[str, Any] = {**named, **_from_query(route, request)}
-    if route.body and (text := json_text.decode(await read_body(request))):
+    values = {name: _scalar(route.fields[name], text, name) for name, text in named.items()}
+    values |= _from_query(route, request)
+    if route.body and (text := json_text.decode(body)):
         if route.body == "payload":
             values["payload"] = wire.of_text(text)
         else:
-            values |= _from_body(route, text)
+            values |= await parsing(_from_body, text, route)
     # A hook has no `key` field, but callers write `?key=` there as they do for a signal.
     in_query = request.query.get("key", "") if route.method == "Resume" else ""
     if route.takes_key and (key := printable(in_query or request.headers.get(KEY_HEADER, ""))):
@@ -53,12 +55,14 @@ async def read_request(route: Route, request: web.Request) -> Any:
 
 
 async def read_body(request: web.Request) -> bytes:
-    limit = request.client_max_size
+    """Read the body. Unlike `request.read`, this leaves no copy for as long as the call waits."""
+    limit, body = request.client_max_size, bytearray()
     if (request.content_length or 0) <= limit:
         try:
-            return await request.read()
-        except web.HTTPRequestEntityTooLarge:
-            pass
+            while len(body) <= limit:
+                if not (chunk := await request.content.readany()):
+                    return bytes(body)
+                body += chunk
         except web.RequestPayloadError:
             raise InvalidArgument("the body cannot be read: check its Content-Encoding") from None
     raise PayloadTooLarge(
@@ -113,20 +117,20 @@ def _from_query(route: Route, request: web.Request) -> dict[str, Any]:
     return values
 
 
-def _from_body(route: Route, text: str) -> dict[str, Any]:
+def _from_body(text: str, route: Route) -> dict[str, Any]:
     if not json_text.check(text, "the body").startswith("{"):
         raise InvalidArgument("the body must be a JSON object")
     values: dict[str, Any] = {}
-    known, parts = route.in_body, json_text.parts(text)
-    for name, raw in zip(map(json.loads, parts[::2]), parts[1::2], strict=True):
-        field = _known(name, known, "field")
+    for name, raw in json_text.members(text):
+        field = _known(name, route.in_body, "field")
         if field_kind(field) != "payload":
             if raw != "null":
                 values[name] = _typed(field, raw)
         elif not is_list(field):
             values[name] = wire.of_text(raw)
         elif raw.startswith("["):
-            values[name] = [wire.of_text(each) for each in json_text.parts(raw)]
+            check_count(len(texts := json_text.elements(raw)))
+            values[name] = [wire.of_text(bytes(each).decode()) for each in texts]
         elif raw != "null":
             raise InvalidArgument(f"{name} must be a list with a value for each parameter")
     return values
@@ -143,7 +147,7 @@ def _known(name: str, known: dict[str, Any], what: str) -> Any:
 def _typed(field: Any, raw: str) -> Any:
     name, kind = field.name, field_kind(field)
     if is_map(field):
-        if raw.startswith("{") and all(it.startswith('"') for it in json_text.parts(raw)):
+        if raw.startswith("{") and all(it.startswith('"') for _, it in json_text.members(raw)):
             return json.loads(raw)
         raise InvalidArgument(f"{name} must be an object whose values are strings")
     if raw.startswith('"'):

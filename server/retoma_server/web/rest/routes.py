@@ -71,6 +71,7 @@ ROUTES = (
     Route("GET", _RUN, "Describe", "Read a run's input, outcome, and what it waits for"),
     Route("GET", f"{_RUN}/result", "Result", "Wait until a run ends"),
     Route("GET", f"{_RUN}/history", "History", "Read a page of a run's history"),
+    Route("GET", f"{_RUN}/steps/{{step}}/input", "StepInput", "Read an activity's whole input"),
     Route("GET", f"{_RUN}/queries/{{name}}", "Query", "Read a run's state through a query"),
     Route("GET", f"{_RUN}/streams/{{name}}", "Stream", "Follow a stream as server-sent events"),
     Route("POST", f"{_RUN}/signals/{{name}}", "Signal", "Send a signal", "payload"),

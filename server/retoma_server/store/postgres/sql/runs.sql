@@ -99,6 +99,17 @@ SELECT body FROM (
 -- A page stops where retention has left a gap.
 WHERE before < $4 AND number = $2 + place - 1 ORDER BY number
 
+-- name: short_histories
+SELECT ARRAY(
+    SELECT body FROM retoma.history
+    WHERE run = w.run AND number >= w.first AND number < w.until AND octet_length(body) <= $5
+      AND (SELECT namespace FROM retoma.runs WHERE run = w.run) = w.namespace
+    ORDER BY number
+)
+FROM unnest($1::bytea[], $2::text[], $3::bigint[], $4::bigint[]) WITH ORDINALITY
+    w(run, namespace, first, until, place)
+ORDER BY place
+
 -- name: input_chain
 -- Each link is one look-up by the whole key, whatever the planner believes of the table's size.
 WITH RECURSIVE chain AS (
