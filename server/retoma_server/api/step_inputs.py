@@ -35,8 +35,7 @@ class StepInputReading:
         if command.kind != KIND_ACTIVITY:
             raise InvalidArgument(f"{what} is no activity, and only activities have inputs")
         if not command.preview.endswith(PREVIEW_CUT):
-            texts = json_text.elements(f"[{command.preview}]")
-            args = [wire.of_text(bytes(text).decode()) for text in texts]
+            args = map(wire.of_text, json_text.elements(f"[{command.preview}]"))
             return StepInputResponse(name=command.name, args=args)
         arguments = await engine.step_inputs.read(key, state.first_record, step)
         if arguments is None:

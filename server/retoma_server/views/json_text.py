@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from secrets import token_hex
 
 from msgspec import Raw
 from msgspec.json import decode as scan
@@ -13,6 +14,10 @@ from retoma._shared.errors import InvalidArgument
 # A string may be cut off by the end of the text.
 _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s{}\[\],:"]+')
 _DEEPEST_INDENT = 40
+# The scanner refuses half of a surrogate pair, which only the field that has it can explain. So
+# these escapes are hidden from it.
+_SURROGATE = re.compile(r"\\u(?=[dD][89a-fA-F][0-9a-fA-F]{2})")
+_HIDDEN = f"\\/{token_hex(8)}"
 
 
 def decode(body: bytes) -> str:
@@ -25,7 +30,7 @@ def decode(body: bytes) -> str:
 
 def check(text: str, what: str) -> str:
     try:
-        scan(text, type=Raw)
+        scan(_hide(text), type=Raw)
     except RecursionError:
         raise InvalidArgument(f"{what} is nested too deeply: flatten it") from None
     except ValueError:
@@ -43,18 +48,29 @@ def _fault_in(text: str) -> str:
         json.loads(text, parse_int=len, parse_constant=refuse)
     except (ValueError, RecursionError) as error:
         return str(error)
-    return "it has half of a surrogate pair"
+    return "it cannot be read"
 
 
-def elements(array: str) -> list[Raw]:
-    """Split a valid array into its values' texts."""
-    return scan(array, type=list[Raw])
+def elements(array: str, check_count: Callable[[int], None] = lambda _: None) -> list[str]:
+    """Split a valid array into its values' texts, if `check_count` lets so many pass."""
+    check_count(len(values := scan(_hide(array), type=list[Raw])))
+    return [_show(bytes(raw).decode()) for raw in values]
 
 
 def members(text: str) -> Iterator[tuple[str, str]]:
     """Yield the names of a valid object, each with its value's text."""
-    for name, raw in scan(text, type=dict[str, Raw]).items():
-        yield name, bytes(raw).decode()
+    for name, raw in scan(_hide(text), type=dict[str, Raw]).items():
+        if _HIDDEN[1:] in name:
+            name = json.loads(_show(json.dumps(name).replace(_HIDDEN[1:], _HIDDEN)))
+        yield name, _show(bytes(raw).decode())
+
+
+def _hide(text: str) -> str:
+    return _SURROGATE.sub(lambda _: _HIDDEN, text)
+
+
+def _show(text: str) -> str:
+    return text.replace(_HIDDEN, "\\u")
 
 
 def embeddable(text: str) -> str:

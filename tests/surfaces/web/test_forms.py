@@ -111,7 +111,7 @@ values = st.recursive(
 @given(st.lists(values), st.sampled_from([None, 1]))
 def test_json_is_cut_and_laid_out_without_change(value, indent):
     text = json.dumps(value, indent=indent)
-    assert [json.loads(bytes(part)) for part in json_text.elements(text)] == value
+    assert [json.loads(part) for part in json_text.elements(text)] == value
     assert json_text.indented(text) == json.dumps(value, indent=2)
     assert json.loads(json_text.embeddable(text)) == value
     assert json.loads(json_text.embeddable(text + "}")) == text + "}"

@@ -129,8 +129,7 @@ def _from_body(text: str, route: Route) -> dict[str, Any]:
         elif not is_list(field):
             values[name] = wire.of_text(raw)
         elif raw.startswith("["):
-            check_count(len(texts := json_text.elements(raw)))
-            values[name] = [wire.of_text(bytes(each).decode()) for each in texts]
+            values[name] = list(map(wire.of_text, json_text.elements(raw, check_count)))
         elif raw != "null":
             raise InvalidArgument(f"{name} must be a list with a value for each parameter")
     return values
