@@ -26,9 +26,18 @@ def is_dense(text: AnyStr) -> bool:
     """Return whether a text may have so many values that parsing it would hold others up."""
     if len(text) < _DENSE:
         return False
-    marks = ",[{" if isinstance(text, str) else b",[{"
+    raw = text.encode(errors="replace") if isinstance(text, str) else text
+    if _marks_in(raw) < _DENSE:
+        return False
+    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+    pieces = unescaped.split(b'"', _DENSE)
+    # Every second piece is a string, in which marks mean nothing.
+    return len(pieces) > _DENSE or _marks_in(b"".join(pieces[::2])) >= _DENSE
+
+
+def _marks_in(raw: bytes) -> int:
     # Looking for a mark is much quicker than counting it.
-    return sum(text.count(mark) for mark in marks if mark in text) >= _DENSE
+    return sum(raw.count(mark) for mark in b",[{" if mark in raw)
 
 
 async def parsing(work: Callable[[AnyStr, *Ts], T], text: AnyStr, *args: *Ts) -> T:

@@ -164,16 +164,15 @@ def hand_back(decision: Decision, item: stored.Item, *, started: bool, pause: fl
 def _start_again(decision: Decision, item: stored.Item) -> None:
     """Offer anew an attempt whose rate's permit lapsed on the way. It keeps its place."""
     decision.run.permits.refund(item)
-    place = item.waiting_since
-    item.missed_starts += 1
+    place, missed = item.waiting_since, item.missed_starts
     hand_back(decision, item, started=False)
-    item.waiting_since = place
+    item.waiting_since, item.missed_starts = place, missed + 1
 
 
 def _wait_for_next_attempt(decision: Decision, item: stored.Item, pause: float) -> None:
     if permits.is_limited(item):
         decision.run.permits.release(item)
-        item.waiting_since = 0
+        item.waiting_since = item.missed_starts = item.lapses = 0
         item.ClearField("cleared")
     item.worker, item.since = "", decision.now
     item.due = decision.now + pause if pause else 0
@@ -200,8 +199,10 @@ def due(decision: Decision, item: stored.Item) -> None:
         if item.worker:
             steps.stop_attempt(decision, item)
         _expire(decision, item)
-    elif item.permitted and decision.world.has_untried(item.home, ()):
-        placement.hold_permits(decision, item)
+    elif item.permitted or item.reserved_keys:
+        item.due = item.deadline
+        decision.run.put(item)
+        placement.give_up_permits(decision, item)
     elif not item.worker:
         if item.HasField("blocked") and not item.lane and not blocking.step_due(decision, item):
             return

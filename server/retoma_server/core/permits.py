@@ -12,6 +12,7 @@ the latest time at which its attempt may start.
 
 import json
 from collections import defaultdict
+from collections.abc import Collection
 from functools import lru_cache
 from hashlib import blake2b
 from math import inf
@@ -27,6 +28,8 @@ ROUNDING = 1 + 1e-10
 _START_SHARE = 0.05
 _SHORTEST_START = 0.02
 _LONGEST_START = 1.0
+# Each time that it misses that, it gets four times as long, up to this.
+_LATEST_START = 60.0
 
 
 class Permit(NamedTuple):
@@ -65,13 +68,15 @@ class PermitChanges:
 
     def take(self, item: Item, now: float, *, may_pass: bool) -> None:
         """Take permits under the item's claim. Without a worker, it keeps them while it waits."""
-        limits, prepaid = item.options.limits[:], item.permitted
+        limits, kept = item.options.limits[:], self._kept(item)
         item.permitted, item.start_by = not item.worker, 0
+        item.ClearField("reserved_keys")
         if item.worker and (windows := [limit.per for limit in limits if limit.per]):
             allowed = min(max(min(windows) * _START_SHARE, _SHORTEST_START), _LONGEST_START)
-            item.start_by = now + allowed * 4 ** min(item.missed_starts, 8)
+            item.start_by = now + min(allowed * 4 ** min(item.missed_starts, 8), _LATEST_START)
         for limit in limits:
             key, cost = key_of(self._namespace, limit), limit.cost
+            prepaid = key in kept
             ends = item.start_by + limit.per if limit.per and item.worker else None
             credit = cost if prepaid else min(cost, self._freed[key])
             if not prepaid:
@@ -84,6 +89,25 @@ class PermitChanges:
                 Permit(*owner, cost, ends, cost - credit, most, may_pass or prepaid)
             )
 
+    def reserve(self, item: Item, keys: Collection[str]) -> None:
+        """Keep just these keys' permits under the item's new claim, while it waits at another."""
+        for limit in item.options.limits[:]:
+            key = key_of(self._namespace, limit)
+            had = key in item.reserved_keys
+            if key in keys:
+                extra, most = (0, inf) if had else (limit.cost, limit.limit)
+                self._added[key] += extra
+                owner = self._run, key, item.step, item.claim
+                self.permits.append(Permit(*owner, limit.cost, None, extra, most, True))
+            elif had:
+                self.touched.setdefault(key, False)
+        item.reserved_keys[:] = keys
+
+    def _kept(self, item: Item) -> Collection[str]:
+        if item.permitted:
+            return [key_of(self._namespace, limit) for limit in item.options.limits]
+        return item.reserved_keys[:]
+
     def release(self, item: Item) -> None:
         """Note that the item's attempt, or its wait for one, is over."""
         for limit in item.options.limits[:]:
@@ -93,6 +117,7 @@ class PermitChanges:
                 if item.worker or item.permitted:
                     self._freed[key] += limit.cost
         item.permitted = False
+        item.ClearField("reserved_keys")
 
     def refund(self, item: Item) -> None:
         """Void the rates' permits of an attempt that never started."""

@@ -18,8 +18,6 @@ DEFAULT_TIMEOUT = 600.0
 TIMEOUT_GRACE = 1.0
 # A blocked run is offered to a worker that has not failed it this often, and to any after the last.
 UNBLOCK_PAUSES = (0.05, 1.0, 5.0, 15.0, 60.0)
-# An attempt that waits with its permits checks at least this often that a worker still serves it.
-_LONGEST_HOLD = 60.0
 
 
 def hand_out(decision: Decision) -> None:
@@ -162,11 +160,22 @@ def _wait_at(decision: Decision, item: Item, key: str) -> None:
     _queue(decision, item, lanes.at_limit(decision.state.namespace, key) + item.home)
 
 
-def hold_permits(decision: Decision, item: Item) -> None:
-    """Keep a queued attempt's permits a while longer. They are given up if nobody serves it."""
-    pause = min(max(decision.now - item.waiting_since, decision.world.lease), _LONGEST_HOLD)
-    item.due = min(decision.now + pause, item.deadline or decision.now + pause)
+def _hold_permits(decision: Decision, item: Item) -> None:
+    """Let an attempt keep permits while it waits: for a lease, and twice as long each next time."""
+    until = decision.now + decision.world.lease * 2 ** min(item.lapses, 20)
+    item.due = min(until, item.deadline or until)
     decision.run.put(item)
+
+
+def give_up_permits(decision: Decision, item: Item) -> None:
+    """Free the permits that an attempt has kept in vain. It waits on without them."""
+    item.lapses += 1
+    if not item.permitted:
+        decision.offers.append(item.step)
+        return
+    decision.run.permits.release(item)
+    item.claim, item.since = decision.new_claim(), decision.now
+    _queue(decision, item, item.home, apart=_is_apart(item))
 
 
 def _is_apart(holder: RunState | Item) -> bool:
@@ -306,6 +315,7 @@ class Admit(Operation[bool]):
     key: str
     # The key at which it must wait next. With none, it takes its permits.
     next_key: str
+    reserved_keys: tuple[str, ...] = ()
 
     def wants(self) -> Wanted:
         return Wanted(steps={self.step})
@@ -314,20 +324,23 @@ class Admit(Operation[bool]):
         run, item = decision.run, decision.run.item(self.step)
         if item is None or item.lane != self.lane:
             return False
+        if any(key_of(run.state.namespace, it) in decision.refused for it in item.options.limits):
+            return False
         if self.next_key:
             if self.key not in item.cleared:
                 item.cleared.append(self.key)
             _wait_at(decision, item, self.next_key)
+            run.permits.reserve(item, self.reserved_keys)
+            if self.reserved_keys:
+                _hold_permits(decision, item)
             return True
-        if any(key_of(run.state.namespace, it) in decision.refused for it in item.options.limits):
-            return False
         if item.kind != ITEM_KIND_INLINE:
             run.input_of(self.step)
         if not _start_attempt(decision, item, admitted=True):
             item.claim = decision.new_claim()
             run.permits.take(item, decision.now, may_pass=True)
             _queue(decision, item, item.home, apart=_is_apart(item))
-            hold_permits(decision, item)
+            _hold_permits(decision, item)
         return True
 
 

@@ -252,12 +252,15 @@ class Dispatcher(Service):
 
     def _free_bytes(self, lane: str) -> int:
         turns = lanes.kind_of(lane) is LaneKind.TURN
-        return sum(max(0, session.free_bytes(turns=turns)) for session in self.serving(lane))
+        able = (session for session in self.serving(lane) if session.room(turns=turns) > 0)
+        return sum(max(0, session.free_bytes(turns=turns)) for session in able)
 
     async def _scan(self) -> None:
         rooms = {
             lane: room for lane in self._backlog | self._unscanned if (room := self.room_in(lane))
         }
+        # A lane that cannot be read for want of room may hold work that nothing should pass.
+        self._backlog |= self._unscanned - rooms.keys()
         if not rooms:
             return
         self._unscanned -= rooms.keys()
@@ -289,18 +292,17 @@ class Dispatcher(Service):
         serving = {lane: self.serving(lanes.split(lane)[0]) for lane in {row.lane for row in rows}}
         promised: Counter[tuple[str, bool]] = Counter()
         chosen: list[Queued] = []
-        sizes = {lane: size for lane in serving if (size := least_size(lane))}
-        free = {home: self._free_bytes(home) for home in {lanes.split(lane)[0] for lane in sizes}}
+        promised_bytes: Counter[tuple[str, bool]] = Counter()
         for row in rows:
-            turn, sessions = row.step == TURN, serving[row.lane]
-            if row.lane in sizes:
-                if free[home := lanes.split(row.lane)[0]] <= 0:
-                    continue
-                free[home] -= sizes[row.lane]
-            while sessions and sessions[-1].room(turns=turn) <= promised[sessions[-1].id, turn]:
+            turn, sessions, size = row.step == TURN, serving[row.lane], least_size(row.lane)
+            while sessions and (
+                sessions[-1].room(turns=turn) <= promised[taker := (sessions[-1].id, turn)]
+                or (size and sessions[-1].free_bytes(turns=turn) <= promised_bytes[taker])
+            ):
                 sessions.pop()
             if sessions and len(chosen) < _SCAN_LIMIT:
-                promised[sessions[-1].id, turn] += 1
+                promised[taker] += 1
+                promised_bytes[taker] += size
                 chosen.append(row)
         claims = [self._committer.apply(Job(row.run, Claim(row.step))) for row in chosen]
         results = await asyncio.gather(*claims, return_exceptions=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 
 import aiohttp
 import pytest
@@ -104,6 +105,9 @@ async def test_large_calls_are_slowed_while_a_commit_is_slow_and_no_others(serve
     await until(lambda: engine.committer.backlog >= 2)
     for _ in range(3):
         assert await other.execute(small) == 3
+    async with aiohttp.ClientSession(served.main.http_url) as http:
+        reply = await http.post("/api/v1/runs", json={"workflow": "small"})
+        assert reply.status == 201
     assert engine.committer.backlog <= 7
     let_go.set()
     assert all(reply.created for reply in await asyncio.gather(*calls))
@@ -137,3 +141,42 @@ async def test_a_body_of_very_many_values_is_checked_in_another_process(served, 
 async def test_a_cache_size_that_is_no_size_is_refused(served, size):
     with pytest.raises(InvalidArgument, match="cache_bytes"):
         Worker(served.client, small, cache_bytes=size)
+
+
+async def test_small_work_takes_the_slot_of_a_worker_that_has_no_bytes_left(served, monkeypatch):
+    monkeypatch.setattr("retoma._worker.worker.WORK_BYTES", MB)
+    let_go, seen = asyncio.Event(), []
+
+    @activity
+    async def work(text: str) -> None:
+        seen.append(len(text))
+        if text:
+            await let_go.wait()
+
+    @workflow
+    async def job(size: int) -> None:
+        await work("x" * size)
+
+    for concurrency, size in (1, 1), (2, MB):
+        await served.worker(job, work, concurrency=concurrency, cache_bytes=2 * MB)
+        await served.client.start(job, size)
+        await until(partial(seen.__contains__, size))
+    await until_explained(await served.client.start(job, MB), "a free worker")
+    for _ in range(4):
+        await served.client.execute(job, 0, deadline=10)
+    let_go.set()
+
+
+@pytest.mark.parametrize(
+    ("value", "dense"),
+    [
+        ("1,2,3,4,5\n" * 100_000, False),
+        (json.dumps([["a", "\\"]] * 200_000), False),
+        (["\\", *[1] * 400_000], True),
+        (["a"] * 400_000, True),
+    ],
+    ids=["a table in a string", "JSON in a string", "numbers", "strings"],
+)
+def test_marks_in_strings_are_not_counted_as_values(value, dense):
+    assert parsing.is_dense(json.dumps(value)) is dense
+    assert parsing.is_dense(json.dumps(value).encode()) is dense

@@ -219,3 +219,29 @@ async def test_a_priority_out_of_range_is_refused(priority):
     for make in (idle.options, activity):
         with pytest.raises(InvalidArgument, match="to 5"):
             make(priority=priority)
+
+
+async def test_work_queued_through_another_server_gets_a_busy_workers_next_slot(served):
+    order = []
+
+    @activity
+    async def work(name: str) -> None:
+        order.append(name)
+        await asyncio.sleep(0.05)
+
+    @workflow
+    async def chain() -> None:
+        for _ in range(100):
+            await work("chain")
+
+    @workflow
+    async def urgent() -> None:
+        await work("urgent")
+
+    second = await served.connect(await served.server())
+    await served.worker(urgent)
+    await served.worker(chain, work, client=second, concurrency=1)
+    await second.start(chain)
+    await until(lambda: len(order) >= 2)
+    await served.client.execute(urgent)
+    assert order.index("urgent") < 50

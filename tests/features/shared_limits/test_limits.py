@@ -161,7 +161,7 @@ def test_cheap_calls_do_not_pass_a_dear_one():
     waiters = [waiter(10), waiter(90), waiter(1)]
     key = permits.key_of("default", waiters[0].item.options.limits[0])
     choice = granting.choose("default", key, waiters, {key: granting.Usage(50, 30.0)})
-    assert choice == granting.Choice([(waiters[0], "")], full=True)
+    assert choice == granting.Choice([granting.Move(waiters[0])], full=True)
 
 
 async def test_a_limit_that_is_not_reached_costs_no_commit(served):
@@ -295,3 +295,108 @@ async def test_a_rate_holds_when_its_tasks_are_held_up_on_their_way(served):
 def test_a_limit_that_makes_no_sense_is_refused(make):
     with pytest.raises(InvalidArgument):
         make()
+
+
+@pytest.mark.parametrize("kind", ["concurrency", "rate"])
+async def test_a_call_with_two_busy_limits_has_its_turn(served, kind):
+    limits = [Rate(it, 1, per=0.2) if kind == "rate" else Concurrency(it, 1) for it in "ab"]
+    order = []
+
+    async def serve(name: str) -> None:
+        order.append(name)
+        # Each call ends in the middle of one under the other limit, so the two are never free.
+        await asyncio.sleep(0.1 if order == ["a", "b"] else 0.2)
+
+    first, second = (activity(name=it.name, limits=[it])(serve) for it in limits)
+    both = activity(name="both", limits=limits)(serve)
+
+    @workflow
+    async def many(name: str) -> None:
+        await asyncio.gather(*((first if name == "a" else second)(name) for _ in range(40)))
+
+    @workflow
+    async def one() -> None:
+        await both("both")
+
+    await served.worker(first, second, both, many, one)
+    for name in "ab":
+        await served.client.start(many, name)
+        await until(partial(order.__contains__, name))
+    await served.client.execute(one)
+    assert order.index("both") < 20
+
+
+def test_a_key_is_reserved_by_one_call_and_only_while_a_later_key_is_awaited():
+    slow, quick = Limit(name="a", limit=5, cost=1, per=60), Limit(name="b", limit=1, cost=1)
+    keys = [permits.key_of("default", it) for it in (slow, quick)]
+    item = Item(options=Options(limits=[quick, slow]), cleared=keys)
+    waiters = [granting.Waiter(bytes([number]), item) for number in range(3)]
+
+    usage = {keys[1]: granting.Usage(1)}
+    moves = granting.choose("default", keys[0], waiters, usage).leaving
+    assert [move.reserved_keys for move in moves] == [(keys[0],), (), ()]
+    assert {move.next_key for move in moves} == {keys[1]}
+
+    moves = granting.choose("default", keys[1], waiters, {keys[0]: granting.Usage(5)}).leaving
+    assert {move[1:] for move in moves} == {(keys[0], ())}
+
+
+@pytest.mark.parametrize("names", ["xy", "yx"])
+async def test_a_rate_that_another_keys_waiter_fills_is_looked_at_again(served, monkeypatch, names):
+    slow, quick = Rate(names[0], 1, per=2.4), Rate(names[1], 1, per=0.9)
+    starts = []
+
+    async def serve(name: str) -> None:
+        starts.append(name)
+
+    both = activity(name="both", limits=[quick, slow])(serve)
+    often = activity(name="often", limits=[quick])(serve)
+    seldom = activity(name="seldom", limits=[slow])(serve)
+
+    @workflow
+    async def job() -> None:
+        await asyncio.gather(seldom("x"), often("y"), both("xy"), *(often("y") for _ in range(3)))
+
+    await served.worker(both, often, seldom, job)
+    run = await served.client.start(job)
+    await until(lambda: starts.count("y") == 3)
+    # The look is held up, as by a restart, until both keys are due.
+    store, resume = served.main.engine.store.permits, time.monotonic() + 1.3
+    take_due = store.take_due
+
+    async def late(*args):
+        await asyncio.sleep(max(0, resume - time.monotonic()))
+        return await take_due(*args)
+
+    monkeypatch.setattr(store, "take_due", late)
+    await until(lambda: len(starts) == 6)
+    await run.result()
+
+
+async def test_a_call_that_waits_for_a_busy_worker_gives_up_its_slot(cluster):
+    await cluster.start(engine=Config(lease=1))
+    slot, gates = Concurrency("one", 1), {"first": asyncio.Event(), "long": asyncio.Event()}
+
+    async def serve(name: str) -> None:
+        if name in gates:
+            await gates[name].wait()
+
+    here, there = (activity(name=name, limits=[slot])(serve) for name in ("here", "there"))
+    long = activity(name="long")(serve)
+
+    @workflow
+    async def job(name: str) -> None:
+        await {"long": long, "there": there}.get(name, here)(name)
+
+    await cluster.worker(job, here)
+    await cluster.worker(there, long, concurrency=1)
+    for name in gates:
+        await until_explained(await cluster.client.start(job, name), "to finish")
+    await until_explained(await cluster.client.start(job, "ahead"), "limit")
+    waiting = await cluster.client.start(job, "there")
+    await until_explained(waiting, "limit")
+    gates["first"].set()
+    await until_explained(waiting, "a free worker")
+    await cluster.client.execute(job, "second", deadline=20)
+    gates["long"].set()
+    await waiting.result()

@@ -371,6 +371,8 @@ class Item(_message.Message):
     START_BY_FIELD_NUMBER: _builtins.int
     MISSED_STARTS_FIELD_NUMBER: _builtins.int
     INPUT_BYTES_FIELD_NUMBER: _builtins.int
+    RESERVED_KEYS_FIELD_NUMBER: _builtins.int
+    LAPSES_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     kind: Global___ItemKind.ValueType
     name: _builtins.str
@@ -412,6 +414,7 @@ class Item(_message.Message):
     missed_starts: _builtins.int
     input_bytes: _builtins.int
     """The size of an activity's input, if that is large."""
+    lapses: _builtins.int
     @_builtins.property
     def options(self) -> _history_pb2.Options: ...
     @_builtins.property
@@ -436,6 +439,10 @@ class Item(_message.Message):
     def unfit(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def cleared(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def reserved_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The keys whose permits it keeps while it waits at another, and how often it has kept some in vain."""
+
     def __init__(
         self,
         *,
@@ -476,10 +483,12 @@ class Item(_message.Message):
         start_by: _builtins.float = ...,
         missed_starts: _builtins.int = ...,
         input_bytes: _builtins.int = ...,
+        reserved_keys: _abc.Iterable[_builtins.str] | None = ...,
+        lapses: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "expiry", b"expiry", "last_failure", b"last_failure", "options", b"options", "progress", b"progress", "suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "blocked", b"blocked", "child", b"child", "claim", b"claim", "cleared", b"cleared", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "excused", b"excused", "expiry", b"expiry", "flow", b"flow", "gate", b"gate", "home", b"home", "input_bytes", b"input_bytes", "key", b"key", "kind", b"kind", "lane", b"lane", "last_failure", b"last_failure", "missed_starts", b"missed_starts", "name", b"name", "options", b"options", "permitted", b"permitted", "progress", b"progress", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "start_by", b"start_by", "step", b"step", "stopping", b"stopping", "stored_input", b"stored_input", "streams", b"streams", "suspicion", b"suspicion", "ticket", b"ticket", "unfit", b"unfit", "waiting_since", b"waiting_since", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "blocked", b"blocked", "child", b"child", "claim", b"claim", "cleared", b"cleared", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "excused", b"excused", "expiry", b"expiry", "flow", b"flow", "gate", b"gate", "home", b"home", "input_bytes", b"input_bytes", "key", b"key", "kind", b"kind", "lane", b"lane", "lapses", b"lapses", "last_failure", b"last_failure", "missed_starts", b"missed_starts", "name", b"name", "options", b"options", "permitted", b"permitted", "progress", b"progress", "reserved_keys", b"reserved_keys", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "start_by", b"start_by", "step", b"step", "stopping", b"stopping", "stored_input", b"stored_input", "streams", b"streams", "suspicion", b"suspicion", "ticket", b"ticket", "unfit", b"unfit", "waiting_since", b"waiting_since", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,7 +10,7 @@ from math import inf
 
 from retoma_server.core import lanes
 from retoma_server.core.fairness import Rota
-from retoma_server.core.granting import Choice, Usage, Waiter, choose
+from retoma_server.core.granting import Choice, Move, Usage, choose
 from retoma_server.core.permits import key_of
 from retoma_server.core.placement import Admit
 from retoma_server.engine.flows import find_flows
@@ -107,16 +107,14 @@ class PermitGranter(Service):
         )
         looks = []
         for number, awaited in enumerate(keys):
-            page = pages[awaited.key]
+            page, before = pages[awaited.key], usage.get(awaited.key, Usage())
             choice = choose(awaited.namespace, awaited.key, ordered[number][:page], usage)
             has_more = len(choice.leaving) == page
             if has_more:
                 self._pages[awaited.key] = min(2 * page, _LARGEST_PAGE)
             looked = Looked(awaited.key, awaited.stamp, None, choice.full or has_more, False)
             looked = looked._replace(unserved=len(served[number]) < len(found[number]))
-            looks.append(
-                self._admit(looked, choice, usage.get(awaited.key, Usage()), served[number])
-            )
+            looks.append(self._admit(looked, choice, before, served[number]))
         return await asyncio.gather(*looks)
 
     def _is_served(self, lane: str) -> bool:
@@ -135,20 +133,23 @@ class PermitGranter(Service):
             contention.add([key])
         else:
             contention.discard(key)
-        admits = [self._apply(waiter, key, next_key) for waiter, next_key in choice.leaving]
+        admits = [self._apply(key, move) for move in choice.leaving]
         results = await asyncio.gather(*admits, return_exceptions=True)
-        for (waiter, _), result in zip(choice.leaving, results, strict=True):
+        for move, result in zip(choice.leaving, results, strict=True):
             if result is True:
-                self._rota.served(waiter.item.lane)
+                self._rota.served(move.waiter.item.lane)
         now = self._clock.now()
         if results and True not in results:
             return looked._replace(due=now + (_STALE_PAUSE if False in results else _FAILED_PAUSE))
-        if choice.full and all(result is True for result in results):
+        # If another key's waiter filled it, what came of that is known only at the next look.
+        if choice.full and not usage.promised and all(result is True for result in results):
             # The permits that were just taken may be the first to expire.
-            rated = any(limit.per for it, _ in choice.leaving for limit in it.item.options.limits)
+            taken = (limit for it in choice.leaving for limit in it.waiter.item.options.limits)
+            rated = any(limit.per for limit in taken)
             return looked._replace(due=usage.frees_at or (now if rated else None))
         return looked._replace(due=now if flows else None)
 
-    def _apply(self, waiter: Waiter, key: str, next_key: str) -> "asyncio.Future[bool]":
-        admit = Admit(waiter.item.step, waiter.item.lane, key, next_key)
-        return self._runtime.committer.apply(Job(waiter.run, admit))
+    def _apply(self, key: str, move: Move) -> "asyncio.Future[bool]":
+        run, item = move.waiter
+        admit = Admit(item.step, item.lane, key, move.next_key, move.reserved_keys)
+        return self._runtime.committer.apply(Job(run, admit))

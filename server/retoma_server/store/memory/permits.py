@@ -4,7 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from math import inf
 
 from retoma.v1.storage_pb2 import Item
+from retoma_server.core import lanes
 from retoma_server.core.granting import Usage, Waiter
+from retoma_server.core.permits import Permit
 from retoma_server.store.memory.clock import SkippableClock
 from retoma_server.store.memory.runs import MemoryRuns
 from retoma_server.store.permits import Awaited, Looked
@@ -58,8 +60,15 @@ class MemoryPermits:
         for key in keys:
             permits = self._limits.counted(key, self._now())
             ends = min((it.expires_at for it in permits if it.expires_at), default=None)
-            usage[key] = Usage(sum(it.cost for it in permits), ends, self._limits.is_closed(key))
+            used, reserved = sum(it.cost for it in permits), any(map(self._is_reserved, permits))
+            usage[key] = Usage(used, ends, self._limits.is_closed(key), reserved)
         return usage
+
+    def _is_reserved(self, permit: Permit) -> bool:
+        if permit.expires_at is not None:
+            return False
+        lane = self._runs.tables.runs[permit.run].items[permit.step].lane
+        return lanes.kind_of(lane or "") is lanes.LaneKind.PERMIT
 
     async def sweep(self) -> None:
         limits = self._limits

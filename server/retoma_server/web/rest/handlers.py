@@ -14,6 +14,7 @@ from retoma._shared.calls import OUTCOME_GRACE
 from retoma._shared.durations import describe
 from retoma._shared.errors import DeadlineExceeded, RetomaError
 from retoma._shared.methods import METHODS
+from retoma._shared.sizes import LARGE
 from retoma.v1.run_service_pb2 import StartResponse
 from retoma_server.api.authentication import WAITING_METHODS
 from retoma_server.api.caller import Caller
@@ -50,9 +51,14 @@ async def _document(_: web.Request) -> web.Response:
     return _json(json.dumps(openapi.document(), indent=2))
 
 
+def _is_small(request: web.Request) -> bool:
+    size = request.content_length
+    return size is not None and size < LARGE and "Content-Encoding" not in request.headers
+
+
 async def _serve(route: Route, request: web.Request) -> web.StreamResponse:
     caller = replace(await identify(request), timeout=read_budget(request))
-    if route.method not in WITH_PAYLOADS:
+    if route.method not in WITH_PAYLOADS or _is_small(request):
         return await _answer(route, request, caller, await _begin(route, request, caller))
     intake = request.app[API].intake
     end_read = await intake.begin_read(caller.namespace)

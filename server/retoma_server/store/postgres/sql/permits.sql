@@ -53,10 +53,13 @@ ORDER BY i.since
 
 -- name: permit_usage
 SELECT k.key, coalesce(p.used, 0), p.frees_at,
-       coalesce((SELECT closed FROM retoma.awaited_limits WHERE key = k.key), false)
+       coalesce((SELECT closed FROM retoma.awaited_limits WHERE key = k.key), false),
+       coalesce(p.reserved, false)
 FROM unnest($1::text[]) k(key), LATERAL (
-    SELECT sum(cost) AS used, min(expires_at) AS frees_at
-    FROM retoma.counted_permits WHERE key = k.key AND counts
+    SELECT sum(cost) AS used, min(expires_at) AS frees_at, bool_or(expires_at IS NULL AND (
+        SELECT lane LIKE 'l%' FROM retoma.items WHERE run = c.run AND step = c.step
+    )) AS reserved
+    FROM retoma.counted_permits c WHERE key = k.key AND counts
 ) p
 
 -- name: sweep_permits
