@@ -4,13 +4,18 @@ from pydantic_ai import Agent, UsageLimits
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
-from retoma import Signal, emit, workflow
+from retoma import Signal, activity, emit, workflow
 from retoma.pydantic_ai import RetomaDurability
 
 from .. import texts
-from .retoma_app import call_model
 
 go_on = Signal("go_on", int)
+
+
+@activity
+async def ask_model(conversation: list[str]) -> str:
+    """The usual worker lacks this one, so all its traffic passes the counter."""
+    return texts.reply_to(conversation)
 
 
 @workflow(signals=[go_on])
@@ -18,7 +23,7 @@ async def paced_agent() -> int:
     conversation = []
     while turns := await go_on.receive():
         for _ in range(turns):
-            conversation.append(await call_model(conversation))
+            conversation.append(await ask_model(conversation))
         await emit(len(conversation))
     return texts.count_right(conversation)
 

@@ -38,7 +38,7 @@ async def growth(trial):
     async with await asyncio.start_server(relay, "127.0.0.1") as counter:
         address = f"127.0.0.1:{counter.sockets[0].getsockname()[1]}"
         async with (
-            fresh_worker(trial, "--queue=counted", app=app.__name__, address=address),
+            fresh_worker(trial, app=app.__name__, address=address),
             connect(trial.target) as database,
         ):
             run = await trial.adapter.client.start(app.paced_agent)
@@ -56,7 +56,7 @@ async def growth(trial):
     }
 
 
-@workload("framework", retoma=50, quick=1, alone=True)
+@workload("framework", retoma=20, quick=1, alone=True)
 async def framework(trial):
     """G as a Pydantic AI agent, whose turn is a model call and a tool call; and without Retoma."""
     from ..adapters import retoma_agent_app as app

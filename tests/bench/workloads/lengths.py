@@ -43,12 +43,12 @@ async def long_history(trial):
 
 
 @workload("fan-out", retoma=10_000, quick=100)
-async def spread(trial):
+async def fan_out(trial):
     """One run gathers 10,000 activities, against the median of three that gather 1,000."""
 
     async def gather(width):
         watch = Stopwatch()
-        results = await trial.adapter.execute("fan_out", width)
+        results = await trial.adapter.execute("spread", width)
         took = watch.ms
         verify(results, list(range(1, width + 1)))
         return took
