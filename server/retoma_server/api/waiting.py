@@ -81,6 +81,7 @@ async def outcome(engine: Engine, key: bytes, *, fresh: bool = False) -> RunOutc
         run = engine.cache.get(key)
         if run is None or run.settled or (engine.membership.peers and not fresh):
             engine.outcomes.check((key,))
+        del run  # it may hold a large input, which the cache must be able to let go of
         return await waiter
 
 
@@ -103,10 +104,9 @@ async def attached_outcome(
     """Wait as an attached caller. `budget` is that of an `Execute` which found the run there."""
     with present(engine, key, attach, rounded_timeout) as presence:
         run = engine.cache.get(key)
-        if run is None or run.state.HasField("abandon_after"):
-            presence.kept = await engine.apply(key, attach)
-        else:
-            presence.kept = False
+        may_abandon = run is None or run.state.HasField("abandon_after")
+        del run  # as in `outcome`
+        presence.kept = may_abandon and await engine.apply(key, attach)
         if budget is None:
             result = await outcome(engine, key)
         else:

@@ -1,6 +1,7 @@
 """Memory is bounded by bytes: large work waits its turn, and holds up nothing small."""
 
 import asyncio
+import gc
 import json
 from functools import partial
 
@@ -12,6 +13,7 @@ from retoma.v1.history_pb2 import Payload
 from retoma.v1.run_service_pb2 import StartRequest
 from retoma_server import parsing
 from retoma_server.api import intake
+from retoma_server.core.run import Run
 from tests.support.waiting import until, until_explained
 
 MB = 1_000_000
@@ -50,6 +52,26 @@ async def test_waiting_runs_are_evicted_by_size_and_go_on(served):
     for run in runs:
         await run.signal(wake, 1)
     assert [await run.result() for run in runs] == [MB + 1] * 8
+
+
+@pytest.mark.parametrize("call", ["execute", "result"])
+async def test_a_caller_who_waits_keeps_no_input_in_the_server(served, call):
+    def held():
+        runs = (it for it in gc.get_objects() if type(it) is Run and it.start is not None)
+        return sum(run.state.workflow == "unserved" for run in runs)
+
+    client, engine = served.client, served.main.engine
+    if call == "execute":
+        waiting = asyncio.create_task(client.execute("unserved", "x" * MB, id="one"))
+    else:
+        waiting = asyncio.create_task((await client.start("unserved", "x" * MB, id="one")).result())
+    await until(lambda: len(engine.outcomes))
+    engine.cache.drop((await engine.find("default", "one")).key)
+    gc.collect()
+    try:
+        assert held() == 0
+    finally:
+        waiting.cancel()
 
 
 async def test_a_run_counts_for_what_it_holds_and_not_for_what_it_has_seen(served):
