@@ -11,7 +11,7 @@ CREATE TABLE retoma.migrations (
 );
 
 -- Code that knows this schema or a later one may serve the database, even if that is newer.
-COMMENT ON TABLE retoma.migrations IS 'oldest schema: 9';
+COMMENT ON TABLE retoma.migrations IS 'oldest schema: 10';
 
 -- The database's clock, in seconds since the epoch.
 CREATE FUNCTION retoma.now() RETURNS double precision LANGUAGE sql VOLATILE
@@ -22,8 +22,9 @@ RETURN date_part('epoch', clock_timestamp());
 -- ================================================================================================
 
 -- Runs and all that belongs to one. Times are seconds since the epoch on this database's clock.
--- Columns named `body` hold protobuf messages from proto/retoma/v1; the other columns repeat
--- what rows are found by. There are no foreign keys: every write hangs on the run's version check.
+-- Columns named `body` hold protobuf messages from proto/retoma/v1, which may be encrypted; the other
+-- columns repeat what rows are found by. There are no foreign keys: every write hangs on the run's
+-- version check.
 
 CREATE TABLE retoma.runs (
     -- The execution id: 16 bytes that begin with the time, and are never used again.
@@ -35,12 +36,14 @@ CREATE TABLE retoma.runs (
     -- The outcome is known: the run has ended, or its deadline has passed.
     settled    boolean NOT NULL,
     namespace  text COLLATE "C" NOT NULL,
+    -- Once a restart has taken the id over, chr(31) and the key follow it.
     id         text COLLATE "C" NOT NULL,
     workflow   text COLLATE "C" NOT NULL,
     build      text COLLATE "C",
     parent     bytea,
     labels     jsonb,
     body       bytea NOT NULL,
+    forked_from bytea,
     UNIQUE (namespace, id)
 ) WITH (
     -- Runs that start together step together. With room for new copies on their page, most
@@ -52,6 +55,7 @@ CREATE INDEX runs_by_status ON retoma.runs (namespace, status, run);
 CREATE INDEX runs_by_workflow ON retoma.runs (namespace, workflow, status, run);
 CREATE INDEX runs_by_end ON retoma.runs (closed_at) WHERE closed_at IS NOT NULL;
 CREATE INDEX runs_by_parent ON retoma.runs (parent, run) WHERE parent IS NOT NULL;
+CREATE INDEX runs_by_source ON retoma.runs (forked_from) WHERE forked_from IS NOT NULL;
 CREATE INDEX runs_by_label ON retoma.runs USING gin (labels jsonb_path_ops) WHERE labels IS NOT NULL;
 CREATE INDEX runs_by_build ON retoma.runs (namespace, build)
     WHERE build IS NOT NULL AND closed_at IS NULL;
@@ -171,7 +175,9 @@ CREATE TABLE retoma.members (
     graceful   boolean NOT NULL DEFAULT false,
     -- Both null for a server.
     namespace  text COLLATE "C",
-    body       bytea
+    body       bytea,
+    -- The id of the key under which a server writes.
+    encryption_key text COLLATE "C"
 ) WITH (fillfactor = 50);
 
 -- What workers have registered, kept after they are gone. The latest worker to join wins.
@@ -210,12 +216,16 @@ CREATE TABLE retoma.events (
     key       text COLLATE "C",
     -- A hash of each field that a wait can match.
     terms     bigint[] NOT NULL,
-    body      bytea NOT NULL
+    body      bytea NOT NULL,
+    -- How many waits its publisher was told that it ended.
+    woken     bigint,
+    labels    jsonb
 );
 
 CREATE UNIQUE INDEX events_by_key ON retoma.events (namespace, name, key) WHERE key IS NOT NULL;
 CREATE INDEX events_by_time ON retoma.events (namespace, name, at);
 CREATE INDEX events_by_term ON retoma.events USING gin (terms) WITH (fastupdate = off);
+CREATE INDEX events_by_label ON retoma.events USING gin (labels jsonb_path_ops) WHERE labels IS NOT NULL;
 CREATE INDEX events_unspread ON retoma.events (at) WHERE NOT spread;
 
 -- ================================================================================================
@@ -279,7 +289,47 @@ CREATE TABLE retoma.schedules (
 CREATE INDEX schedules_by_due ON retoma.schedules (due) WHERE due IS NOT NULL;
 
 -- ================================================================================================
--- API tokens
+-- Bulk operations
+-- ================================================================================================
+
+-- Operations on many runs. `action` and `phase` are the enums of run_service.proto.
+CREATE TABLE retoma.bulks (
+    created_at   double precision NOT NULL,
+    -- When a server should next work on it. Null once nothing is left to do.
+    due          double precision,
+    total        bigint NOT NULL,
+    done         bigint NOT NULL DEFAULT 0,
+    skipped      bigint NOT NULL DEFAULT 0,
+    refused      bigint NOT NULL DEFAULT 0,
+    events       bigint NOT NULL DEFAULT 0,
+    schedules    bigint NOT NULL DEFAULT 0,
+    action       smallint NOT NULL,
+    phase        smallint NOT NULL,
+    id           bytea PRIMARY KEY,
+    -- The pass over its runs has come this far.
+    after        bytea NOT NULL DEFAULT '',
+    namespace    text COLLATE "C" NOT NULL,
+    actor        text NOT NULL,
+    stopped_by   text NOT NULL DEFAULT '',
+    problems     text[] NOT NULL DEFAULT '{}',
+    problem_runs bytea[] NOT NULL DEFAULT '{}',
+    -- Its request, as the labels and the rest. Both are null once those labels have been erased.
+    labels       jsonb,
+    body         bytea
+);
+
+CREATE INDEX bulks_by_due ON retoma.bulks (due) WHERE due IS NOT NULL;
+CREATE INDEX bulks_by_age ON retoma.bulks (namespace, created_at);
+
+-- The runs that each has yet to reach.
+CREATE TABLE retoma.bulk_runs (
+    bulk   bytea NOT NULL,
+    target bytea NOT NULL,
+    PRIMARY KEY (bulk, target)
+);
+
+-- ================================================================================================
+-- API tokens and encryption
 -- ================================================================================================
 
 -- A revoked token stays, so that its secret can never be bootstrapped again.
@@ -294,6 +344,15 @@ CREATE TABLE retoma.tokens (
 );
 
 CREATE UNIQUE INDEX tokens_by_name ON retoma.tokens (namespace, name) WHERE revoked_at IS NULL;
+
+-- The keys that rows may be encrypted under. The keys themselves are never stored.
+CREATE TABLE retoma.encryption_keys (
+    -- When a server that writes under it last renewed its lease.
+    used_at double precision NOT NULL DEFAULT 0,
+    id      text COLLATE "C" PRIMARY KEY,
+    -- The secret of all keyed hashes, which outlasts rotation, encrypted under this key.
+    body    bytea NOT NULL
+);
 
 -- ================================================================================================
 -- Committing and loading
@@ -377,7 +436,9 @@ BEGIN
                                  namespace, id, workflow, parent, labels, body, build)
         SELECT run, version, created_at, closed_at, status, settled,
                namespace, id, workflow, parent, labels::jsonb, body, build
-        FROM unnest(new_runs) WHERE run <> ALL (lost)
+        FROM unnest(new_runs) n WHERE run <> ALL (lost)
+          -- A late copy of a child's start must not bring back what has been erased.
+          AND (parent IS NULL OR (SELECT true FROM retoma.runs p WHERE p.run = n.parent))
         ON CONFLICT DO NOTHING;
         GET DIAGNOSTICS written = ROW_COUNT;
         IF written < cardinality(new_runs) THEN
@@ -553,6 +614,77 @@ BEGIN
     ORDER BY key COLLATE "C"
     ON CONFLICT (key) DO UPDATE SET due = least(a.due, excluded.due), stamp = DEFAULT;
     woke := FOUND;
+END
+$$;
+
+CREATE TYPE retoma.new_link AS (run bytea, source bytea, replaces bigint);
+CREATE TYPE retoma.new_labels AS (run bytea, patch text);
+
+-- Commits a batch in which a run changes its labels, or a new run comes from another. A fork is lost
+-- if its source is gone. A run that `replaces` a version of its source is lost if that has moved; if
+-- not, the source's id gets chr(31) and its key added, which frees the id.
+CREATE FUNCTION retoma.commit_linked(
+    new_runs retoma.new_run[], changed_runs retoma.changed_run[], read_runs retoma.run_number[],
+    new_records retoma.run_row[], dropped_items retoma.run_number[], new_items retoma.new_item[],
+    consumed retoma.run_span[], new_inputs retoma.run_row[], new_messages retoma.run_row[],
+    new_receipts retoma.new_receipt[], new_hooks retoma.new_hook[],
+    new_generations retoma.run_number[], new_chunks retoma.run_row[],
+    new_step_inputs retoma.new_step_input[],
+    new_permits retoma.new_permit[], touched retoma.touched_limit[],
+    links retoma.new_link[], relabelled retoma.new_labels[],
+
+    OUT lost bytea[], OUT taken_run bytea[], OUT taken_token text[], OUT taken_by text[],
+    OUT now float8, OUT refused_run bytea[], OUT refused_key text[], OUT woke boolean
+) LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
+SET enable_hashjoin = off SET enable_mergejoin = off SET jit = off
+AS $$
+DECLARE
+    link retoma.new_link;
+    held retoma.new_link[] := '{}';
+BEGIN
+    FOR link IN SELECT * FROM unnest(links) ORDER BY source LOOP
+        IF link.replaces = 0 THEN
+            -- A deletion now waits for this commit, and so whoever erases the source finds the fork.
+            PERFORM FROM retoma.runs WHERE run = link.source FOR KEY SHARE;
+        ELSE
+            -- No commit makes a negative version, so whatever was decided on the old one is lost.
+            UPDATE retoma.runs SET id = id || chr(31) || encode(run, 'hex'), version = -version
+            WHERE run = link.source AND version = link.replaces AND closed_at IS NOT NULL
+              AND strpos(id, chr(31)) = 0;
+        END IF;
+        IF FOUND THEN
+            held := held || link;
+        ELSE
+            read_runs := read_runs || (link.run, -1)::retoma.run_number;
+            new_runs := ARRAY(SELECT n FROM unnest(new_runs) n WHERE n.run <> link.run);
+        END IF;
+    END LOOP;
+
+    SELECT * INTO lost, taken_run, taken_token, taken_by, now, refused_run, refused_key, woke
+    FROM retoma.commit_limited(
+        new_runs, changed_runs, read_runs, new_records, dropped_items, new_items, consumed, new_inputs,
+        new_messages, new_receipts, new_hooks, new_generations, new_chunks, new_step_inputs,
+        new_permits, touched
+    );
+
+    FOREACH link IN ARRAY held LOOP
+        IF link.run = ANY (lost) THEN
+            UPDATE retoma.runs SET id = split_part(id, chr(31), 1), version = link.replaces
+            WHERE run = link.source AND link.replaces <> 0;
+        ELSIF link.replaces = 0 THEN
+            UPDATE retoma.runs SET forked_from = link.source WHERE run = link.run;
+        ELSE
+            -- The keys that belong to the id, as they are and as encryption hashes them.
+            UPDATE retoma.receipts r SET run = link.run
+            WHERE run = link.source AND (starts_with(key, 's:') OR starts_with(key, '#s:'))
+              AND NOT EXISTS (SELECT FROM retoma.receipts WHERE run = link.run AND key = r.key);
+        END IF;
+    END LOOP;
+
+    UPDATE retoma.runs r
+    SET labels = nullif(jsonb_strip_nulls(coalesce(r.labels, '{}') || l.patch::jsonb), '{}')
+    FROM unnest(relabelled) l WHERE r.run = ANY (ARRAY[l.run]) AND l.run <> ALL (lost);
 END
 $$;
 

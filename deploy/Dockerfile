@@ -8,7 +8,7 @@ COPY pyproject.toml constraints.txt README.md ./
 COPY migrations migrations
 COPY worker_sdk worker_sdk
 COPY server server
-RUN /opt/retoma/bin/pip install --no-cache-dir --constraint constraints.txt .
+RUN /opt/retoma/bin/pip install --no-cache-dir --constraint constraints.txt ".[encryption]"
 
 FROM python:3.13-slim
 COPY --from=build /opt/retoma /opt/retoma

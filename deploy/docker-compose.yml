@@ -46,6 +46,7 @@ services:
       RETOMA_HTTP_PORT: "7467"
       RETOMA_ALLOWED_HOSTS: server
       RETOMA_RETENTION: ${RETOMA_RETENTION:-30 days}
+      RETOMA_ENCRYPTION_KEYS: ${RETOMA_ENCRYPTION_KEYS:-}
       # Only these services and the host's loopback reach the ports.
       RETOMA_ALLOW_UNAUTHENTICATED: "true"
       RETOMA_AUTH: ${RETOMA_ADMIN_TOKEN:+true}
@@ -64,7 +65,7 @@ services:
 
   worker:
     <<: *retoma
-    command: [worker, examples/refund_agent.py]
+    command: [worker, examples/refund_agent.py, --on-error, block]
     environment:
       RETOMA_ADDRESS: server:7466
       RETOMA_TOKEN: ${RETOMA_WORKER_TOKEN:-}

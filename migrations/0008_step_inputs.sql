@@ -83,7 +83,9 @@ BEGIN
                                  namespace, id, workflow, parent, labels, body, build)
         SELECT run, version, created_at, closed_at, status, settled,
                namespace, id, workflow, parent, labels::jsonb, body, build
-        FROM unnest(new_runs) WHERE run <> ALL (lost)
+        FROM unnest(new_runs) n WHERE run <> ALL (lost)
+          -- A late copy of a child's start must not bring back what has been erased.
+          AND (parent IS NULL OR (SELECT true FROM retoma.runs p WHERE p.run = n.parent))
         ON CONFLICT DO NOTHING;
         GET DIAGNOSTICS written = ROW_COUNT;
         IF written < cardinality(new_runs) THEN

@@ -8,13 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from retoma import Client, Run, Schedule
+from retoma import Bulk, Client, Run, Schedule
 from retoma._client.blocking import public_methods
 
 TARGET = Path(__file__).resolve().parents[1] / "worker_sdk/retoma/_client/sync.pyi"
 
 TEMPLATE = '''\
-# Generated from Client, Run and Schedule by scripts/sync_types.py: run `make proto`.
+# Generated from Client, Run, Schedule and Bulk by scripts/sync_types.py: run `make proto`.
 
 from collections.abc import Generator, Iterable, Iterator
 from typing import Generic, Self
@@ -24,12 +24,18 @@ from retoma._client.run import R
 class SyncRun(Generic[R]):
     """A `Run` whose methods block. Made by a `SyncClient`."""
     id: str
+    created: bool
 {run}
 
 class SyncSchedule(Generic[R]):
     """A `Schedule` whose methods block. Made by a `SyncClient`."""
     id: str
 {schedule}
+
+class SyncBulk:
+    """A `Bulk` whose methods block. Made by a `SyncClient`."""
+    id: str
+{bulk}
 
 class SyncClient:
     """A `Client` whose methods block, for Django, Flask and scripts. Threads may share one."""
@@ -54,7 +60,7 @@ def origins(module: ast.Module, name: str) -> dict[str, str]:
 def blocking(definition: ast.FunctionDef | ast.AsyncFunctionDef, doc: str | None) -> str:
     returns = ast.unparse(definition.returns).strip("'")
     returns = re.sub(r"\bAsync(Iter\w+|Generator)\b", r"\1", returns)
-    returns = re.sub(r"\b(Run|Schedule)\b", r"Sync\1", returns)
+    returns = re.sub(r"\b(Run|Schedule|Bulk)\b", r"Sync\1", returns)
     decorators = "".join(f"    @{ast.unparse(each)}\n" for each in definition.decorator_list)
     body = f'\n        """{doc}"""' if doc else " ..."
     return (
@@ -89,8 +95,9 @@ def main() -> None:
     run = methods([*public_methods(Run).values()], imports)
     client = methods([Client.__init__, *public_methods(Client).values()], imports)
     schedule = methods([*public_methods(Schedule).values()], imports)
+    bulk = methods([*public_methods(Bulk).values()], imports)
     text = TEMPLATE.format(
-        imports="\n".join(imports.values()), run=run, schedule=schedule, client=client
+        imports="\n".join(imports.values()), run=run, schedule=schedule, bulk=bulk, client=client
     )
     text = ruff(ruff(text, "check", "--select", "I,F401,UP", "--fix-only"), "format")
     if "--check" not in sys.argv:

@@ -21,7 +21,7 @@ spec:
         - name: worker
           image: retoma
           # Keep --grace below terminationGracePeriodSeconds.
-          args: [worker, examples/refund_agent.py, --grace, 20s]
+          args: [worker, examples/refund_agent.py, --grace, 20s, --on-error, block]
           env:
             - { name: RETOMA_ADDRESS, value: "retoma:7466" }
             - name: RETOMA_TOKEN

@@ -17,7 +17,8 @@ from retoma_server.engine.config import Config
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.services.retention import Retention
 from retoma_server.rpc.server import RpcServer
-from retoma_server.store.postgres import PostgresStore
+from retoma_server.store.encryption.keys import read_keys
+from retoma_server.store.postgres import PostgresStore, key_registry
 from retoma_server.store.postgres.database import Database
 from retoma_server.web.app import application
 
@@ -53,6 +54,11 @@ class Settings:
     """A PEM certificate chain. With its key, both ports speak only TLS."""
     tls_key: Path | None = None
     """The certificate's private key, as PEM."""
+    encryption_keys: str | None = field(default=None, repr=False)
+    """Encrypt what is stored, with keys from `retoma keys new` and commas between. The first
+    writes, and all read. Its variable or the file keeps them out of the process list."""
+    encryption_keys_file: Path | None = None
+    """A file that holds those keys."""
     retention: float = 30 * 24 * 3600.0
     """How long ended runs are kept: a duration, or `forever`."""
     engine: Config = field(default_factory=Config)
@@ -101,12 +107,17 @@ class Server:
             raise InvalidArgument(
                 "there are bootstrap tokens, which nothing would check: add --auth"
             )
+        keys = read_keys(settings.encryption_keys, settings.encryption_keys_file)
         check_ports(settings.host, settings.port, settings.http_port)
         database = Database(
-            settings.database_url, listen_url=settings.listen_url, listen=settings.listen
+            settings.database_url,
+            listen_url=settings.listen_url,
+            listen=settings.listen,
+            cipher=key_registry.cipher_for(keys),
         )
         stack.push_async_callback(database.close)
         await database.open()
+        await key_registry.register(database)
 
         engine = self.engine = Engine(PostgresStore(database), settings.engine)
         engine.add(Retention(engine, settings.retention))

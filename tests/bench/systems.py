@@ -80,6 +80,12 @@ def retoma(stack, processes, servers=1, settings=None, flags=()):
     )
 
 
+def encrypted(stack, processes, flags=()):
+    from retoma_server.store.encryption.keys import Key
+
+    return retoma(stack, processes, flags=["--encryption-keys", Key().text, *flags])
+
+
 def dbos(stack, processes, settings=None):
     """DBOS is a library, so the client process is all of it."""
     url = stack.enter_context(postgres(processes.directory, settings or {}))
@@ -150,5 +156,6 @@ SYSTEMS = {
     "temporal": System("temporal", temporal),
     "retoma-two-servers": System("retoma", partial(retoma, servers=2)),
     "retoma-slow-commit": System("retoma", partial(retoma, settings=SLOW_COMMIT)),
+    "retoma-encrypted": System("retoma", encrypted),
     "dbos-slow-commit": System("dbos", partial(dbos, settings=SLOW_COMMIT)),
 }

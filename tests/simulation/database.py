@@ -148,7 +148,7 @@ _BOOSTS = {
     **dict.fromkeys(("events.add", "events.fan_out", "schedules.put"), 4),
     **dict.fromkeys(("members.join", "members.leave"), 3),
     **dict.fromkeys(("members.heartbeat", "runs.due", "runs.queued", "runs.undelivered"), 0.1),
-    **dict.fromkeys(("stats.lanes_in", "permits.take_due"), 0.1),
+    **dict.fromkeys(("stats.lanes_in", "permits.take_due", "bulks.take_due"), 0.1),
 }
 
 

@@ -57,7 +57,7 @@ def steps_of(witness):
     for key, records in witness.histories.items():
         for event in (event for record, _ in records for event in record.events):
             if event.kind == history.KIND_CREATED:
-                generation = event.start.generation
+                generation = event.start.generation, event.start.previous.records
             elif event.kind in _ATTEMPTED:
                 state = witness.states()[key]
                 name = f"step {event.step} of run {state.id}"

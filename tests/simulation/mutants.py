@@ -13,9 +13,10 @@ from retoma._shared.errors import DeadlineExceeded, HookClosed, RetomaError
 from retoma.v1.storage_pb2 import ITEM_KIND_CHILD
 from retoma_server.core import activities, decide, fork, hooks, schedules, signals, steps, suspects
 from retoma_server.core.run import Run
-from retoma_server.engine import committer, jobs
+from retoma_server.engine import committer, jobs, retrying
 from retoma_server.engine.services import outbox
 from retoma_server.store.errors import Aborted
+from retoma_server.store.memory.bulks import MemoryBulks
 from retoma_server.store.memory.events import MemoryEvents
 from retoma_server.store.memory.schedules import MemorySchedules
 from retoma_server.store.memory.tables import Tables
@@ -224,6 +225,29 @@ def defaults_made_again():
 def draws_unchecked():
     """Replay does not notice that the code draws other random values."""
     return patch.object(RunRandom, "_note", lambda *_: None)
+
+
+# Recovery
+
+
+@planted
+def children_start_afresh():
+    """A retried parent starts new children in place of those that had failed."""
+
+    async def never(*_):
+        return False
+
+    return patch.object(retrying, "_goes_on", never)
+
+
+@planted
+def relatives_overlooked():
+    """An erasure takes only the runs that have the labels."""
+
+    async def nothing(*_):
+        return []
+
+    return patch.object(MemoryBulks, "add_relatives", nothing)
 
 
 # Values

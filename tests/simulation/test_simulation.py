@@ -45,6 +45,7 @@ WRITES = (
     "query_relay.answer",
     "query_relay.forget",
     "retention.delete",
+    "bulks.advance",
 )
 # By bug: the story that meets it soonest, if any, and what the oracle must say.
 PLANTED = {
@@ -67,6 +68,8 @@ PLANTED = {
     "unreadable_signals_dropped": ("deploys", "promise 7"),
     "defaults_made_again": ("deploys", "promise 7"),
     "draws_unchecked": ("deploys", "promise 7"),
+    "children_start_afresh": ("retries", "promise 2"),
+    "relatives_overlooked": ("erasures", "promise 8"),
     "traits_lost": ("deploys", "values"),
 }
 

@@ -84,7 +84,8 @@ class Witness:
         for key, step, *_, worker, body, _ in rows.items:
             if worker and step > 0 and key not in lost:
                 number = Item.FromString(body).attempt
-                self.workers[Attempt(key, self._states[key].generation, step, number)] = worker
+                generation = self._states[key].generation, self._states[key].previous.records
+                self.workers[Attempt(key, generation, step, number)] = worker
         if any(row[0] not in lost and row[6] for row in rows.items):
             self._check_slots()
         return committed
@@ -94,9 +95,10 @@ class Witness:
         state = self._states[key] = RunState.FromString(row.body)
         self.digest.update(row.body + repr(now).encode())
         name = f"run {state.id}"
-        self.require(
-            not (before and before.closed_at), "promise 6", f"{name} changed after its end"
-        )
+        if before and before.closed_at and before.retries == state.retries:
+            # All that it may learn is which execution of its parent it has told its outcome.
+            before.parent_retries, before.message_count = state.parent_retries, state.message_count
+            self.require(before == state, "promise 6", f"{name} changed after its end")
         self.require(
             (len(row.items), len(row.inbox)) == (state.item_count, state.accepted - state.consumed),
             "promise 1",

@@ -20,6 +20,7 @@ SPOILERS = {
 
 
 @pytest.mark.parametrize("where", SPOILERS)
+@pytest.mark.parametrize("store", ["memory", "postgres"], indirect=True)  # these are not hashed
 async def test_a_commit_with_unstorable_text_is_refused_whole(store, where):
     good, bad = new_run("good"), new_run("bad")
     SPOILERS[where](bad)

@@ -25,7 +25,8 @@ async def test_an_undelivered_message_keeps_its_sender_and_the_child_that_it_sta
     parent = ended("parent", 10)
     parent.send(Message())
     child = ended("child", time() + 60, parent=parent.key)
-    await commit(store, parent, child)
+    await commit(store, parent)
+    await commit(store, child)
     assert await store.retention.expire_runs(inf, 10) == 0
     assert not await store.retention.delete(parent.key)
     assert not await store.retention.delete(child.key)

@@ -18,7 +18,7 @@ from retoma_server.core.run import PAGE_BYTES, PAGE_SIZE, SMALL_INPUT
 from retoma_server.store.base import FEW_ITEMS, HISTORY_PAGE_BYTES
 from retoma_server.store.errors import Rejected
 from retoma_server.store.keys import LAST_KEY
-from tests.support.rows import commit, copy_of, load, new_run
+from tests.support.rows import by_stored_size, commit, copy_of, load, new_run
 
 
 def fill(run, token):
@@ -97,6 +97,7 @@ async def test_an_id_is_taken_once_in_each_namespace(store):
     assert (await store.runs.find("other", "r")).key == abroad.key
 
 
+@by_stored_size
 async def test_a_load_has_the_first_the_due_and_the_wanted_items(store):
     run, last = new_run(), FEW_ITEMS + 10
     for step in range(-2, last + 1):
@@ -130,6 +131,7 @@ async def test_an_item_keeps_its_input_until_it_is_dropped(store):
 @pytest.mark.parametrize(
     ("count", "size", "page"), [(PAGE_SIZE + 5, 1, PAGE_SIZE), (5, PAGE_BYTES // 2, 2)]
 )
+@by_stored_size
 async def test_the_inbox_is_loaded_a_page_at_a_time(store, count, size, page):
     run = new_run()
     for _ in range(count):
@@ -142,6 +144,7 @@ async def test_the_inbox_is_loaded_a_page_at_a_time(store, count, size, page):
     assert sorted((await load(store, run, whole=True)).inbox) == list(range(3, count + 1))
 
 
+@by_stored_size
 async def test_history_is_read_in_pages_of_at_least_one_record(store):
     run = new_run()
     for number, size in enumerate([1, 1, HISTORY_PAGE_BYTES, 1]):
@@ -228,7 +231,8 @@ async def test_an_old_message_brings_its_whole_outbox(store):
 
 
 async def test_search(store):
-    day, parent = 86_400, b"p" * 16
+    await commit(store, above := new_run("parent", namespace="apart"))
+    day, parent = 86_400, above.key
     runs = [
         new_run("a", created_at=1 * day, labels={"team": "x", "tier": "1"}),
         new_run("b", created_at=2 * day, labels={"team": "x"}, status=STATUS_FAILED),

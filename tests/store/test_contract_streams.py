@@ -5,7 +5,7 @@ from math import inf
 from retoma.v1.history_pb2 import STATUS_COMPLETED, Chunk, Payload
 from retoma.v1.storage_pb2 import Chunks
 from retoma_server.store.streams import PAGE_BYTES
-from tests.support.rows import commit, copy_of, new_run
+from tests.support.rows import by_stored_size, commit, copy_of, new_run
 
 
 def add(run, count, size=1):
@@ -35,6 +35,7 @@ async def test_each_commit_is_one_batch_and_a_lost_commit_is_none(store):
     assert await store.streams.ends([run.key, quiet.key, b"none"]) == {run.key: 3}
 
 
+@by_stored_size
 async def test_a_page_ends_with_the_batch_that_fills_it(store):
     run = new_run()
     for size in (1, PAGE_BYTES, 1):

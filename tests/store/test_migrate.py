@@ -122,6 +122,7 @@ async def test_needs_no_right_to_create_once_current(url, connection, directory)
         assert await migrate(reader, directory=directory) == 2
 
 
+@pytest.mark.slow
 async def test_ten_processes_migrate_and_one_is_killed_midway(url, connection, directory):
     # The second file stops at a gate that this test holds, with the first already applied.
     gated = f"SELECT pg_advisory_xact_lock(1); {SECOND}"

@@ -3,12 +3,17 @@
 from itertools import count
 from time import time
 
+import pytest
+
 from retoma.v1.history_pb2 import STATUS_RUNNING
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.core.run import Run, Wanted
 from retoma_server.store.keys import new_key
 
 _versions = count(1)
+
+# Pages are cut by the stored size, which encryption changes.
+by_stored_size = pytest.mark.parametrize("store", ["memory", "postgres"], indirect=True)
 
 
 def new_run(run_id="r", *, labels=None, **header):

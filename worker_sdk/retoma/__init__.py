@@ -16,6 +16,7 @@ from retoma._authoring.primitives import (
     random,
     remaining,
     run_info,
+    set_labels,
     sleep,
     uuid4,
 )
@@ -24,11 +25,12 @@ from retoma._authoring.resources import resource
 from retoma._authoring.retry import Retry
 from retoma._authoring.signals import Signal
 from retoma._authoring.workflows import Child, Workflow, other_run, workflow
+from retoma._client.bulk import Bulk, BulkDescription
 from retoma._client.client import Client
 from retoma._client.run import Run
 from retoma._client.schedules import Schedule, ScheduleDescription
 from retoma._client.streams import Chunk
-from retoma._client.sync import SyncClient, SyncRun, SyncSchedule
+from retoma._client.sync import SyncBulk, SyncClient, SyncRun, SyncSchedule
 from retoma._client.views import Approval, RunDescription, RunSummary
 from retoma._shared.enums import RunStatus
 from retoma._shared.errors import (
@@ -61,6 +63,8 @@ __all__ = [
     "Activity",
     "ActivityError",
     "Approval",
+    "Bulk",
+    "BulkDescription",
     "Child",
     "ChildError",
     "Chunk",
@@ -95,6 +99,7 @@ __all__ = [
     "ScheduleDescription",
     "ScheduleNotFound",
     "Signal",
+    "SyncBulk",
     "SyncClient",
     "SyncRun",
     "SyncSchedule",
@@ -118,6 +123,7 @@ __all__ = [
     "remaining",
     "resource",
     "run_info",
+    "set_labels",
     "sleep",
     "step",
     "uuid4",

@@ -18,6 +18,7 @@ from retoma_server.core.retry import LONGEST_PAUSE
 from retoma_server.parsing import parsing
 
 _LONGEST_ORIGIN = 1000
+_LONGEST_REASON = 2000
 _MOST_ARGUMENTS = 65_536
 
 
@@ -58,6 +59,13 @@ class Checks:
         for key, value in labels.items():
             self.name(key, "a label's name")
             self.optional_name(value, f"label {key!r}")
+
+    def reason(self, text: str) -> str:
+        if len(text) > _LONGEST_REASON:
+            raise InvalidArgument(
+                f"the reason has {len(text):,} characters, and the limit is {_LONGEST_REASON:,}"
+            )
+        return text
 
     def seconds(self, value: float, what: str) -> float:
         if math.isnan(value) or not 0 <= value <= LONGEST_PAUSE:

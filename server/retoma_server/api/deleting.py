@@ -1,14 +1,12 @@
-"""Serves the Delete call, which removes one ended run."""
+"""Serves the Delete call, which removes an ended run."""
 
-from retoma._shared.errors import InvalidArgument, Unavailable
-from retoma._shared.protocol import is_closed
 from retoma.v1.history_pb2 import Empty
 from retoma.v1.run_service_pb2 import DeleteRequest
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.api.replies import keeps_reply
+from retoma_server.engine.deleting import delete_run, finish_deletions
 from retoma_server.engine.engine import Engine
-from retoma_server.engine.services.retention import finish_deletions
 from retoma_server.engine.tasks import log
 
 
@@ -29,14 +27,8 @@ class Deleting:
                 return Empty()
         else:
             found = await engine.find(caller.namespace, run_id)
-        if await engine.store.retention.delete(found.key):
-            engine.cache.drop(found.key)
+        if (listed := await engine.store.runs.get(found.key)) is not None:
+            await delete_run(engine, listed, tree=request.tree)
             log.info("run deleted", namespace=caller.namespace, run=run_id, by=caller.name)
             await finish_deletions(engine)
-        elif (listed := await engine.store.runs.get(found.key)) is not None:
-            if not is_closed(listed.state.status):
-                raise InvalidArgument(
-                    f"run {run_id!r} has not ended: cancel or terminate it, then delete it"
-                )
-            raise Unavailable(f"run {run_id!r} has messages to deliver first: try again shortly")
         return Empty()

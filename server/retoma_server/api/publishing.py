@@ -9,7 +9,6 @@ from retoma_server.api.checks import Checks
 from retoma_server.api.validating import Validating
 from retoma_server.core import events, repeats
 from retoma_server.engine.engine import Engine
-from retoma_server.engine.services.events import woken_by
 from retoma_server.store.events import NewEvent
 
 
@@ -28,6 +27,7 @@ class Publishing:
         given_key = checks.optional_name(request.key, "the event's key")
         request_id = checks.optional_name(request.request_id, "the request id")
         key = f"k:{given_key}" if given_key else f"r:{request_id}" if request_id else None
+        checks.labels(request.labels)
         payload = _payload_of(request)
         try:
             fields = await self._validating.event(namespace, name, payload)
@@ -38,7 +38,8 @@ class Publishing:
             return reply
         event = Event(name=name, payload=payload, actor=caller.name, request_id=request_id)
         terms = events.terms_of(namespace, name, fields)
-        new = NewEvent(engine.new_key(), namespace, name, key, terms, event.SerializeToString())
+        body, labels = event.SerializeToString(), dict(request.labels)
+        new = NewEvent(engine.new_key(), namespace, name, key, terms, body, labels)
         if (at := await engine.store.events.add(new)) is not None:
             return await self._fan_out(namespace, request, events.Published(new.id, at, event))
         if (reply := await self._first_reply(caller, request, key)) is None:
@@ -66,7 +67,7 @@ class Publishing:
                 "so this one was dropped: give each event a key of its own"
             )
         if kept.fanned_out:
-            return PublishResponse(woken=woken_by(first))
+            return PublishResponse(woken=kept.woken)
         return await self._fan_out(caller.namespace, request, kept.published)
 
     async def _fan_out(

@@ -24,6 +24,7 @@ from retoma_server.api.explain import explain, first_unserved
 from retoma_server.api.outstanding import add_outstanding
 from retoma_server.core.reading import Inspect
 from retoma_server.engine.engine import Engine
+from retoma_server.engine.histories import find_execution
 from retoma_server.store.base import FEW_ITEMS
 from retoma_server.store.keys import LAST_KEY
 from retoma_server.store.listing import Listed
@@ -52,6 +53,7 @@ class Reading:
         engine = self._engine
         key, _, labels = await self._get(caller, request.id)
         state, items = await engine.apply(key, Inspect(FEW_ITEMS))
+        items = [item for item in items if item.kind != stored.ITEM_KIND_RESUMABLE]
         description = RunDescription(
             run=summary(state, labels),
             pending=[_pending(item) for item in items if item.step > 0],
@@ -62,6 +64,7 @@ class Reading:
             generation=state.generation,
             first_record=state.first_record,
             chunks=state.chunks,
+            executions=state.earlier + 1,
         )
         for body in await self._runs.history(key, state.first_record, state.first_record + 1):
             description.args.extend(Record.FromString(body).events[0].start.args)
@@ -77,6 +80,14 @@ class Reading:
 
     async def history(self, caller: Caller, request: HistoryRequest) -> HistoryPage:
         key, state, _ = await self._get(caller, request.id)
+        if request.execution and request.execution != state.earlier + 1:
+            found = await find_execution(self._runs, key, state, request.execution)
+            key, state = (
+                found.run,
+                stored.RunState(
+                    first_record=found.first_record, records=found.records, closed_at=1
+                ),
+            )
         start = request.start if request.HasField("start") else state.first_record
         start = min(max(start, 0), state.records)
         end = min(start + page_size(request.page_size, _LARGEST_PAGE), state.records)
@@ -152,7 +163,9 @@ def summary(state: stored.RunState, labels: Mapping[str, str]) -> RunSummary:
 
 def _pending(item: stored.Item) -> PendingStep:
     state = "waiting"
-    if item.home:
+    if item.parked:
+        state = "blocked"
+    elif item.home:
         state = "running" if item.worker else "queued" if item.lane else "retrying"
     return PendingStep(
         step=item.step,

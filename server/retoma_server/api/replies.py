@@ -17,7 +17,13 @@ from google.protobuf.message import Message
 
 from retoma._payloads import wire
 from retoma.v1.history_pb2 import Event
-from retoma.v1.run_service_pb2 import CancelRequest, DeleteRequest, ScheduleId, ScheduleRequest
+from retoma.v1.run_service_pb2 import (
+    CancelRequest,
+    DeleteRequest,
+    ScheduleDescription,
+    ScheduleId,
+    ScheduleRequest,
+)
 from retoma_server.api.caller import Caller
 from retoma_server.core import repeats
 from retoma_server.engine.engine import Engine
@@ -59,7 +65,7 @@ def keeps_reply(
                 return await handler(part, caller, request)
             call = _Call(part._engine, caller.namespace, handler.__name__, request)
             if (body := await call.first_reply()) is None:
-                body = await call.keep((await handler(part, caller, request)).SerializeToString())
+                body = await call.keep(await handler(part, caller, request))
             return kind.FromString(body)
 
         return once
@@ -84,11 +90,14 @@ class _Call:
             raise repeats.other_values()
         return wire.bytes_of(kept.published.event.payload)
 
-    async def keep(self, reply: bytes) -> bytes:
+    async def keep(self, message: Message) -> bytes:
         """Store the reply, and return it, or that of a simultaneous repeat which got in first."""
         store, id = self._engine.store.events, self._engine.new_key()
+        reply = message.SerializeToString()
+        # A schedule's description has its input, so it must be erased with the schedule.
+        labels = dict(message.schedule.labels) if isinstance(message, ScheduleDescription) else {}
         event = Event(name=_NAME, request_id=self._content, payload=wire.of_bytes(reply))
-        new = NewEvent(id, self._namespace, _NAME, self._key, (), event.SerializeToString())
+        new = NewEvent(id, self._namespace, _NAME, self._key, (), event.SerializeToString(), labels)
         if await store.add(new) is not None:
             await store.fan_out(id)  # no wait fits it
             return reply

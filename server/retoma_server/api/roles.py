@@ -16,6 +16,13 @@ ALLOWED: dict[str, frozenset[str]] = {
     "Start": _CONTROLLING,
     "Execute": _CONTROLLING,
     "Fork": _CONTROLLING,
+    "Retry": _CONTROLLING,
+    # Beginning, confirming or stopping a deletion also takes the role for `Delete`.
+    "StartBulk": _CONTROLLING,
+    "ConfirmBulk": _CONTROLLING,
+    "StopBulk": _CONTROLLING,
+    "DescribeBulk": _READING,
+    "ListBulks": _READING,
     "Publish": _CONTROLLING,
     "Cancel": _CONTROLLING,
     "Terminate": _CONTROLLING,

@@ -12,6 +12,7 @@ from retoma_server.api.answering import Answering
 from retoma_server.api.approvals import Approvals
 from retoma_server.api.authentication import Authenticator
 from retoma_server.api.builds import Builds
+from retoma_server.api.bulk import BulkOperations
 from retoma_server.api.caller import DEFAULT_NAMESPACE, Caller
 from retoma_server.api.channels import CallChannel, Channel
 from retoma_server.api.checks import Checks
@@ -62,6 +63,7 @@ class Api:
             Reading(engine, checks),
             StepInputReading(engine, checks),
             Deleting(engine, checks),
+            BulkOperations(engine, checks),
             Approvals(engine, checks),
             Queues(engine),
             Builds(engine),

@@ -1,12 +1,14 @@
-"""Serves the Cancel, Terminate and Result calls, which act on a run that exists."""
+"""Serves the Cancel, Terminate, Retry and Result calls, which act on a run that exists."""
 
 from collections.abc import Awaitable, Callable
+from secrets import token_hex
 from typing import TypeVar
 
-from retoma._shared.errors import InvalidArgument
-from retoma.v1.history_pb2 import REASON_TERMINATED, Empty
+from retoma.v1.history_pb2 import Empty
 from retoma.v1.run_service_pb2 import (
     CancelRequest,
+    RetryRequest,
+    RetryResponse,
     RunOutcome,
     RunRequest,
 )
@@ -14,19 +16,18 @@ from retoma_server.api import waiting
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.api.replies import keeps_reply
-from retoma_server.api.terminating import terminate_tree
 from retoma_server.core import steps
 from retoma_server.core.cancel import Cancel
+from retoma_server.engine import retrying
 from retoma_server.engine.engine import Engine
+from retoma_server.engine.terminating import terminate_tree
 from retoma_server.store.base import Found
 
 T = TypeVar("T")
 
-_LONGEST_REASON = 2000
-
 
 class RunControl:
-    """Stops a run, or waits for its outcome, on a caller's behalf."""
+    """Stops or retries a run, or waits for its outcome, on a caller's behalf."""
 
     def __init__(self, engine: Engine, checks: Checks) -> None:
         self._engine = engine
@@ -48,19 +49,23 @@ class RunControl:
     async def terminate(self, caller: Caller, request: CancelRequest) -> Empty:
         return await self._stop(caller, request, terminate=True)
 
-    async def _stop(self, caller: Caller, request: CancelRequest, *, terminate: bool) -> Empty:
-        if len(request.reason) > _LONGEST_REASON:
-            raise InvalidArgument(
-                f"the reason has {len(request.reason):,} characters, "
-                f"and the limit is {_LONGEST_REASON:,}"
-            )
-        message = f"run {request.id!r} was {'terminated' if terminate else 'cancelled'}"
-        message += (caller.name and f" by {caller.name}") + (
-            request.reason and f": {request.reason}"
+    async def retry(self, caller: Caller, request: RetryRequest) -> RetryResponse:
+        engine, checks = self._engine, self._checks
+        engine.admit()
+        request_id = checks.optional_name(request.request_id, "the request id") or token_hex(12)
+        budget = (
+            checks.seconds(request.deadline, "the deadline")
+            if request.HasField("deadline")
+            else None
         )
-        why = steps.cancellation(message, request.id, caller.name)
-        if terminate:
-            why.reason = REASON_TERMINATED
+        order = retrying.Order(f"t:{request_id}", caller.name, request.step, budget)
+        found = await engine.find(caller.namespace, checks.name(request.id, "the run's id"))
+        return RetryResponse(retried=await retrying.retry(engine, found.key, order))
+
+    async def _stop(self, caller: Caller, request: CancelRequest, *, terminate: bool) -> Empty:
+        why = steps.stop_by(
+            caller.name, request.id, self._checks.reason(request.reason), terminate=terminate
+        )
 
         def stop(found: Found) -> Awaitable[None]:
             if terminate:

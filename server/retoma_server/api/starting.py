@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import NamedTuple
@@ -11,24 +12,34 @@ from retoma._shared.errors import (
     InvalidArgument,
     InvalidPayload,
     RetomaError,
+    RunClosed,
     RunExists,
-    RunNotFound,
     Unavailable,
 )
 from retoma._shared.priorities import check_priority
 from retoma.v1.history_pb2 import CHECK_TYPE, STATUS_TIMED_OUT, Payload, Record, Start
-from retoma.v1.run_service_pb2 import ForkRequest, RunOutcome, StartRequest, StartResponse
+from retoma.v1.run_service_pb2 import (
+    IF_ENDED_RESTART,
+    ForkRequest,
+    IfEnded,
+    RunOutcome,
+    StartRequest,
+    StartResponse,
+)
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.api import budgets, waiting
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.api.validating import Validating
-from retoma_server.core import fork, repeats, signals
+from retoma_server.core import fairness, fork, repeats, signals
 from retoma_server.core.decision import Decision
 from retoma_server.core.reading import Inspect
+from retoma_server.core.reopening import Look
+from retoma_server.core.run import Run
 from retoma_server.core.starting import Create
 from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.engine import Engine
+from retoma_server.engine.histories import read_history
 from retoma_server.parsing import parsing
 from retoma_server.store.base import Found
 
@@ -74,9 +85,9 @@ class Starting:
     async def start(self, caller: Caller, request: StartRequest) -> StartResponse:
         key = self._engine.new_key()
         create, misfit = await self._prepare(caller, request, key)
-        if misfit is None and await self._engine.apply(key, create, size=request.ByteSize()):
+        existing = await self._create_or_join(key, create, misfit, request)
+        if existing is None:
             return StartResponse(id=create.start.id, created=True)
-        existing = await self._join_existing(create, misfit)
         # A caller who never heard the reply to its first try did create the run.
         own = not request.id or existing.was_created_by(request.request_id)
         return StartResponse(id=create.start.id, created=own and bool(request.retries))
@@ -92,20 +103,15 @@ class Starting:
         attach = create.attach = waiting.attachment(engine, caller, request)
         # Nobody else knows a generated id, and no run has it unless this call is a repeat.
         may_speculate = not request.id and not request.retries
-        outcome = None
-        if misfit is None:
-            with waiting.present(engine, key, attach, rounded) as presence:
-                if await engine.apply(
-                    key, create, size=request.ByteSize(), may_speculate=may_speculate
-                ):
-                    del request, create  # the wait may be long, and the input large
-                    caller.let_go()
-                    outcome = await waiting.outcome(engine, key, fresh=True)
-                presence.kept = False
-        if outcome is None:
-            key = (await self._join_existing(create, misfit)).key
-            del request, create
+        with waiting.present(engine, key, attach, rounded) as presence:
+            existing = await self._create_or_join(key, create, misfit, request, may_speculate)
+            del request, create  # the wait may be long, and the input large
             caller.let_go()
+            if existing is None:
+                outcome = await waiting.outcome(engine, key, fresh=True)
+            presence.kept = False
+        if existing is not None:
+            key, existing = existing.key, None
             outcome = await waiting.attached_outcome(engine, key, attach, rounded, budget)
         if budget is not None and outcome.status == STATUS_TIMED_OUT:
             await budget.run_out(engine.clock.now())
@@ -131,7 +137,9 @@ class Starting:
             return StartResponse(id=new_id)
         source = await engine.find(namespace, source_id)
         state, _ = await engine.apply(source.key, Inspect())
-        records = await self._read(source.key, state.first_record, state.records)
+        records = await read_history(
+            engine.store.runs, source.key, state.first_record, state.records
+        )
         origin = records[0].events[0].start
         listed = await engine.store.runs.get(source.key)
         start = Start(
@@ -146,11 +154,16 @@ class Starting:
         )
         inputs = fork.inherit(start, state.id, records, request.step)
         key_base = b"" if request.new_keys else state.key_base or source.key
-        inherited = RunState(key_base=key_base, generation=state.generation)
+        inherited = RunState(
+            key_base=key_base, generation=state.generation, rerun_at=engine.clock.now()
+        )
+        inherited.tree = fairness.tree_of(Run(source.key, state))
         create = _Create(start, inherited=inherited, inputs=inputs, request_id=request_id)
+        create.source = source.key
         create.priority, create.fairness_key = state.priority, state.fairness_key
         if await engine.apply(key, create, size=sum(e.ByteSize() for e in inputs)):
             return StartResponse(id=new_id, created=True)
+        await engine.find(namespace, source_id)  # it may have been deleted meanwhile
         existing = await self._join_existing(create)
         if _other_step(existing, request):
             raise _taken(new_id, f"a fork at step {existing.start.fork.step}")
@@ -199,6 +212,12 @@ class Starting:
             create.abandon_after = checks.seconds(request.abandon_after, "abandon_after")
         if request.HasField("signal_payload") and not request.signal:
             raise InvalidArgument("there is a signal payload but no signal: name the signal")
+        if request.key and not (request.signal and request.id):
+            raise InvalidArgument("a key is that of a signal to an id: give both, or no key")
+        if request.if_ended not in IfEnded.values():
+            raise InvalidArgument(f"if_ended is {request.if_ended}: choose reuse or restart")
+        if (restarts := request.if_ended == IF_ENDED_RESTART) and create.request_id:
+            create.dedupe_key = repeats.lasting(f"made:{request_id}")
         misfit: RetomaError | None = None
         try:
             await checks.arguments(start.args, workflow, known, start.origin)
@@ -208,8 +227,18 @@ class Starting:
             given = request.HasField("signal_payload")
             payload = request.signal_payload if given else wire.of_text("true")
             dedupe_key = request_id and repeats.dedupe_key_of(request_id)
+            if given_key := checks.optional_name(request.key, "the signal's key"):
+                dedupe_key = f"k:{given_key}"
             create.signal = signals.Send(
-                request.signal, payload, dedupe_key, caller.name, require_same=True
+                request.signal,
+                payload,
+                dedupe_key,
+                caller.name,
+                key=given_key,
+                require_same=not given_key,
+                lasting_key=repeats.lasting(dedupe_key)
+                if dedupe_key and (given_key or restarts)
+                else "",
             )
             await self._validating.first_signal(start, create.signal)
             misfit = misfit or create.signal.refusal
@@ -217,11 +246,40 @@ class Starting:
             raise misfit
         return create, misfit
 
+    async def _create_or_join(
+        self,
+        key: bytes,
+        create: _Create,
+        misfit: RetomaError | None,
+        request: StartRequest,
+        may_speculate: bool = False,
+    ) -> _Existing | None:
+        """Create the run, or return the one that has its id."""
+        engine, start, size = self._engine, create.start, request.ByteSize()
+        while misfit or not await engine.apply(key, create, size=size, may_speculate=may_speculate):
+            if request.if_ended != IF_ENDED_RESTART or not request.id:
+                return await self._join_existing(create, misfit)
+            existing = await self._require_existing(start, misfit)
+            send = create.signal
+            keys = create.dedupe_key, send and send.dedupe_key, send and send.lasting_key
+            seen = await engine.apply(existing.key, Look([it for it in keys if it]))
+            if seen.is_repeat:
+                return existing
+            if seen.state.closed_at:
+                if misfit is not None:
+                    raise misfit
+                create.take_over(existing.key, seen.state, seen.version or -1)
+            elif Run(existing.key, seen.state).settled:
+                raise Unavailable(f"run {start.id!r} is still cleaning up: try again shortly")
+            else:
+                with suppress(RunClosed):  # it has just ended, so the signal is for the next
+                    return await self._join_existing(create, misfit)
+        return None
+
     async def _join_existing(self, create: _Create, misfit: RetomaError | None = None) -> _Existing:
         """Find the run that has the id, and refuse the call unless it has the same input."""
         start = create.start
-        if (existing := await self._existing(start.namespace, start.id)) is None:
-            raise misfit or Unavailable(f"run {start.id!r} was being deleted: try again")
+        existing = await self._require_existing(start, misfit)
         stored = existing.start
         if stored.workflow != start.workflow:
             raise misfit or _taken(start.id, f"workflow {stored.workflow}")
@@ -237,6 +295,11 @@ class Starting:
             await self._engine.apply(existing.key, send)
         return existing
 
+    async def _require_existing(self, start: Start, misfit: RetomaError | None) -> _Existing:
+        if (existing := await self._existing(start.namespace, start.id)) is None:
+            raise misfit or Unavailable(f"run {start.id!r} was being deleted: try again")
+        return existing
+
     async def _existing(self, namespace: str, run_id: str) -> _Existing | None:
         runs = self._engine.store.runs
         if (found := await runs.find(namespace, run_id)) is None:
@@ -245,14 +308,6 @@ class Starting:
             return None
         created = Record.FromString(first[0]).events[0]
         return _Existing(found, created.start, created.request_id)
-
-    async def _read(self, key: bytes, start: int, end: int) -> list[Record]:
-        records: list[Record] = []
-        while (at := start + len(records)) < end:
-            if not (page := await self._engine.store.runs.history(key, at, min(end, at + 1000))):
-                raise RunNotFound("the run has been deleted")
-            records += map(Record.FromString, page)
-        return records
 
 
 def _generated_id(workflow: str, request_id: str, key: bytes) -> str:

@@ -15,7 +15,11 @@ _PER_CALL = {
     *("--id", "--key", "--deadline", "--delay", "--label", "--queue", "--step", "--new-keys"),
     *("--reason", "--on-behalf-of", "--cron", "--timezone", "--overlap", "--role"),
     *("--status", "--workflow", "--parent", "--run", "--since", "--until", "--limit"),
+    *("--if-ended", "--rate", "--execution"),
 }
+# These commands change or destroy what their flags choose, so no variable chooses or consents.
+_DRASTIC = ("retry", "cancel", "terminate", "delete", "erase")
+_CHOOSING = ("--status", "--workflow", "--label", "--since", "--until", "--step", "--tree", "--yes")
 # These are configured by variables as a rule.
 _SERVICES = ("dev", "server", "worker", "migrate")
 
@@ -47,6 +51,10 @@ def read_environment(app: App, commands: tuple[str, ...], arguments: ArgumentCol
             continue
         if (commands, flag) == (("resume",), "--key"):
             continue  # left set for `signal`, it would make a new answer pass for a repeat
+        if commands and commands[0] in _DRASTIC and flag in _CHOOSING:
+            continue
+        if commands == ("start",) and flag in ("--key", "--signal"):
+            continue  # as for `resume`
         _taken.add(flag)
         if flag in _PER_CALL and commands and commands[0] not in _SERVICES:
             note(f"Using {flag} {value!r} from {variable}.")

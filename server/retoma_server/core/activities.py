@@ -129,7 +129,15 @@ def fail_attempt(
         decision.note(ended)
         cancel.attempt_ended(decision, item)
         return
-    if fatal or item.stopping or not retry.may_retry(policy, item.attempt - item.excused):
+    is_last = not retry.may_retry(policy, item.attempt - item.excused)
+    if is_last and policy.then_block and not (fatal or item.stopping):
+        ended.kind, ended.name = KIND_ATTEMPT_FAILED, item.name
+        decision.note(ended)
+        item.last_failure.CopyFrom(failure)
+        _end_attempt(decision, item)
+        blocking.park(decision, item)
+        return
+    if fatal or item.stopping or is_last:
         ended.kind = KIND_RESULT
         decision.run.drop(item.step)
         decision.enqueue(ended)
@@ -169,12 +177,16 @@ def _start_again(decision: Decision, item: stored.Item) -> None:
     item.waiting_since, item.missed_starts = place, missed + 1
 
 
-def _wait_for_next_attempt(decision: Decision, item: stored.Item, pause: float) -> None:
+def _end_attempt(decision: Decision, item: stored.Item) -> None:
     if permits.is_limited(item):
         decision.run.permits.release(item)
         item.waiting_since = item.missed_starts = item.lapses = 0
         item.ClearField("cleared")
     item.worker, item.since = "", decision.now
+
+
+def _wait_for_next_attempt(decision: Decision, item: stored.Item, pause: float) -> None:
+    _end_attempt(decision, item)
     item.due = decision.now + pause if pause else 0
     decision.run.put(item)
     if not pause:

@@ -1,9 +1,10 @@
 """Blocks the runs that cannot go on, and unblocks them when they can.
 
-A run is blocked for one of three reasons.
+A run is blocked for one of four reasons.
 
 - Its workflow's code cannot take a turn. `state.unfit` lists the workers that have tried.
 - No worker can read one of its steps. That item has the reason, and the run's code still works.
+- A step has used up its attempts, and its policy is to wait for a retry. That item is *parked*.
 - The server cannot store something for it. Whoever has that write keeps trying.
 """
 
@@ -49,6 +50,23 @@ def block_step(decision: Decision, item: Item, worker: str, why: Failure) -> Non
     item.blocked.CopyFrom(why)
     _add_unfit(item, worker)
     _look_again(decision, item, UNBLOCK_PAUSES[1])
+
+
+def park(decision: Decision, item: Item) -> None:
+    """Block a run on a step whose attempts are used up. Only its deadline still comes due."""
+    state, last = decision.state, item.last_failure
+    why = Failure(type=last.type, traceback=last.traceback, cause=last)
+    why.message = (
+        f"{item.name} has used up its attempts. The last failed with {last.type}: {last.message}. "
+        "Once the cause is mended, retry the run."
+    )
+    if not (state.unfit or state.blocked_step):
+        _show(decision, why, noted=state.blocked)
+    state.blocked_step = state.blocked_step or item.step
+    item.blocked.CopyFrom(why)
+    item.parked, item.due = True, item.deadline
+    item.ClearField("unfit")
+    decision.run.put(item)
 
 
 def step_due(decision: Decision, item: Item) -> bool:

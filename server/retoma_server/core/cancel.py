@@ -29,12 +29,16 @@ class Cancel(Operation[None]):
 
     why: Failure
     not_before: float = 0.0
+    # Set if the parent sends it. One from an execution that has since been retried is void.
+    parent_retries: int | None = None
 
     def wants(self) -> Wanted:
         return Wanted(whole=True)
 
     def apply(self, decision: Decision) -> None:
         if decision.run.closed:
+            return
+        if self.parent_retries is not None and self.parent_retries < decision.state.parent_retries:
             return
         if self.why.reason != REASON_TERMINATED:
             request(decision, self.why)

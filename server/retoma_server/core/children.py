@@ -13,15 +13,25 @@ from retoma.v1.history_pb2 import (
     Failure,
     Start,
 )
-from retoma_server.core import fairness, retry, steps
+from retoma_server.core import fairness, labels, repeats, retry, steps
 from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.run import Wanted
 
 _LONGEST_ID_PREFIX = 60
 
 
-def start_child(decision: Decision, command: Event, arguments: bytes, reached_at: float) -> None:
+def start_child(
+    decision: Decision,
+    command: Event,
+    arguments: bytes,
+    reached_at: float,
+    earlier: stored.Item | None,
+) -> None:
+    """Start a child. If `earlier` is that very child from before a retry, it goes on instead."""
     state, options = decision.state, command.options
+    if (error := labels.over_limit(decision, options.labels, len(options.labels))) is not None:
+        steps.fail(decision, command.step, steps.refusal(error))
+        return
     limit = decision.world.limits.tree_depth
     depth = 0 if options.detached else state.depth + 1
     if depth > limit:
@@ -33,8 +43,10 @@ def start_child(decision: Decision, command: Event, arguments: bytes, reached_at
         return
     if command.run_id and steps.refuses_name(decision, command.step, command.run_id, "the id"):
         return
-    key = decision.world.new_key()
+    key, seed = decision.world.new_key(), steps.key_of(decision, command)
     run_id = command.run_id or f"{command.name[:_LONGEST_ID_PREFIX]}-{key.hex()[-20:]}"
+    if earlier is not None and earlier.key == seed.hex() and command.run_id in ("", earlier.run_id):
+        key, run_id = earlier.child, earlier.run_id
     deadline, expiry = (0.0, None) if options.detached else steps.budget_of(decision, command)
     if options.HasField("deadline"):
         seconds = retry.bounded(options.deadline)
@@ -43,46 +55,68 @@ def start_child(decision: Decision, command: Event, arguments: bytes, reached_at
     if expiry is not None and deadline <= decision.now:
         steps.fail(decision, command.step, expiry)
         return
-    seed = steps.key_of(decision, command)
-    given = Arguments.FromString(arguments)
-    child = stored.NewChild(
-        start=Start(
-            id=run_id,
-            workflow=command.name,
-            queue=options.queue or "default",
-            args=given.values,
-            origin=given.origin,
-            defaults=given.defaults,
-            seed=seed,
-            parent_id=state.id,
-            namespace=state.namespace,
-            trace=state.trace,
-        ),
-        state=stored.RunState(
+    item = _await_delivery(decision, command, stored.ITEM_KIND_CHILD, run_id)
+    item.child, item.deadline = key, deadline
+    item.options.CopyFrom(options)
+    message = stored.Message(
+        target=key,
+        target_id=run_id,
+        step=item.step,
+        claim=item.claim,
+        acknowledge=options.acknowledge,
+        retries=state.retries,
+    )
+    if earlier is not None and earlier.child == key:
+        as_it_is = earlier.options.detached
+        message.resume.CopyFrom(
+            stored.ResumeChild(deadline=deadline, expiry=expiry, as_it_is=as_it_is)
+        )
+    else:
+        message.start.start.CopyFrom(_start_of(decision, command, arguments, run_id, seed))
+        header = stored.RunState(
             parent=decision.run.key,
             parent_id=state.id,
             parent_step=command.step,
+            parent_retries=state.retries,
             # From when it was asked for, as its key is: lists find a time by the key.
             created_at=decision.now,
+            rerun_at=state.rerun_at,
             depth=depth,
             key_base=seed,
             deadline=deadline,
             expiry=expiry,
-        ),
-    )
-    item = _await_delivery(decision, command, stored.ITEM_KIND_CHILD, run_id)
-    fairness.bequeath(decision.run, child.state, options.priority, detached=options.detached)
-    item.child, item.deadline = key, deadline
-    item.options.CopyFrom(options)
-    decision.send(
-        stored.Message(
-            target=key,
-            target_id=run_id,
-            step=item.step,
-            claim=item.claim,
-            start=child,
-            acknowledge=options.acknowledge,
         )
+        fairness.bequeath(decision.run, header, options.priority, detached=options.detached)
+        message.start.state.CopyFrom(header)
+    decision.send(message)
+
+
+def _start_of(
+    decision: Decision, command: Event, arguments: bytes, run_id: str, seed: bytes
+) -> Start:
+    state, given = decision.state, Arguments.FromString(arguments)
+    return Start(
+        id=run_id,
+        workflow=command.name,
+        queue=command.options.queue or "default",
+        labels=command.options.labels,
+        args=given.values,
+        origin=given.origin,
+        defaults=given.defaults,
+        seed=seed,
+        parent_id=state.id,
+        namespace=state.namespace,
+        trace=state.trace,
+    )
+
+
+def is_forerunner(holder: stored.RunState, child: stored.NewChild) -> bool:
+    """Return whether the run that has a child's id is that child, from an earlier execution."""
+    return (
+        bool(holder.parent)
+        and holder.workflow == child.start.workflow
+        and holder.created_at <= child.state.rerun_at
+        and holder.tree in (b"", child.state.tree)  # 0.1.0 noted none
     )
 
 
@@ -97,6 +131,10 @@ def send(decision: Decision, command: Event, arguments: bytes | None) -> None:
     else:
         message.signal.name, message.signal.actor = command.name, f"run {sender}"
         message.signal.payload.CopyFrom(Arguments.FromString(arguments or b"").values[0])
+        # The same in a retry, so that a signal which was on its way then is not delivered twice.
+        message.signal.request_id = repeats.digest(
+            f"{decision.state.generation} {command.step}", command.name, command.digest.hex()
+        )
     decision.send(message)
 
 
@@ -167,13 +205,15 @@ class ChildEnded(Operation[None]):
     child: bytes
     outcome: Event
     not_before: float = 0.0
+    # Of the parent's execution that it is meant for.
+    retries: int = 0
 
     def wants(self) -> Wanted:
         return Wanted(steps={self.outcome.step})
 
     def apply(self, decision: Decision) -> None:
         item = decision.run.item(self.outcome.step)
-        if item is not None and item.child == self.child:
+        if item is not None and item.child == self.child and self.retries == decision.state.retries:
             decision.run.drop(item.step)
             outcome = Event()
             outcome.CopyFrom(self.outcome)

@@ -11,6 +11,7 @@ from retoma.v1.history_pb2 import (
     REASON_DEADLINE,
     REASON_TERMINATED,
     STATUS_CANCELLED,
+    STATUS_COMPLETED,
     STATUS_TERMINATED,
     STATUS_TIMED_OUT,
     Event,
@@ -49,7 +50,8 @@ def end(
             why = steps.cancellation(f"run {state.id!r} ended", state.id)
         for item in run.all_items():
             steps.withdraw(decision, item, why, force=terminated or bool(state.cancel_stage))
-    for event in (*unread, *run.drain_inbox()):
+    left = run.drain_inbox()
+    for event in (*unread, *left):
         is_answer = event.kind == KIND_RESULT and event.request_id
         if event.kind == KIND_SIGNAL or is_answer:
             name = f"the answer at step {event.step}" if is_answer else event.name
@@ -57,6 +59,8 @@ def end(
                 Event(kind=KIND_UNREAD, name=name, payload=event.payload, actor=event.actor)
             )
     decision.note(Event(kind=KIND_CLOSED, status=status, payload=result, failure=failure))
+    if status != STATUS_COMPLETED:  # a retry needs them
+        run.change().records[-1].left.extend(left)
     state.status, state.closed_at = status, decision.now
     state.holder, state.attachments = "", 0
     run.start = None
@@ -91,4 +95,11 @@ def tell_parent(decision: Decision, result: Payload | None, failure: Failure | N
             run_id=state.id,
             started_at=state.created_at,
         )
-        decision.send(Message(target=state.parent, target_id=state.parent_id, outcome=outcome))
+        decision.send(
+            Message(
+                target=state.parent,
+                target_id=state.parent_id,
+                outcome=outcome,
+                retries=state.parent_retries,
+            )
+        )

@@ -52,7 +52,7 @@ def flow_of(run: Run, priority: int, size: int) -> str:
     if key := state.fairness_key:
         owner = _digest(key) + "+" * wide
     elif wide:
-        owner = _tree(run).hex()
+        owner = tree_of(run).hex()
     if size:
         owner += f"{_SIZED}{size.bit_length() - 1}"
     return "" if rank == _DEFAULT and not owner else rank + owner
@@ -68,7 +68,7 @@ def bequeath(run: Run, child: RunState, priority: int, *, detached: bool) -> Non
     """Give a child the standing of the run that starts it."""
     state = run.state
     child.priority = priority if priority in PRIORITIES else state.priority
-    child.fairness_key, child.tree = state.fairness_key, _tree(run)
+    child.fairness_key, child.tree = state.fairness_key, tree_of(run)
     child.cleans_up = not detached and (state.cleans_up or bool(state.cancel_stage))
 
 
@@ -80,7 +80,7 @@ def widen_children(run: Run) -> None:
             child.breadth = max(child.breadth, min(_breadth(run), _WIDEST))
 
 
-def _tree(run: Run) -> bytes:
+def tree_of(run: Run) -> bytes:
     return run.state.tree or run.key[-_TREE_BYTES:]
 
 

@@ -22,6 +22,7 @@ def of(
     before: Sequence[Event],
     inputs: Sequence[Event],
     reused: Collection[int],
+    first_number: int = 1,
 ) -> Iterator[Event]:
     """List `Fork.fixed`. `before` are the source's events before the forked step."""
     inherited = records[0].events[0].start.fork.fixed
@@ -29,7 +30,7 @@ def of(
     reads |= {read_key(read): read for record in records for read in record.reads}
     yield from _trace_rejections(before, reads)
     # The fork's inbox is numbered afresh.
-    numbers = {e.number: n for n, e in enumerate(inputs, 1) if e.kind == KIND_SIGNAL}
+    numbers = {e.number: n for n, e in enumerate(inputs, first_number) if e.kind == KIND_SIGNAL}
     for read in reads.values():
         if read.kind == KIND_STARTED or (read.kind == KIND_RESULT and read.step in reused):
             yield read

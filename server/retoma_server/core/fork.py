@@ -11,7 +11,7 @@ from retoma._shared.errors import InvalidArgument
 from retoma._shared.protocol import STEPS
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Failure, Fork, Record, Start
-from retoma_server.core import fixed
+from retoma_server.core import feeding, fixed
 
 _SENDS = (history.KIND_SEND_SIGNAL, history.KIND_SEND_CANCEL)
 _OUTCOMES = (history.KIND_RESULT, history.KIND_TIMER_FIRED, history.KIND_CHILD_STARTED)
@@ -19,26 +19,34 @@ _OUTCOMES = (history.KIND_RESULT, history.KIND_TIMER_FIRED, history.KIND_CHILD_S
 
 def inherit(start: Start, source_id: str, records: Sequence[Record], step: int) -> list[Event]:
     """Give a fork's start what it takes from its source, and return the fork's inbox."""
-    origin = records[0].events[0].start
     fork, inputs = plan(source_id, records, step)
+    carry_over(start, records, fork)
+    return inputs
+
+
+def carry_over(start: Start, records: Sequence[Record], fork: Fork) -> None:
+    """Give a start the input and the replay rules of the history that it builds on."""
+    origin = records[0].events[0].start
     start.fork.CopyFrom(fork)
     start.args.extend(origin.args)
     start.defaults.extend(origin.defaults)
     start.origin = origin.origin
     chosen = next((record.events[0].semantics for record in records if record.turn), 0)
     start.semantics = max(chosen, origin.semantics)
-    return inputs
 
 
 def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, list[Event]]:
     """Return the fork's description and inbox. With `step` zero, it begins at the last failure."""
     turns = [record for record in records if record.turn]
+    fed = feeding.as_fed(records)
+    taken = feeding.reused_in(records, fed)
     # A fork is not cancelled, so it never reaches its source's cleanup.
-    events = list(takewhile(lambda event: event.kind != history.KIND_CANCEL, _dated(turns)))
+    events = list(takewhile(lambda event: event.kind != history.KIND_CANCEL, fed))
+    cancelled = len(events) < len(fed)
+    events = [event for event in events if not feeding.is_mark(event, taken)]
     commands = {event.step: event for event in events if _is_command(event)}
     step = step or _default_step(events, len(commands))
     if not 1 <= step <= len(commands) + 1:
-        cancelled = len(events) < sum(len(record.events) for record in turns)
         raise InvalidArgument(
             f"run {source_id!r} has {len(commands)} steps{' before its cleanup' * cancelled}, so "
             f"it cannot be forked at step {step}: choose one from 1 to {len(commands) + 1}"
@@ -51,7 +59,7 @@ def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, li
     inputs += [e for e in after if _is_outcome(e, earlier) and _is_progress(e, earlier[e.step])]
     inputs += _left_running(events, earlier)
     reused = {e.step for e in inputs if e.step and e.kind != history.KIND_CHILD_STARTED}
-    reused |= {e.step for e in before if _is_over_without_result(e, earlier)}
+    reused |= {e.step for e in before if is_over_without_result(e, earlier)}
     # An unfinished child starts again, and is sent again what its forerunner was sent.
     restarted = {e.run_id for e in inputs if e.run_id and e.step not in reused}
     reused -= {n for n, c in earlier.items() if c.kind in _SENDS and c.run_id in restarted}
@@ -68,19 +76,10 @@ def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, li
         kept.digest = digests.get(number) or command.digest
     fork.fixed.extend(fixed.of(records, before, inputs, reused))
     for event in inputs:
+        if event.kind == history.KIND_SIGNAL and not event.inherited:
+            event.digest = b""  # it stands, whatever its question now reads
         event.inherited = True
     return fork, inputs
-
-
-def _dated(turns: Sequence[Record]) -> Iterator[Event]:
-    """Yield copies of the events, each with the `now()` at which the code first saw it."""
-    for record in turns:
-        for event in record.events:
-            copy = Event()
-            copy.CopyFrom(event)
-            if not event.inherited:
-                copy.at = record.at
-            yield copy
 
 
 def _is_command(event: Event) -> bool:
@@ -98,7 +97,7 @@ def _is_progress(outcome: Event, command: Event) -> bool:
     return command.kind in _SENDS and not outcome.HasField("failure")
 
 
-def _is_over_without_result(event: Event, commands: Mapping[int, Event]) -> bool:
+def is_over_without_result(event: Event, commands: Mapping[int, Event]) -> bool:
     """Return whether a step was refused at once, or given up.
 
     Timers do not count, as they do no harm. Nor do shielded steps, which get a result.
@@ -130,4 +129,17 @@ def _left_running(events: Sequence[Event], commands: Mapping[int, Event]) -> Ite
 
 def _default_step(events: Sequence[Event], step_count: int) -> int:
     failed = [e.step for e in events if e.step and e.HasField("failure") and not e.inherited]
+    ending = next((event for event in events[::-1] if event.kind == history.KIND_FAIL), None)
+    if ending is not None and not ending.causes:
+        # The code itself raised. Its steps all stand, and so do the answers that came after them.
+        count = ending.steps_before if ending.HasField("steps_before") else step_count
+        last = max(
+            (i for i, e in enumerate(events) if _is_command(e) and e.step <= count), default=0
+        )
+        if not failed or (ending.HasField("steps_before") and failed[-1] < count):
+            return max(1, count + _is_answered(events[last:]))
     return failed[-1] if failed else max(step_count, 1)
+
+
+def _is_answered(events: Sequence[Event]) -> bool:
+    return any(e.kind == history.KIND_SIGNAL or e.HasField("payload") for e in events)

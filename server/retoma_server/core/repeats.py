@@ -17,6 +17,11 @@ def dedupe_key_of(request_id: str) -> str:
     return f"r:{request_id}"
 
 
+def lasting(dedupe_key: str) -> str:
+    """Return a key that moves on to a restart of its run. `commit_linked` knows the prefix."""
+    return f"s:{dedupe_key}"
+
+
 def fingerprint(payload: Payload) -> str:
     """Return a digest that is the same however a small payload is spaced or ordered."""
     if len(text := wire.text_of(payload)) < LARGE:

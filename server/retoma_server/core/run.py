@@ -70,6 +70,8 @@ class Changes:
         "messages",
         "permits",
         "records",
+        "relabelled",
+        "source",
         "step_inputs",
         "stored_until",
     )
@@ -97,6 +99,10 @@ class Changes:
         # By the first record of their history and their step: the base, and a `StepInput`.
         self.step_inputs: dict[tuple[int, int], tuple[int, bytes]] = {}
         self.permits: PermitChanges | None = None
+        # Labels to set, or with None to remove.
+        self.relabelled: dict[str, str | None] | None = None
+        # For a new run: the run that it comes from, and that one's version if it takes its id.
+        self.source: tuple[bytes, int] | None = None
 
 
 class Run:

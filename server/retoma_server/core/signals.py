@@ -10,6 +10,7 @@ from retoma._shared.errors import (
     RetomaError,
     RunClosed,
 )
+from retoma._shared.protocol import prompt_digest
 from retoma.v1.history_pb2 import KIND_SIGNAL, Event, Payload, Status, Wait
 from retoma_server.core import repeats, waits
 from retoma_server.core.decision import Decision, Operation
@@ -43,6 +44,8 @@ class Send(Operation[None]):
     refuse_repeat: bool = False
     # Whether a repeat of `dedupe_key` is refused if it has another name or payload.
     require_same: bool = False
+    # Counts as `dedupe_key` does, and stays with the run's id when that is restarted.
+    lasting_key: str = ""
     _answer: repeats.AnswerKeys | None = field(init=False, default=None)
     # Says that this very call used the key.
     _own_key: str = field(init=False, default="")
@@ -60,7 +63,7 @@ class Send(Operation[None]):
             self._content = f"v:{repeats.digest(self.dedupe_key)}", f"v:{content}"
 
     def wants(self) -> Wanted:
-        dedupe_keys = {self.dedupe_key, self._own_key, *self._content} - {""}
+        dedupe_keys = {self.dedupe_key, self.lasting_key, self._own_key, *self._content} - {""}
         return Wanted(dedupe_keys=dedupe_keys | self._answer.all() if self._answer else dedupe_keys)
 
     def apply(self, decision: Decision) -> None:
@@ -69,12 +72,14 @@ class Send(Operation[None]):
         wait, run = self.admit(decision), decision.run
         if self._answer is not None:
             self._answer.remember(run)
-        for dedupe_key in (self.dedupe_key, self._own_key, *self._content):
+        for dedupe_key in (self.dedupe_key, self.lasting_key, self._own_key, *self._content):
             if dedupe_key and dedupe_key not in run.dedupe_keys:
                 run.remember(dedupe_key)
         event = Event(kind=KIND_SIGNAL, name=self.name, payload=self.payload, actor=self.actor)
         if wait is not None:
             event.wait, event.started_at = wait.number, wait.since
+        if prompt := wait.prompt if wait is not None else _sole_prompt(decision, self.name):
+            event.digest = prompt_digest(prompt)
         if wait is not None or self.refuse_repeat:
             event.request_id = self.request_id
         decision.enqueue(event)
@@ -86,7 +91,7 @@ class Send(Operation[None]):
         if self._own_key and run.has_seen(self._own_key):
             return True
         if not self.dedupe_key or not run.has_seen(self.dedupe_key):
-            return False
+            return bool(self.lasting_key) and run.has_seen(self.lasting_key)
         if self.require_same and [*map(run.has_seen, self._content)] == [True, False]:
             raise repeats.other_values()
         if self.key and self.refuse_repeat:
@@ -153,6 +158,15 @@ class Preview(Operation[Addressee | None]):
         # With unread inputs, the code may be waiting for another type by the time it reads this.
         asked = _open_waits(decision, send.name) if state.accepted == state.consumed else []
         return addressee(decision, asked[0].schema if asked else "")
+
+
+def _sole_prompt(decision: Decision, name: str) -> str:
+    """Return the prompt that the sender of a plain signal has answered, if that is clear."""
+    pages, state = waits.pages_of(decision.run), decision.state
+    if len(pages) != 1 or state.accepted > state.consumed:
+        return ""
+    asked = [wait for wait in pages[0].waits if wait.signal == name]
+    return asked[0].prompt if len(asked) == 1 and not asked[0].selective else ""
 
 
 def _open_waits(decision: Decision, name: str) -> list[Wait]:

@@ -11,12 +11,13 @@ from retoma.v1.history_pb2 import (
     STATUS_RUNNING,
     Arguments,
     Event,
+    Execution,
     Record,
     Start,
 )
-from retoma_server.core import attachments, placement, signals, steps
+from retoma_server.core import attachments, fairness, placement, signals, steps
 from retoma_server.core.decision import Decision, Operation
-from retoma_server.core.run import DEADLINE
+from retoma_server.core.run import DEADLINE, Run
 
 # The replay rules that every worker knows. The first turn of a history may choose newer ones.
 SEMANTICS = 1
@@ -40,6 +41,27 @@ class Create(Operation[bool]):
     inputs: Sequence[Event] = ()
     priority: int = 0
     fairness_key: str = ""
+    # The run that this one is a fork of, or whose id it takes over. For the latter, `replaces` is
+    # that run's version. If that run is gone or has changed, nothing is stored.
+    source: bytes = b""
+    replaces: int = 0
+    dedupe_key: str = ""
+
+    def take_over(self, key: bytes, ended: stored.RunState, version: int) -> None:
+        """Make this the next execution of an id whose run has ended."""
+        self.source, self.replaces = key, version
+        header = stored.RunState()
+        header.CopyFrom(self.inherited or stored.RunState())
+        header.earlier, header.predecessor = ended.earlier + 1, key
+        header.previous.CopyFrom(
+            Execution(run=key, first_record=ended.first_record, records=ended.records)
+        )
+        # By these, its named children may take the ids of the ended run's.
+        header.rerun_at = header.rerun_at or ended.closed_at
+        header.tree = header.tree or fairness.tree_of(Run(key, ended))
+        # Some of its dedupe keys move here. Counting too many only costs a read.
+        header.receipt_count = ended.receipt_count
+        self.inherited = header
 
     def apply(self, decision: Decision) -> bool:
         run, state, now = decision.run, decision.state, decision.now
@@ -56,18 +78,17 @@ class Create(Operation[bool]):
             state.priority, state.fairness_key = self.priority, self.fairness_key
         if start.labels:
             run.labels = dict(start.labels)
+            state.label_names.extend(sorted(start.labels))
         if self.budget is not None:
             state.deadline = now + self.delay + self.budget
             state.expiry.CopyFrom(steps.expiry("deadline", self.budget, start.id))
         _begin(decision, start)
-        if state.deadline:
-            run.put(stored.Item(step=DEADLINE, kind=stored.ITEM_KIND_DEADLINE, due=state.deadline))
-        if self.delay or 0 < state.deadline <= now:
-            # With no time left, the deadline is due before this is, and no code runs.
-            run.put(stored.Item(kind=stored.ITEM_KIND_TURN, since=now, due=now + self.delay))
-        for event in self.inputs:
-            run.enqueue(_copy(event))
-            state.barrier = state.accepted  # a result that overtook it would renumber the steps
+        await_first_turn(decision, self.inputs, self.delay)
+        if self.source:
+            run.change().source = self.source, self.replaces
+        run.unseen.update(self.signal.wants().dedupe_keys if self.signal and self.replaces else ())
+        if self.dedupe_key:
+            run.remember(self.dedupe_key)
         if self.signal is not None:
             self.signal.apply(decision)
         if self.abandon_after is not None:
@@ -79,6 +100,19 @@ class Create(Operation[bool]):
         return True
 
 
+def await_first_turn(decision: Decision, inputs: Iterable[Event], delay: float = 0.0) -> None:
+    """Store a new execution's deadline, its delay and the inputs that it inherits."""
+    run, state, now = decision.run, decision.state, decision.now
+    if state.deadline:
+        run.put(stored.Item(step=DEADLINE, kind=stored.ITEM_KIND_DEADLINE, due=state.deadline))
+    if delay or 0 < state.deadline <= now:
+        # With no time left, the deadline is due before this is, and no code runs.
+        run.put(stored.Item(kind=stored.ITEM_KIND_TURN, since=now, due=now + delay))
+    for event in inputs:
+        run.enqueue(_copy(event))
+        state.barrier = state.accepted  # a result that overtook it would renumber the steps
+
+
 def continue_as_new(decision: Decision, arguments: bytes, unread: Iterable[Event]) -> None:
     """Begin a fresh history. The run keeps its id, deadline, parent, callers and signals."""
     run, state = decision.run, decision.state
@@ -87,12 +121,7 @@ def continue_as_new(decision: Decision, arguments: bytes, unread: Iterable[Event
     for item in run.all_items():
         if item.step > 0 or item.kind == stored.ITEM_KIND_WAITS:
             steps.withdraw(decision, item, why)
-    placement.release_turn(decision, keep_holder=True)
-    run.change().generations.append(state.records)
-    state.generation += 1
-    state.first_record = state.records
-    state.turns = state.history_bytes = state.semantics = 0
-    state.build = ""
+    state.generation, state.resumable_until = state.generation + 1, 0
     given = Arguments.FromString(arguments)
     start = Start(
         id=state.id,
@@ -105,10 +134,21 @@ def continue_as_new(decision: Decision, arguments: bytes, unread: Iterable[Event
         seed=state.key_base,
         trace=state.trace,
     )
-    _begin(decision, start)
+    begin_again(decision, start)
     for event in carried:
         if event.kind == KIND_SIGNAL:
             run.enqueue(_copy(event))
+
+
+def begin_again(decision: Decision, start: Start) -> None:
+    """Leave the run's history behind, and begin another."""
+    state = decision.state
+    placement.release_turn(decision, keep_holder=True)
+    decision.run.change().generations.append(state.records)
+    state.first_record = state.records
+    state.turns = state.history_bytes = state.semantics = 0
+    state.build = ""
+    _begin(decision, start)
 
 
 def _begin(decision: Decision, template: Start) -> None:
@@ -116,6 +156,8 @@ def _begin(decision: Decision, template: Start) -> None:
     start = record.events.add(kind=KIND_CREATED, start=template).start
     start.at, start.semantics = decision.now, start.semantics or SEMANTICS
     start.deadline, start.generation = decision.state.deadline, decision.state.generation
+    if decision.state.earlier:
+        start.previous.CopyFrom(decision.state.previous)
     decision.run.append(record)
     decision.run.start = start
     decision.state.held_bytes = _COPIES * size if (size := start.ByteSize()) >= LARGE else 0

@@ -11,6 +11,7 @@ from retoma.v1.history_pb2 import (
     REASON_CANCELLED,
     REASON_DEADLINE,
     REASON_REFUSED,
+    REASON_TERMINATED,
     Event,
     Failure,
 )
@@ -25,8 +26,11 @@ ATTEMPTED = (stored.ITEM_KIND_ACTIVITY, stored.ITEM_KIND_INLINE)
 def key_of(decision: Decision, command: Event) -> bytes:
     """Derive a step's idempotency key from what it does, so that the key survives a fork."""
     state = decision.state
-    what = f"{state.generation} {command.kind} {command.occurrence} {command.name}".encode()
-    base = state.key_base or decision.run.key
+    return key_in(state.key_base or decision.run.key, state.generation, command)
+
+
+def key_in(base: bytes, generation: int, command: Event) -> bytes:
+    what = f"{generation} {command.kind} {command.occurrence} {command.name}".encode()
     return blake2b(command.digest + what, key=base, digest_size=16).digest()
 
 
@@ -45,6 +49,17 @@ def cancellation(message: str, origin: str, actor: str = "") -> Failure:
     return Failure(
         type="RunCancelled", message=message, reason=REASON_CANCELLED, origin=origin, actor=actor
     )
+
+
+def stop_by(actor: str, run_id: str, reason: str, *, terminate: bool) -> Failure:
+    """Describe a caller's cancel or termination."""
+    message = f"run {run_id!r} was {'terminated' if terminate else 'cancelled'}"
+    why = cancellation(
+        message + (actor and f" by {actor}") + (reason and f": {reason}"), run_id, actor
+    )
+    if terminate:
+        why.reason = REASON_TERMINATED
+    return why
 
 
 def refusal(error: Exception) -> Failure:
@@ -97,7 +112,14 @@ def withdraw(decision: Decision, item: stored.Item, why: Failure, *, force: bool
             stop_attempt(decision, item, force=force)
     elif item.kind == stored.ITEM_KIND_CHILD:
         if not item.options.detached:
-            decision.send(stored.Message(target=item.child, target_id=item.run_id, cancel=why))
+            decision.send(
+                stored.Message(
+                    target=item.child,
+                    target_id=item.run_id,
+                    cancel=why,
+                    retries=decision.state.retries,
+                )
+            )
     elif item.kind == stored.ITEM_KIND_HOOK:
         end_hook(decision, item, f"was closed: {why.message}")
     decision.run.drop(item.step)

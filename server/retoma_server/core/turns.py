@@ -19,6 +19,7 @@ from retoma_server.core import (
     events,
     fairness,
     hooks,
+    labels,
     oversize,
     placement,
     retry,
@@ -149,6 +150,10 @@ class ReportTurn(Operation[bool]):
         state, limits, listed = decision.state, decision.world.limits, self.listed
         if self.turn.chunks and (error := streams.over_limit(decision, self.turn.chunks)):
             return error
+        if named := self.turn.labels:
+            count = len(labels.names_after(decision, self.turn))
+            if refusal := labels.over_limit(decision, named, count):
+                return refusal
         if self.large and (big := oversize.in_commands(self.turn, state.id, limits.payload_bytes)):
             return big
         for step, (_, _, sizes) in self.step_inputs.items():
@@ -195,6 +200,8 @@ class ReportTurn(Operation[bool]):
         state.now = at = record.at
         if turn.chunks:
             streams.append(decision, streams.WORKFLOW, turn.chunks)
+        if turn.labels or turn.removed_labels:
+            labels.apply(decision, turn)
         # Also those of steps that never start, since a later input may build on them.
         if self.step_inputs:
             decision.own_inputs = {step: sum(it[2]) for step, it in self.step_inputs.items()}
@@ -245,6 +252,10 @@ def _issue(decision: Decision, command: Event, arguments: bytes | None, at: floa
     kind = command.kind
     if kind == history.KIND_ACTIVITY and arguments and command.preview.endswith(PREVIEW_CUT):
         _keep_input(decision, command.step, arguments)
+    earlier = None
+    if command.step <= decision.state.resumable_until:
+        earlier = decision.run.item(command.step)
+        decision.run.drop(command.step)
     if command.inherited or command.HasField("failure"):
         return  # a fork has its result already, or the code was told at once that it failed
     if kind == history.KIND_TIMER:
@@ -264,7 +275,7 @@ def _issue(decision: Decision, command: Event, arguments: bytes | None, at: floa
     elif kind in (history.KIND_ACTIVITY, history.KIND_INLINE):
         activities.schedule(decision, command, arguments)
     elif kind == history.KIND_CHILD:
-        children.start_child(decision, command, arguments or b"", at)
+        children.start_child(decision, command, arguments or b"", at, earlier)
     elif kind == history.KIND_HOOK:
         hooks.open_hook(decision, command, at)
     elif kind == history.KIND_WAIT_EVENT:

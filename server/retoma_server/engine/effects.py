@@ -45,7 +45,7 @@ class Effects:
             on_commit(run, changes)
         if not run.version:
             self._metrics.runs_started.inc()
-        if run.closed:
+        if run.closed and changes.records:
             self._metrics.runs_ended.labels(_STATUS_LABELS[run.state.status]).inc()
 
     def decided(self, job: Job, decision: Decision) -> None:

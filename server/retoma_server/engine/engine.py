@@ -12,6 +12,7 @@ from retoma_server.engine.config import Config
 from retoma_server.engine.heartbeat import Heartbeat
 from retoma_server.engine.runtime import STOPPING, Runtime
 from retoma_server.engine.service import Occasion, Service
+from retoma_server.engine.services.bulks import Bulks
 from retoma_server.engine.services.callers import Callers
 from retoma_server.engine.services.events import Events
 from retoma_server.engine.services.gauges import Gauges
@@ -50,6 +51,7 @@ class Engine(Runtime):
         self.outbox = self.add(OutboxRelay(self, self.events))
         self.outcomes = self.add(Outcomes(self))
         self.schedules = self.add(Scheduler(self))
+        self.bulks = self.add(Bulks(self))
         self.query_relay = self.add(QueryRelay(self))
         self.step_inputs = self.add(StepInputs(self))
         self.short_histories = self.add(ShortHistories(self))

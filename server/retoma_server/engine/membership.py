@@ -43,6 +43,8 @@ class Membership:
         # This server had been taken for dead; workers have come or gone. Each stays set until
         # the engine has acted on it, so that a failure in between loses nothing.
         self.revived = self.workers_changed = False
+        # Another server has used the database in this one's time.
+        self.was_shared = False
         self._seen: set[tuple[str, bool]] = set()
         self._served_from = 0.0
         self._last_contact: float | None = None
@@ -83,6 +85,7 @@ class Membership:
         self.ended = [member for member in members if member.ended]
         live = [member for member in members if not member.ended]
         self.peers = [m.id for m in live if m.namespace is None and m.expires_at > now]
+        self.was_shared |= any(member.namespace is None for member in members)
         self._rank = sum(peer < self.server for peer in self.peers)
         await self._learn({m.id: m for m in live if m.namespace is not None})
 

@@ -111,9 +111,10 @@ class Runtime:
         """Find a run by its id and call `act` on it, without a read if the run is cached.
 
         The cached run may have been deleted elsewhere, and its id used again. Then `act` is
-        refused, having changed nothing, and is called once more.
+        refused, having changed nothing, and is called once more. A run that another server has
+        restarted would refuse nothing, so beside other servers the id is always read.
         """
-        if (cached := self.cache.find(namespace, run_id)) is None:
+        if self.membership.was_shared or (cached := self.cache.find(namespace, run_id)) is None:
             return await act(await self.find(namespace, run_id))
         try:
             return await act(cached)

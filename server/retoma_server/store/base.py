@@ -8,6 +8,7 @@ from retoma.v1.history_pb2 import Event
 from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import Item, Message, RunState
 from retoma_server.core.run import Run, Wanted
+from retoma_server.store.bulks import BulkStore
 from retoma_server.store.events import EventStore
 from retoma_server.store.listing import Listed
 from retoma_server.store.permits import PermitStore
@@ -138,7 +139,10 @@ class RunStore(Protocol):
     async def search(
         self, namespace: str, request: ListRequest, parent: bytes | None, before: bytes, limit: int
     ) -> list[Listed]:
-        """List matching runs whose key is below `before`, newest first."""
+        """List matching runs whose key is below `before`, newest first.
+
+        A run whose id has been taken over is listed only among its parent's children.
+        """
 
     async def history(self, key: bytes, start: int, end: int) -> list[bytes]:
         """Read records from `start` up to `end`, or as many as fit a page, but at least one."""
@@ -237,6 +241,9 @@ class Store(Protocol):
 
     @property
     def schedules(self) -> ScheduleStore: ...
+
+    @property
+    def bulks(self) -> BulkStore: ...
 
     async def notify(self, hint: bytes) -> None:
         """Send a hint of at most 5,000 bytes to the servers that are listening."""

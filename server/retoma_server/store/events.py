@@ -1,9 +1,8 @@
 """Defines how published events are stored, and how the waits for them are found."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import LookBack
 from retoma_server.core.events import Published
 
@@ -18,6 +17,7 @@ class NewEvent(NamedTuple):
     key: str | None
     terms: Sequence[int]
     body: bytes
+    labels: Mapping[str, str] = {}
 
 
 class Kept(NamedTuple):
@@ -25,6 +25,7 @@ class Kept(NamedTuple):
 
     published: Published
     fanned_out: bool
+    woken: int
 
 
 class Waiting(NamedTuple):
@@ -56,10 +57,10 @@ class EventStore(Protocol):
     async def waits(self, lane: str, after: Waiting | None, limit: int) -> list[Waiting]:
         """List the lane's items in order."""
 
-    async def fan_out(self, event: bytes, defaults: bytes = b"", done: bool = True) -> Event | None:
-        """Record, if `done`, that all the waits that the event fits are woken. Returns the event.
+    async def fan_out(self, event: bytes, woken: int = 0, done: bool = True) -> int:
+        """Record, if `done`, that all the waits that the event fits are woken.
 
-        `defaults` goes before the stored body, and so sets only the fields that are still unset.
+        The first count that is given stays, and is returned.
         """
 
     async def not_fanned_out(

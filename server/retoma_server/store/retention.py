@@ -12,6 +12,9 @@ class RetentionStore(Protocol):
         Returns False if the run is gone or open, or a message from it or its start is undelivered.
         """
 
+    async def has_leftovers(self) -> bool:
+        """Return whether any deleted run has left records for `trim_history`."""
+
     async def expire_runs(self, before: float, most: int) -> int:
         """Delete runs that ended before then, oldest first. Less than `most` means done."""
 

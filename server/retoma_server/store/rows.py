@@ -94,6 +94,21 @@ class TouchedLimit(NamedTuple):
     is_awaited: bool
 
 
+class NewLink(NamedTuple):
+    """Names the source of a fork or, with the version that it `replaces`, of a restart."""
+
+    run: bytes
+    source: bytes
+    replaces: int
+
+
+class NewLabels(NamedTuple):
+    """Holds changes to a run's labels as a JSON object, in which null removes one."""
+
+    run: bytes
+    patch: str
+
+
 class RunNumber(NamedTuple):
     """Pairs a run with one number: a version, a step or a record."""
 
@@ -118,7 +133,7 @@ class RunSpan(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Holds all the rows of one commit, in the order of the parameters of `commit_limited`."""
+    """Holds all the rows of one commit, in the order of the parameters of `commit_linked`."""
 
     new: list[NewRun]
     old: list[ChangedRun]
@@ -137,6 +152,8 @@ class Rows(NamedTuple):
     step_inputs: list[NewStepInput]
     permits: list[Permit]
     touched: list[TouchedLimit]
+    links: list[NewLink]
+    relabelled: list[NewLabels]
 
 
 def rows_of(runs: Sequence[Run], version: int) -> Rows:
@@ -195,6 +212,10 @@ def _add_parts(rows: Rows, run: Run, changes: Changes) -> None:
         rows.permits.extend(changes.permits.permits)
         for limit, is_awaited in changes.permits.touched.items():
             rows.touched.append(TouchedLimit(key, limit, state.namespace, is_awaited))
+    if changes.source is not None:
+        rows.links.append(NewLink(key, *changes.source))
+    if changes.relabelled:
+        rows.relabelled.append(NewLabels(key, json.dumps(changes.relabelled)))
     if changes.chunks:
         body = Chunks(chunks=changes.chunks).SerializeToString()
         rows.chunks.append(NumberedRow(key, state.chunks, body))

@@ -23,6 +23,8 @@ FieldKind = Literal[
 _TIMES = {
     "Approval": {"since", "until"},
     "ApprovalPage": {"now"},
+    "BulkDescription": {"created_at"},
+    "BulkRequest": {"created_after", "created_before"},
     "Event": {"at", "started_at"},
     "Fork": {"started_at"},
     "Lane": {"oldest"},
@@ -45,10 +47,11 @@ _DURATIONS = {
     "Limit": {"per"},
     "Options": {"timeout", "heartbeat_timeout", "deadline"},
     "RetryPolicy": {"first_delay", "max_delay"},
+    "RetryRequest": {"deadline"},
     "ScheduleRequest": {"deadline"},
     "StartRequest": {"deadline", "delay", "abandon_after"},
 }
-_NUMBERS = {"Limit": {"limit", "cost"}, "RetryPolicy": {"backoff"}}
+_NUMBERS = {"BulkRequest": {"rate"}, "Limit": {"limit", "cost"}, "RetryPolicy": {"backoff"}}
 # Text that is a JSON Schema, and is embedded as JSON.
 _SCHEMAS = {
     "Approval": {"schema"},
@@ -57,13 +60,25 @@ _SCHEMAS = {
 }
 # Fields that only workers, servers and the SDK have a use for.
 _HIDDEN = {
-    "Event": {"request_id", "semantics", "parameters", "draws", "wait", "input_chain"},
-    "Fork": {"fixed"},
+    "Event": {
+        "request_id",
+        "semantics",
+        "parameters",
+        "draws",
+        "wait",
+        "input_chain",
+        "steps_before",
+        "causes",
+        "unanswered",
+        "emitted",
+    },
+    "BulkRequest": {"request_id"},
+    "Fork": {"fixed", "resumed", "emitted", "exact_from"},
     "HistoryPage": {"inbox", "arguments"},
     "Options": {"since"},
-    "Record": {"reads", "draws"},
+    "Record": {"reads", "draws", "left"},
     "ScheduleRequest": {"origin", "request_id"},
-    "Start": {"origin", "defaults"},
+    "Start": {"origin", "defaults", "previous"},
     "Wait": {"number", "selective"},
 }
 _WHOLE = ("Wait", "Rejection", "Problem")
@@ -110,8 +125,9 @@ def is_list(field: Any) -> bool:
 @cache
 def enum_names(field: Any) -> dict[int, str]:
     """Map an enum's numbers to their names in JSON, where `STATUS_TIMED_OUT` is `timed_out`."""
-    values = field.enum_type.values
-    return {it.number: it.name.partition("_")[2].lower() for it in values if it.number}
+    unspecified, *values = field.enum_type.values
+    prefix = unspecified.name.removesuffix("UNSPECIFIED")
+    return {it.number: it.name.removeprefix(prefix).lower() for it in values}
 
 
 def is_sparse(message: Any) -> bool:

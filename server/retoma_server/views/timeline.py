@@ -56,7 +56,7 @@ class FailedAttempt:
 class Row:
     """Describes one step, signal or note of a timeline."""
 
-    # A `Kind` of history.proto in lower case: a command, "signal" or a note.
+    # A `Kind` of history.proto in lower case: a command, "signal" or a note; or "retried".
     kind: str
     # A timer's is "timeout" for a wait's, "deadline" for a scope's, and else empty.
     name: str
@@ -87,7 +87,7 @@ class Row:
     # Who started, signalled, answered or cancelled.
     actor: str = ""
     on_behalf_of: str = ""
-    # Taken over from the source of a fork, and not run again.
+    # Taken over from the source of a fork or retry, and not run again.
     inherited: bool = False
     # A child that outlives this run.
     detached: bool = False
@@ -154,7 +154,10 @@ class Timeline:
         self._steps = {}
         preview = ", ".join(map(payload_text, start.args))[:_LONGEST_VALUE]
         row = Row("created", start.workflow, at, at, preview=preview, actor=start.actor)
-        row.run_id = start.fork.source_id
+        if start.fork.retry:
+            row.kind = "retried"
+        else:
+            row.run_id = start.fork.source_id
         self._append(row)
 
     def _begin(self, event: Event, at: float) -> None:

@@ -10,11 +10,24 @@ from ..measuring import WORKLOADS
 from . import compared
 
 # isort: split
-from . import agents, deadlines, footprint, growth, lengths, memory, million, sharing, soak, streams
+from . import (
+    agents,
+    bulk,
+    deadlines,
+    footprint,
+    growth,
+    lengths,
+    memory,
+    million,
+    sharing,
+    soak,
+    streams,
+)
 
 __all__ = [
     "WORKLOADS",
     "agents",
+    "bulk",
     "compared",
     "deadlines",
     "footprint",

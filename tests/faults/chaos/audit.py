@@ -17,8 +17,11 @@ PROMISES = (
     "wrong run blamed for a worker's death",
     "repeated answer not given its first reply",
     "past changed by a deploy",
+    "work lost or repeated by a retry",
+    "data left by an erasure",
 )
-LOST, STUCK, REPEATED, PAYMENT, EARLY, SIGNALS, MESSAGE, BLAME, ANSWER, PAST = PROMISES
+LOST, STUCK, REPEATED, PAYMENT, EARLY, SIGNALS, MESSAGE, BLAME, ANSWER, PAST = PROMISES[:-2]
+RETRY, ERASURE = PROMISES[-2:]
 
 
 def audit(results: dict[int, Done], entries: list[Entry]) -> list[tuple[str, str]]:
@@ -72,6 +75,20 @@ def of_deploy(statuses, outcomes, entries):
         if list(outcome[1:]) != [[42]] or steps != {f"books {outcome[0]}", "buyer pays seller"}:
             broken.append((PAST, f"a transfer gave {outcome!r}, and did {sorted(steps)}"))
     return broken
+
+
+def of_retry(count, outcomes, entries, mended_at):
+    """Each sale keeps its approval and its quote, and is charged under the key that it had."""
+    broken = [f"a sale gave {it!r}" for it in outcomes if it != ["yes", "quote", "charge"]]
+    broken += [f"{it} ran again" for it in entries if it.step == "quote" and it.at > mended_at]
+    keys = {entry.key for entry in entries if entry.step == "charge"}
+    if not count == len(keys) == len(outcomes):
+        broken.append(f"{len(outcomes)} sales had {count} retries and {len(keys)} keys")
+    return [(RETRY, why) for why in broken]
+
+
+def of_erasure(columns):
+    return [(ERASURE, f"{column} has the customer's secret") for column in sorted(columns)]
 
 
 def _check(number, done, executions):

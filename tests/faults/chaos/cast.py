@@ -2,13 +2,16 @@
 
 import asyncio
 import os
+from pathlib import Path
 
 from pydantic import BaseModel
 
-from retoma import ActivityError, Retry, Signal, activity, uuid4, workflow
+from retoma import ActivityError, FatalError, Retry, Signal, activity, emit, sleep, uuid4, workflow
 from tests.faults.chaos import ledger
 
 RELEASE = "RELEASE"
+# While a file of this name lies beside the ledger, the provider is down.
+OUTAGE = "outage"
 CHANGED = os.environ.get(RELEASE) == "2"
 
 go = Signal("go")
@@ -59,6 +62,36 @@ async def errand(number: int, kills: bool) -> str:
 @workflow
 async def approval(token: str) -> str | None:
     return await verdict.hook(token).receive()
+
+
+# A tree that fails in an outage, and a customer whose runs keep starting others
+
+
+@activity(retry=Retry(attempts=None))
+async def call(number: int, step: str) -> str:
+    ledger.write(number, step)
+    if step == "charge" and (Path(os.environ[ledger.VARIABLE]).parent / OUTAGE).exists():
+        raise FatalError("the provider is down")
+    return step
+
+
+@workflow
+async def checkout(number: int) -> list[str]:
+    return [await call(number, "quote"), await call(number, "charge")]
+
+
+@workflow
+async def sale(number: int) -> list[str]:
+    return [await verdict.receive(), *await checkout(number)]
+
+
+@workflow
+async def account(secret: str, depth: int) -> None:
+    for _ in range(4 * bool(depth)):
+        await account.options(detached=True).start(secret, depth - 1)
+        await emit(secret)
+        await sleep(0.2)
+    await verdict.receive(prompt=secret)
 
 
 # A deploy that reorders two parameters, and adds a required field to a signal

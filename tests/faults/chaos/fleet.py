@@ -39,7 +39,7 @@ class Fleet:
 
     async def start(self, stack: AsyncExitStack):
         self._postgres = stack.enter_context(temporary_postgres())
-        url = self._postgres.url
+        url = self.database_url = self._postgres.url
         self._backs = [stack.enter_context(Proxy.for_database(url)) for _ in range(2)]
         processes = await stack.enter_async_context(Processes(url, self._directory))
         self.servers = await asyncio.gather(

@@ -6,14 +6,24 @@ Their runs have negative numbers in the ledger.
 import asyncio
 import itertools
 from contextlib import suppress
+from time import monotonic
 
 from retoma import RetomaError, RunNotFound
 from retoma.v1.history_pb2 import Payload
 from retoma.v1.run_service_pb2 import ResumeRequest
 from tests.faults.chaos import audit, cast, ledger
+from tests.support.dumps import traces
 from tests.support.waiting import until
 
-SCENES = ("lock_timeouts", "statement_timeouts", "deadly_task", "repeated_answers", "deploy")
+SCENES = (
+    "lock_timeouts",
+    "statement_timeouts",
+    "deadly_task",
+    "repeated_answers",
+    "deploy",
+    "bulk_retry",
+    "erasure",
+)
 
 _RUNS = 10
 _PATIENCE = 90
@@ -96,6 +106,32 @@ class Scenes:
         await fleet.deploy({cast.RELEASE: "1"})
         outcomes = dict(zip(numbers, await self._outcomes(runs), strict=True))
         return audit.of_deploy(list(statuses.values()), outcomes, entries())
+
+    async def bulk_retry(self):
+        fleet, numbers = self._fleet, self._take(_RUNS)
+        (outage := fleet.ledger.with_name(cast.OUTAGE)).touch()
+        options = {"signal": (cast.verdict, "yes"), "labels": {"scene": str(numbers[0])}}
+        runs = [await self._client.start(cast.sale, n, **options) for n in numbers]
+        await self._outcomes(runs)
+        outage.unlink()
+        mended_at = monotonic()
+        bulk = await self._client.bulk("retry", labels=options["labels"], rate=_RUNS)
+        await fleet.kill_server()
+        finished = await asyncio.wait_for(bulk.result(), _PATIENCE)
+        outcomes = await self._outcomes(runs)
+        entries = [entry for entry in ledger.read(fleet.ledger) if entry.order in numbers]
+        return audit.of_retry(finished.done, outcomes, entries, mended_at)
+
+    async def erasure(self):
+        secret = f"customer{self._take(1)[0]}!"
+        labels = {"customer": secret}
+        runs = [
+            await self._client.start(cast.account, secret, 2, labels=labels) for _ in range(_RUNS)
+        ]
+        await _until(lambda: anext(self._client.runs(parent=runs[-1].id), None))
+        erasing = asyncio.wait_for(self._client.erase(labels=labels), _PATIENCE)
+        await asyncio.gather(erasing, self._fleet.kill_server())
+        return audit.of_erasure(await traces(self._fleet.database_url, secret))
 
     def _take(self, count):
         return list(itertools.islice(self._numbers, count))

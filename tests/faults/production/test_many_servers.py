@@ -106,7 +106,7 @@ async def test_a_backlog_in_lanes_that_share_a_worker_is_not_passed_over(cluster
     for run in runs:
         await until_described(run, lambda it: len(it.pending) == 3)
     # Nothing else may come to the rescue of rows that a scan has passed.
-    monkeypatch.setattr("retoma_server.engine.dispatch._OVERLAP", 0)
+    monkeypatch.setattr("retoma_server.engine.lane_reader.OVERLAP", 0)
     monkeypatch.setattr(here.engine.dispatcher, "rewind", lambda: None)
     await cluster.worker(*activities, client=here.client, concurrency=2)
     assert await asyncio.gather(*(run.result() for run in runs)) == [None] * 6

@@ -176,8 +176,8 @@ async def test_waits_and_events_are_found_by_index(database_url):
     )
     for name, args in {
         "event_shapes": ["e|t|"],
-        "event_waits": ['e|t|["id"]|0123456789abcdef', 0, b"", 0, 500],
-        "first_event_with_terms": ["default", "e", 0, 1e12, b"run", "e:", [19000]],
+        "event_waits": [['e|t|["id"]|0123456789abcdef'], 0, b"", 0, 500],
+        "first_event_with_terms": ["default", "e", 0, 1e12, b"run", "e:", "#e:", [19000], [-7]],
     }.items():
         explain = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {STATEMENTS[name]}"
         plan = json.loads(await connection.fetchval(explain, *args))[0]["Plan"]

@@ -129,6 +129,7 @@ def limited(cluster):
     return start
 
 
+@pytest.mark.slow
 async def test_a_payload_of_exactly_16_mib_passes_end_to_end(limited):
     client, text = await limited(), "x" * (16 * MIB - 2)
     assert await client.execute(relay, text) == text

@@ -140,6 +140,7 @@ async def counts(rows: list[list[int]]) -> int:
     return len(rows)
 
 
+@pytest.mark.slow
 async def test_a_body_of_very_many_values_is_checked_in_another_process(served, monkeypatch):
     monkeypatch.setattr(parsing, "_DENSE", 1000)
     apart, real = [], parsing._in_another_process

@@ -17,6 +17,7 @@ TOKEN, WRONG_TOKEN = "token-SECRET-" + "t" * 20, "wrong-SECRET"
 PASSWORD, PAYLOAD = "password-SECRET", "payload-SECRET"
 
 
+@pytest.mark.slow
 async def test_a_server_and_a_worker_log_no_secret(processes, database_url):
     connection = await asyncpg.connect(database_url)
     name = urlsplit(database_url).path[1:]

@@ -23,6 +23,7 @@ async def is_refused(client):
     return False
 
 
+@pytest.mark.slow
 async def test_the_command_creates_lists_and_revokes_and_only_a_hash_is_stored(cluster):
     env = {"RETOMA_DATABASE_URL": cluster.database_url}
     made = await run_cli("token", "create", "ci", "--role", "client", "--namespace", "red", env=env)

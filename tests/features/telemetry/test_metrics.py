@@ -41,6 +41,7 @@ async def scrape(*urls):
     }
 
 
+@pytest.mark.slow
 async def test_metrics_count_what_happened_and_are_all_that_alerts_and_docs_name(cluster):
     await cluster.start(engine=Config(lease=3))
     port, client = free_port(), cluster.client

@@ -7,6 +7,7 @@ from retoma.v1.run_service_pb2 import ListRequest
 from retoma_server.core.permits import key_of
 from retoma_server.core.run import Wanted
 from retoma_server.store.base import ShortHistory
+from retoma_server.store.encryption.cipher import Cipher
 from retoma_server.store.keys import LAST_KEY
 from retoma_server.store.permits import Looked
 from retoma_server.store.postgres.database import Database
@@ -51,7 +52,7 @@ class CountingDatabase:
 
     def __init__(self, connection):
         self._connection = connection
-        self.most_read = {}
+        self.most_read, self.cipher = {}, Cipher()
 
     async def fetch(self, name, *args, **_):
         async with self._connection.transaction():

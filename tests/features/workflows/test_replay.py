@@ -131,6 +131,7 @@ def orders_of(branches):
     return sorted(set(itertools.permutations([*range(branches)] * 2)))
 
 
+@pytest.mark.slow
 async def test_each_result_reaches_its_own_call_in_every_order(served):
     """With no cache, the run's code dies after each event."""
     gates, calls = defaultdict(asyncio.Event), Counter()

@@ -51,7 +51,9 @@ async def test_the_flags_and_the_routes_are_kept(old):
         for env in (old, {})
     ]
     assert {"runs --limit = 50", "post /api/v1/runs body.workflow: string"} <= before
-    assert before - now == set()
+    # What was required may have been given a default, which no released call relies on.
+    relaxed = {f"{line.rpartition(' = ')[0]} = required" for line in now if " = " in line}
+    assert before - now - relaxed == set()
 
 
 def test_released_migrations_are_not_edited(release_folder):

@@ -6,6 +6,7 @@ from tests.simulation.stories.deadlines import Deadlines
 from tests.simulation.stories.deploys import Deploys
 from tests.simulation.stories.events import Events
 from tests.simulation.stories.killers import Killers
+from tests.simulation.stories.recovery import Erasures, Retries
 from tests.simulation.stories.schedules import Schedules
 from tests.simulation.stories.sharing import Sharing
 from tests.simulation.stories.undoing import Undoing
@@ -17,8 +18,10 @@ STORIES = {
         Conversations,
         Deadlines,
         Deploys,
+        Erasures,
         Events,
         Killers,
+        Retries,
         Schedules,
         Sharing,
         Undoing,

@@ -46,7 +46,7 @@ class Events(Story):
 
     def _event(self, number, key):
         def is_stored():
-            rows = self.witness.store.events._rows.values()
+            rows = self.witness.store.events.rows.values()
             bodies = (Event.FromString(row.new.body).payload.json for row in rows)
             return any(f'"number":{number}}}' in body for body in bodies)
 

@@ -4,6 +4,8 @@ import re
 import shlex
 import sys
 
+import pytest
+
 from tests.support.paths import ROOT
 from tests.support.processes import run_cli
 from tests.support.waiting import until_explained
@@ -11,6 +13,7 @@ from tests.support.waiting import until_explained
 TEXT = (ROOT / "docs/tutorial.md").read_text()
 
 
+@pytest.mark.slow
 async def test_the_tutorial_pays_once_through_a_crash_and_passes_its_tests(processes, tmp_path):
     for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", TEXT, re.DOTALL):
         (tmp_path / name).write_text(code)

@@ -109,6 +109,7 @@ values = st.recursive(
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=50)
 @given(st.lists(values), st.sampled_from([None, 1]))
+@pytest.mark.slow
 def test_json_is_cut_and_laid_out_without_change(value, indent):
     text = json.dumps(value, indent=indent)
     assert [json.loads(part) for part in json_text.elements(text)] == value

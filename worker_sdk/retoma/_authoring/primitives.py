@@ -1,7 +1,7 @@
 """Gives workflow code replayable clocks, random values, sleeps, deadlines and logging."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -21,7 +21,7 @@ from retoma._replay.state import Condition
 from retoma._replay.steps import wait_for
 from retoma._shared.durations import Duration, describe, optional_seconds, seconds
 from retoma._shared.errors import DeadlineExceeded, InvalidArgument
-from retoma._shared.names import check_name
+from retoma._shared.names import check_name, checked_labels
 from retoma._shared.time_left import limited_to, time_left
 from retoma.v1.history_pb2 import KIND_CONTINUE
 
@@ -119,6 +119,24 @@ def patched(name: str) -> bool:
     the call was added.
     """
     return require_instance("patched()").patched(check_name(name, "the patch's name"))
+
+
+def set_labels(labels: Mapping[str, str | None]) -> None:
+    """Set some of the current run's labels, or with None remove them. It is no step."""
+    instance = require_instance("set_labels()")
+    instance.check_may_act()
+    # Any text will do in place of None, for the names to be checked.
+    is_mapping = isinstance(labels, Mapping)
+    checked_labels({k: "" if v is None else v for k, v in labels.items()} if is_mapping else labels)  # type: ignore[arg-type]
+    if (turn := instance.turn) is None:
+        return
+    for name, value in labels.items():
+        turn.removed_labels[:] = [each for each in turn.removed_labels if each != name]
+        if value is None:
+            turn.labels.pop(name, None)
+            turn.removed_labels.append(name)
+        else:
+            turn.labels[name] = value
 
 
 def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:

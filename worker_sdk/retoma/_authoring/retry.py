@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from retoma._shared.durations import Duration, seconds
+from retoma._shared.enums import OnError, check_choice
 from retoma._shared.errors import InvalidArgument
 from retoma.v1.history_pb2 import RetryPolicy
 
@@ -16,7 +17,8 @@ class Retry:
     `attempts=None` is unlimited, and `attempts=1` is at most once.
 
     The pause grows from `first_delay` by `backoff` up to `max_delay`, and `jitter` takes up to a
-    fifth off. Exceptions in `fatal`, and their subclasses, are not retried.
+    fifth off. Exceptions in `fatal`, and their subclasses, are not retried. With `then="block"`, a
+    step whose attempts are used up blocks its run until `run.retry()`, and raises nothing.
     """
 
     attempts: int | None = 5
@@ -25,6 +27,7 @@ class Retry:
     max_delay: Duration = 60
     jitter: bool = True
     fatal: Iterable[type[BaseException] | str] = ()
+    then: OnError = "fail"
 
     def __post_init__(self) -> None:
         attempts, backoff = self.attempts, self.backoff
@@ -36,6 +39,7 @@ class Retry:
         if not all(isinstance(kind, type | str) for kind in fatal):
             raise InvalidArgument("fatal must list exception classes, or their names")
         object.__setattr__(self, "fatal", fatal)
+        check_choice(self.then, OnError, "then")
         policy_of(self)
 
 
@@ -46,5 +50,6 @@ def policy_of(retry: Retry) -> RetryPolicy:
         backoff=retry.backoff,
         max_delay=seconds(retry.max_delay, "max_delay"),
         jitter=retry.jitter,
+        then_block=retry.then == "block",
         fatal=[kind if isinstance(kind, str) else kind.__name__ for kind in retry.fatal],
     )

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Generator, Iterable
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
 from retoma._authoring.signals import Signal, encode_signal
@@ -17,8 +17,9 @@ from retoma._replay.origins import Origin
 from retoma._replay.refusals import at_call
 from retoma._replay.steps import run_step, value_of
 from retoma._shared.durations import Duration, seconds
+from retoma._shared.enums import OnError, check_choice
 from retoma._shared.errors import ChildError, InvalidArgument, InvalidPayload, RetomaError
-from retoma._shared.names import check_name
+from retoma._shared.names import check_name, checked_labels
 from retoma._shared.priorities import check_priority
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Options
@@ -42,6 +43,7 @@ class Workflow(Generic[P, R]):
         signals: Iterable[Signal[Any]],
         cleanup: Duration,
         pinned: bool,
+        on_error: OnError | None = None,
     ) -> None:
         if not inspect.iscoroutinefunction(fn):
             raise InvalidArgument("@workflow needs an `async def`, and takes settings by keyword")
@@ -54,6 +56,8 @@ class Workflow(Generic[P, R]):
         self._signals = {signal.name: signal for signal in _only_signals(signals)}
         self._cleanup = seconds(cleanup, "cleanup")
         self._pinned = pinned
+        self._on_error = None if on_error is None else check_choice(on_error, OnError, "on_error")
+        self._labels: dict[str, str] = {}
         self._signature = Signature(fn, self.name)
         self._result = f"the result of {self.name}"
         self._id: str | None = None
@@ -72,6 +76,7 @@ class Workflow(Generic[P, R]):
         deadline: Duration | None = None,
         detached: bool | None = None,
         priority: int | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> "Workflow[P, R]":
         """Return a copy of this workflow that starts with these settings."""
         other = copy.copy(self)
@@ -83,6 +88,8 @@ class Workflow(Generic[P, R]):
             other._deadline = seconds(deadline, "deadline")
         if detached is not None:
             other._detached = detached
+        if labels is not None:
+            other._labels = self._labels | checked_labels(labels)
         if priority is not None:
             other._priority = check_priority(priority)
         return other
@@ -129,6 +136,7 @@ class Workflow(Generic[P, R]):
             detached=self._detached,
             acknowledge=acknowledge,
             priority=self._priority,
+            labels=self._labels,
         )
         step = instance.commands.issue(
             history.KIND_CHILD, self.name, arguments, options, run_id=self._id
@@ -218,6 +226,7 @@ def workflow(
     signals: Iterable[Signal[Any]] = (),
     cleanup: Duration = 60,
     pinned: bool = False,
+    on_error: OnError | None = None,
 ) -> _Decorator: ...
 def workflow(
     fn: Any = None,
@@ -228,13 +237,15 @@ def workflow(
     signals: Iterable[Signal[Any]] = (),
     cleanup: Duration = 60,
     pinned: bool = False,
+    on_error: OnError | None = None,
 ) -> Any:
     """Mark an async function as a workflow.
 
     The server refuses any signal that `signals` does not list, unless it lists none. `cleanup` is
     the time that `finally` gets after a cancel. A `pinned` run stays on the build that began it.
+    With `on_error="block"`, a bug in the code blocks the run until mended code arrives.
     """
-    decorator = _Decorator(name, queue, signals, cleanup, pinned)
+    decorator = _Decorator(name, queue, signals, cleanup, pinned, on_error)
     return decorator if fn is None else decorator(fn)
 
 

@@ -8,20 +8,22 @@ from typing import Any, Self, TypeVar, TypeVarTuple, overload
 
 from retoma._authoring.signals import Signal, encode_signal
 from retoma._authoring.workflows import Workflow
+from retoma._client.bulk import Bulk, BulkDescription, Erased, bulk_of, bulk_request
 from retoma._client.connection import Connection
 from retoma._client.executing import execute
 from retoma._client.run import Run, result_of
 from retoma._client.schedules import Schedule, ScheduleDescription, schedule_of, schedule_request
-from retoma._client.starting import checked_labels, start_request
+from retoma._client.starting import start_request
 from retoma._client.transport import DEFAULT_ADDRESS, GrpcTransport, Tls, Transport
 from retoma._client.views import Approval, RunSummary, approval_of, since_of, summary_of
 from retoma._payloads.codec import encode_loose
 from retoma._payloads.wire import payload_of
 from retoma._shared.calls import request_id_for
 from retoma._shared.durations import Duration, seconds
-from retoma._shared.enums import Overlap, RunStatus, status_number
-from retoma._shared.names import check_name
+from retoma._shared.enums import Action, IfEnded, Overlap, RunStatus, check_choice, status_number
+from retoma._shared.names import check_name, checked_labels
 from retoma.v1 import run_service_pb2 as service
+from retoma.v1.history_pb2 import Empty
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
@@ -86,6 +88,8 @@ class Client:
         queue: str | None = None,
         priority: int | None = None,
         fairness_key: str | None = None,
+        if_ended: IfEnded = "reuse",
+        key: str | None = None,
     ) -> Run[R]: ...
     @overload
     async def start(
@@ -101,6 +105,8 @@ class Client:
         queue: str | None = None,
         priority: int | None = None,
         fairness_key: str | None = None,
+        if_ended: IfEnded = "reuse",
+        key: str | None = None,
     ) -> Run[Any]: ...
     async def start(  # type: ignore[misc]
         self,
@@ -115,15 +121,23 @@ class Client:
         queue: str | None = None,
         priority: int | None = None,
         fairness_key: str | None = None,
+        if_ended: IfEnded = "reuse",
+        key: str | None = None,
     ) -> Run[Any]:
         """Start a run, and return its handle once the run is durable.
 
         Repeating the call with the same id and input gives the same run. While work waits, that of
         `priority` 1 goes first and 5 last, and backlogs with different `fairness_key`s take turns.
+
+        With `if_ended="restart"`, a fresh run takes over the id of one that has ended. `key` is
+        that of the `signal`, which a repeat does not deliver again.
         """
         request, codec = start_request(
             workflow, args, id, deadline, labels, queue, priority, fairness_key
         )
+        request.if_ended = _if_ended(if_ended)
+        if key is not None:
+            request.key = check_name(key, "the signal's key")
         if delay is not None:
             request.delay = seconds(delay, "delay")
         if abandon_after is not None:
@@ -132,7 +146,8 @@ class Client:
             pair = signal if isinstance(signal, tuple) else (signal, True)
             request.signal, data = encode_signal(*pair)
             request.signal_payload.CopyFrom(payload_of(data))
-        return Run(self._connection, (await self._connection.call("Start", request)).id, codec)
+        started = await self._connection.call("Start", request)
+        return Run(self._connection, started.id, codec, created=started.created)
 
     @overload
     async def execute(
@@ -146,6 +161,7 @@ class Client:
         queue: str | None = None,
         priority: int | None = None,
         fairness_key: str | None = None,
+        if_ended: IfEnded = "reuse",
     ) -> R: ...
     @overload
     async def execute(
@@ -159,6 +175,7 @@ class Client:
         queue: str | None = None,
         priority: int | None = None,
         fairness_key: str | None = None,
+        if_ended: IfEnded = "reuse",
     ) -> Any: ...
     async def execute(  # type: ignore[misc]
         self,
@@ -171,6 +188,7 @@ class Client:
         queue: str | None = None,
         priority: int | None = None,
         fairness_key: str | None = None,
+        if_ended: IfEnded = "reuse",
     ) -> Any:
         """Start a run and wait for it. If the caller goes, it is cancelled after `abandon_after`.
 
@@ -179,6 +197,7 @@ class Client:
         request, codec = start_request(
             workflow, args, id, deadline, labels, queue, priority, fairness_key
         )
+        request.if_ended = _if_ended(if_ended)
         request.abandon_after = (
             -1 if abandon_after is None else seconds(abandon_after, "abandon_after")
         )
@@ -202,11 +221,8 @@ class Client:
         parent: str | None = None,
     ) -> AsyncIterator[RunSummary]:
         """Yield the runs that fit all the filters, newest first."""
-        name = workflow.name if isinstance(workflow, Workflow) else workflow
         request = service.ListRequest(
-            statuses=map(status_number, [status] if isinstance(status, str) else status or ()),
-            workflow=check_name(name, "the workflow's name") if name else "",
-            labels=checked_labels(labels),
+            **_filters(status, workflow, labels),
             parent_id=check_name(parent, "the parent's id") if parent else "",
         )
         async for page in self._pages("List", request):
@@ -223,13 +239,39 @@ class Client:
                 yield approval_of(asked)
 
     @overload
-    async def publish(self, signal: Signal[bool], /, *, key: str | None = None) -> int: ...
-    @overload
-    async def publish(self, signal: Signal[R], payload: R, *, key: str | None = None) -> int: ...
-    @overload
-    async def publish(self, signal: str, payload: Any = True, *, key: str | None = None) -> int: ...
     async def publish(
-        self, signal: Signal[Any] | str, payload: Any = True, *, key: str | None = None
+        self,
+        signal: Signal[bool],
+        /,
+        *,
+        key: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> int: ...
+    @overload
+    async def publish(
+        self,
+        signal: Signal[R],
+        payload: R,
+        *,
+        key: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> int: ...
+    @overload
+    async def publish(
+        self,
+        signal: str,
+        payload: Any = True,
+        *,
+        key: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> int: ...
+    async def publish(
+        self,
+        signal: Signal[Any] | str,
+        payload: Any = True,
+        *,
+        key: str | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> int:
         """Store an event, and say how many waits it ended. A repeated `key` gets the same reply."""
         name, data = encode_signal(signal, payload)
@@ -237,6 +279,7 @@ class Client:
             name=name,
             payload=payload_of(data),
             key="" if key is None else check_name(key, "the event's key"),
+            labels=checked_labels(labels),
             request_id=token_hex(12),
         )
         return int((await self._connection.call("Publish", request)).woken)
@@ -328,12 +371,73 @@ class Client:
             for described in page.schedules:
                 yield schedule_of(described)
 
+    async def bulk(
+        self,
+        action: Action,
+        *,
+        status: RunStatus | str | Iterable[RunStatus | str] | None = None,
+        workflow: Workflow[..., Any] | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        reason: str = "",
+        rate: float | None = None,
+        tree: bool = False,
+        draft: bool = False,
+    ) -> Bulk:
+        """Have the server retry, cancel, terminate or delete the runs that fit all the filters now.
+
+        It acts on `rate` runs a second. A `draft` only counts them, until it is confirmed.
+        With `tree`, a deletion takes their descendants too.
+        """
+        request = bulk_request(action, reason, rate, since, until)
+        request.MergeFrom(
+            service.BulkRequest(**_filters(status, workflow, labels), tree=tree, draft=draft)
+        )
+        return Bulk(self._connection, (await self._connection.call("StartBulk", request)).id)
+
+    def get_bulk(self, id: str) -> Bulk:
+        """Return a handle on an existing bulk operation."""
+        return Bulk(self._connection, id)
+
+    async def bulks(self) -> AsyncIterator[BulkDescription]:
+        """Yield the newest 1,000 bulk operations, newest first."""
+        for described in (await self._connection.call("ListBulks", Empty())).bulks:
+            yield bulk_of(described)
+
+    async def erase(self, *, labels: Mapping[str, str]) -> Erased:
+        """End and delete the runs, events and schedules that have all these labels, for good.
+
+        The runs' descendants, forks and earlier executions go too. It returns once all is gone.
+        """
+        request = service.EraseRequest(labels=checked_labels(labels), request_id=token_hex(12))
+        erased = await self._connection.call("Erase", request, forever=True)
+        return Erased(erased.runs, erased.events, erased.schedules)
+
     async def _pages(self, method: str, request: Any) -> AsyncIterator[Any]:
         while True:
             yield (page := await self._connection.call(method, request))
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
+
+
+def _filters(
+    status: RunStatus | str | Iterable[RunStatus | str] | None,
+    workflow: Workflow[..., Any] | str | None,
+    labels: Mapping[str, str] | None,
+) -> dict[str, Any]:
+    name = workflow.name if isinstance(workflow, Workflow) else workflow
+    return {
+        "statuses": map(status_number, [status] if isinstance(status, str) else status or ()),
+        "workflow": check_name(name, "the workflow's name") if name else "",
+        "labels": checked_labels(labels),
+    }
+
+
+def _if_ended(choice: IfEnded) -> "service.IfEnded.ValueType":
+    restarts = check_choice(choice, IfEnded, "if_ended") == "restart"
+    return service.IF_ENDED_RESTART if restarts else service.IF_ENDED_UNSPECIFIED
 
 
 def answer_id(token: str, key: str | None) -> str:

@@ -14,6 +14,7 @@ from retoma._client.views import HistoryEvent, RunDescription, description_of, e
 from retoma._payloads.codec import Codec, codec_for
 from retoma._payloads.failures import clip, exception_for, untyped
 from retoma._payloads.wire import body_of, payload_of
+from retoma._shared.durations import Duration, seconds
 from retoma._shared.errors import InvalidArgument, RunFailed
 from retoma._shared.names import check_name
 from retoma.v1 import run_service_pb2 as service
@@ -34,8 +35,12 @@ def result_of(outcome: service.RunOutcome, codec: Codec | None) -> Any:
 class Run(Generic[R]):
     """Refers to one run. A `Client` makes it, and any number may exist for the same run."""
 
-    def __init__(self, connection: Connection, id: str, codec: Codec | None = None) -> None:
+    def __init__(
+        self, connection: Connection, id: str, codec: Codec | None = None, *, created: bool = False
+    ) -> None:
         self.id = id
+        # Whether the call that returned this handle made the run.
+        self.created = created
         self._connection = connection
         self._codec = codec
 
@@ -156,10 +161,28 @@ class Run(Generic[R]):
         )
         await self._connection.call(method, request)
 
-    async def delete(self) -> None:
-        """Delete the ended run and its history for good. Its id can then be used again."""
+    async def retry(self, *, step: int | None = None, deadline: Duration | None = None) -> bool:
+        """Take a failed, timed-out or blocked run on, and return whether it needed that.
+
+        It keeps its id, and every result, signal, answer and idempotency key. If its code ran steps
+        after the failure, `step` must name the first to run afresh. By default it gets as long a
+        `deadline` as it had.
+        """
+        request = service.RetryRequest(
+            id=self.id,
+            step=0 if step is None else _check_count(step, "step"),
+            deadline=None if deadline is None else seconds(deadline, "deadline"),
+            request_id=token_hex(12),
+        )
+        return bool((await self._connection.call("Retry", request)).retried)
+
+    async def delete(self, *, tree: bool = False) -> None:
+        """Delete the ended run and its history for good, and with `tree` its descendants too.
+
+        Its id can then be used again.
+        """
         described = await self._connection.call("Describe", service.RunRequest(id=self.id))
-        request = service.DeleteRequest(id=self.id, execution=described.execution)
+        request = service.DeleteRequest(id=self.id, execution=described.execution, tree=tree)
         await self._connection.call("Delete", request)
 
     async def fork(
@@ -176,7 +199,9 @@ class Run(Generic[R]):
             new_keys=new_keys,
             request_id=token_hex(12),
         )
-        return Run(self._connection, (await self._connection.call("Fork", request)).id, self._codec)
+        forked = await self._connection.call("Fork", request)
+        # Only an earlier try of this very call can have made a generated id.
+        return Run(self._connection, forked.id, self._codec, created=forked.created or id is None)
 
     async def describe(self) -> RunDescription:
         """Return the run's status, its input and result, and what it is waiting for."""
@@ -186,18 +211,27 @@ class Run(Generic[R]):
 
     async def step_input(self, step: int) -> list[Any]:
         """Return the arguments that the activity at this step was given, as plain JSON values."""
-        if type(step) is not int or not 0 < step < 2**63:
-            raise InvalidArgument(f"step is {step!r:.40}: steps count from 1")
-        request = service.StepInputRequest(id=self.id, step=step)
+        request = service.StepInputRequest(id=self.id, step=_check_count(step, "step"))
         return list(map(untyped, (await self._connection.call("StepInput", request)).args))
 
-    async def history(self) -> list[HistoryEvent]:
-        """Return every event since the run began, or last continued as new."""
+    async def history(self, *, execution: int | None = None) -> list[HistoryEvent]:
+        """Return every event since the run began, was retried or last continued as new.
+
+        `execution` picks an earlier one of this id, counted from 1.
+        """
         events: list[HistoryEvent] = []
         request = service.HistoryRequest(id=self.id)
+        if execution is not None:
+            request.execution = _check_count(execution, "execution")
         while True:
             page = await self._connection.call("History", request)
             events += [event for record in page.records for event in events_of(record)]
             if not page.more:
                 return events
             request.start = page.next
+
+
+def _check_count(number: int, what: str) -> int:
+    if type(number) is not int or not 0 < number < 2**63:
+        raise InvalidArgument(f"{what} is {number!r:.40}: {what}s count from 1")
+    return number

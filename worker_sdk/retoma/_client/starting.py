@@ -11,7 +11,7 @@ from retoma._payloads.wire import write
 from retoma._replay.context import running_instance
 from retoma._shared.durations import Duration, seconds
 from retoma._shared.errors import InvalidArgument, RetomaError
-from retoma._shared.names import check_name
+from retoma._shared.names import check_name, checked_labels
 from retoma._shared.priorities import check_priority
 from retoma.v1 import run_service_pb2 as service
 
@@ -35,6 +35,7 @@ def start_request(
         encoded = workflow._signature.encode_args(args, {})
         origin = workflow._origin.text
         id, queue = workflow._id if id is None else id, queue or workflow.queue
+        labels = workflow._labels | checked_labels(labels)
         priority = (workflow._priority or None) if priority is None else priority
         deadline = workflow._deadline if deadline is None else deadline
     elif isinstance(workflow, str):
@@ -59,11 +60,3 @@ def start_request(
     for data in encoded:
         write(request.args.add(), data)
     return request, codec
-
-
-def checked_labels(labels: Mapping[str, str] | None) -> Mapping[str, str] | None:
-    for name, value in (labels or {}).items():
-        check_name(name, "a label's name")
-        if value != "":
-            check_name(value, f"label {name!r}")
-    return labels

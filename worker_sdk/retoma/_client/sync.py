@@ -3,6 +3,7 @@
 import functools
 
 from retoma._client.blocking import Twin
+from retoma._client.bulk import Bulk
 from retoma._client.client import Client
 from retoma._client.run import Run
 from retoma._client.schedules import Schedule
@@ -20,6 +21,13 @@ class SyncSchedule(Twin, of=Schedule):
 
     def __repr__(self):
         return f"<SyncSchedule {self.id}>"
+
+
+class SyncBulk(Twin, of=Bulk):
+    """Offers the methods of `Bulk` as blocking calls. A `SyncClient` makes it."""
+
+    def __repr__(self):
+        return f"<SyncBulk {self.id}>"
 
 
 class SyncClient(Twin, of=Client):

@@ -1,4 +1,4 @@
-# Generated from Client, Run and Schedule by scripts/sync_types.py: run `make proto`.
+# Generated from Client, Run, Schedule and Bulk by scripts/sync_types.py: run `make proto`.
 
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping
 from datetime import datetime
@@ -7,6 +7,7 @@ from typing import Any, Generic, Self, overload
 from retoma._authoring.queries import Query
 from retoma._authoring.signals import Signal
 from retoma._authoring.workflows import Workflow
+from retoma._client.bulk import BulkDescription, Erased
 from retoma._client.client import SignalWithStart, Ts
 from retoma._client.run import R, T
 from retoma._client.schedules import ScheduleDescription
@@ -14,16 +15,20 @@ from retoma._client.streams import Chunk
 from retoma._client.transport import Tls
 from retoma._client.views import Approval, HistoryEvent, RunDescription, RunSummary
 from retoma._shared.durations import Duration
-from retoma._shared.enums import Overlap, RunStatus
+from retoma._shared.enums import Action, IfEnded, Overlap, RunStatus
 
 class SyncRun(Generic[R]):
     """A `Run` whose methods block. Made by a `SyncClient`."""
 
     id: str
+    created: bool
     def cancel(self, reason: str = "") -> None:
         """Stop the run and all below it, and let it clean up. Does nothing if it has ended."""
-    def delete(self) -> None:
-        """Delete the ended run and its history for good. Its id can then be used again."""
+    def delete(self, *, tree: bool = False) -> None:
+        """Delete the ended run and its history for good, and with `tree` its descendants too.
+
+        Its id can then be used again.
+        """
     def describe(self) -> RunDescription:
         """Return the run's status, its input and result, and what it is waiting for."""
     def fork(
@@ -33,8 +38,11 @@ class SyncRun(Generic[R]):
 
         A step whose name and input are unchanged keeps its idempotency key, unless `new_keys`.
         """
-    def history(self) -> list[HistoryEvent]:
-        """Return every event since the run began, or last continued as new."""
+    def history(self, *, execution: int | None = None) -> list[HistoryEvent]:
+        """Return every event since the run began, was retried or last continued as new.
+
+        `execution` picks an earlier one of this id, counted from 1.
+        """
     @overload
     def query(self, query: Query[T]) -> T:
         """Read the run's state, as of all that it has accepted so far."""
@@ -45,6 +53,13 @@ class SyncRun(Generic[R]):
         """Wait for the run to end, through any outage, and return its result.
 
         Raises `RunFailed`, `DeadlineExceeded` or `RunCancelled` if it did not complete.
+        """
+    def retry(self, *, step: int | None = None, deadline: Duration | None = None) -> bool:
+        """Take a failed, timed-out or blocked run on, and return whether it needed that.
+
+        It keeps its id, and every result, signal, answer and idempotency key. If its code ran steps
+        after the failure, `step` must name the first to run afresh. By default it gets as long a
+        `deadline` as it had.
         """
     @overload
     def signal(
@@ -122,6 +137,19 @@ class SyncSchedule(Generic[R]):
     def trigger(self) -> SyncRun[R]:
         """Start a run now, paused or not. Raises `RunExists` where the policy says to skip."""
 
+class SyncBulk:
+    """A `Bulk` whose methods block. Made by a `SyncClient`."""
+
+    id: str
+    def confirm(self) -> BulkDescription:
+        """Let a draft begin, on the runs that it has counted."""
+    def describe(self) -> BulkDescription:
+        """Return its counts so far."""
+    def result(self) -> BulkDescription:
+        """Wait until it has finished or is stopped, and return its counts."""
+    def stop(self) -> BulkDescription:
+        """Leave alone the runs that it has not reached."""
+
 class SyncClient:
     """A `Client` whose methods block, for Django, Flask and scripts. Threads may share one."""
     def __init__(
@@ -135,8 +163,34 @@ class SyncClient:
     ) -> None: ...
     def approvals(self, *, run_id: str | None = None) -> Iterator[Approval]:
         """Yield the open hooks and signal waits that this client may answer, oldest first."""
+    def bulk(
+        self,
+        action: Action,
+        *,
+        status: RunStatus | str | Iterable[RunStatus | str] | None = None,
+        workflow: Workflow[..., Any] | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        reason: str = "",
+        rate: float | None = None,
+        tree: bool = False,
+        draft: bool = False,
+    ) -> SyncBulk:
+        """Have the server retry, cancel, terminate or delete the runs that fit all the filters now.
+
+        It acts on `rate` runs a second. A `draft` only counts them, until it is confirmed.
+        With `tree`, a deletion takes their descendants too.
+        """
+    def bulks(self) -> Iterator[BulkDescription]:
+        """Yield the newest 1,000 bulk operations, newest first."""
     def close(self) -> None:
         """Close the connection. Calls in progress fail, and runs go on."""
+    def erase(self, *, labels: Mapping[str, str]) -> Erased:
+        """End and delete the runs, events and schedules that have all these labels, for good.
+
+        The runs' descendants, forks and earlier executions go too. It returns once all is gone.
+        """
     @overload
     def execute(
         self,
@@ -149,6 +203,7 @@ class SyncClient:
         queue: str | None = None,
         priority: int | None = None,
         fairness_key: str | None = None,
+        if_ended: IfEnded = "reuse",
     ) -> R:
         """Start a run and wait for it. If the caller goes, it is cancelled after `abandon_after`.
 
@@ -166,21 +221,45 @@ class SyncClient:
         queue: str | None = None,
         priority: int | None = None,
         fairness_key: str | None = None,
+        if_ended: IfEnded = "reuse",
     ) -> Any:
         """Start a run and wait for it. If the caller goes, it is cancelled after `abandon_after`.
 
         In an activity or behind `DeadlineMiddleware`, the run gets no more than the time left.
         """
+    def get_bulk(self, id: str) -> SyncBulk:
+        """Return a handle on an existing bulk operation."""
     def get_schedule(self, id: str) -> SyncSchedule[Any]:
         """Return a handle on an existing schedule."""
     @overload
-    def publish(self, signal: Signal[bool], /, *, key: str | None = None) -> int:
+    def publish(
+        self,
+        signal: Signal[bool],
+        /,
+        *,
+        key: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> int:
         """Store an event, and say how many waits it ended. A repeated `key` gets the same reply."""
     @overload
-    def publish(self, signal: Signal[R], payload: R, *, key: str | None = None) -> int:
+    def publish(
+        self,
+        signal: Signal[R],
+        payload: R,
+        *,
+        key: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> int:
         """Store an event, and say how many waits it ended. A repeated `key` gets the same reply."""
     @overload
-    def publish(self, signal: str, payload: Any = True, *, key: str | None = None) -> int:
+    def publish(
+        self,
+        signal: str,
+        payload: Any = True,
+        *,
+        key: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> int:
         """Store an event, and say how many waits it ended. A repeated `key` gets the same reply."""
     def resume(
         self,
@@ -259,11 +338,16 @@ class SyncClient:
         queue: str | None = None,
         priority: int | None = None,
         fairness_key: str | None = None,
+        if_ended: IfEnded = "reuse",
+        key: str | None = None,
     ) -> SyncRun[R]:
         """Start a run, and return its handle once the run is durable.
 
         Repeating the call with the same id and input gives the same run. While work waits, that of
         `priority` 1 goes first and 5 last, and backlogs with different `fairness_key`s take turns.
+
+        With `if_ended="restart"`, a fresh run takes over the id of one that has ended. `key` is
+        that of the `signal`, which a repeat does not deliver again.
         """
     @overload
     def start(
@@ -279,11 +363,16 @@ class SyncClient:
         queue: str | None = None,
         priority: int | None = None,
         fairness_key: str | None = None,
+        if_ended: IfEnded = "reuse",
+        key: str | None = None,
     ) -> SyncRun[Any]:
         """Start a run, and return its handle once the run is durable.
 
         Repeating the call with the same id and input gives the same run. While work waits, that of
         `priority` 1 goes first and 5 last, and backlogs with different `fairness_key`s take turns.
+
+        With `if_ended="restart"`, a fresh run takes over the id of one that has ended. `key` is
+        that of the `signal`, which a repeat does not deliver again.
         """
     def __enter__(self) -> Self: ...
     def __exit__(self, *_: object) -> None: ...

@@ -41,7 +41,7 @@ class PendingStep:
     step: int
     kind: str
     name: str
-    # "queued", "running", "retrying" or "waiting".
+    # "queued", "running", "retrying", "blocked" or "waiting".
     state: str
     attempt: int
     due: datetime | None
@@ -60,6 +60,8 @@ class RunDescription(RunSummary):
     # One sentence on what the run waits for, or why it is blocked or has ended.
     explanation: str
     pending: list[PendingStep]
+    # How many executions its id has had. A retry or a restart begins another.
+    executions: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,6 +177,7 @@ def description_of(described: service.RunDescription) -> RunDescription:
         result=untyped(described.result),
         error=_error(described, "failure", RunFailed),
         explanation=described.explanation,
+        executions=described.executions or 1,
         pending=[
             PendingStep(
                 step=step.step,

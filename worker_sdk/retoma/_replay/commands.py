@@ -9,6 +9,7 @@ from retoma._payloads.failures import clip, failure_of
 from retoma._payloads.signature import Call
 from retoma._replay.digests import Orders, digest_of, packed, preview_of
 from retoma._replay.forking import Inheritance
+from retoma._replay.loop import failing
 from retoma._replay.loop.frames import calling_frames, format_user_frames
 from retoma._replay.mailbox import Mailbox
 from retoma._replay.scopes import current_scope, tightest_scope
@@ -60,6 +61,8 @@ class Commands:
         """Begin a step, and return its number."""
         state = self._state
         state.check_may_act()
+        failing.date_handled(state.steps)
+        state.loop.responses.acted()
         step, script = state.steps + 1, state.script
         values: Sequence[bytes] = arguments or ()
         order: Sequence[str] = ()
@@ -82,6 +85,11 @@ class Commands:
             self._draws = recorded.draws or self._draws
             if is_same and recorded.input_chain:
                 self.inputs.replayed(recorded, cast(Call, arguments))
+        if self._inheritance is not None:
+            recorded_use = None if script is None or script.strict else recorded.inherited
+            self._inheritance.consider(
+                Event(kind=kind, step=step, name=name, options=options), recorded_use
+            )
         if digest != own_digest or self._swaps is not None or state.reused:
             self._require_in_place(Issued(step, kind, name, own_digest, values), digest)
         state.steps = step
@@ -158,7 +166,8 @@ class Commands:
         """Add a chunk to the live turn. It commits with the turn, so replay adds nothing."""
         state = self._state
         state.check_may_act()
-        if state.turn is not None and not state.catching_up:
+        state.emitted += 1
+        if state.turn is not None and not state.is_emitted_already:
             self.turn_bytes += chunk.ByteSize()
             if self.turn_bytes <= LARGEST_TURN:
                 state.turn.chunks.append(chunk)

@@ -6,6 +6,7 @@ all that follows waits for its fresh outcome.
 """
 
 from collections.abc import Iterator
+from math import inf
 
 from retoma._replay.digests import Orders
 from retoma._replay.script import command_text
@@ -15,6 +16,8 @@ from retoma.v1.history_pb2 import (
     KIND_CANCEL,
     KIND_CHILD_STARTED,
     KIND_REJECTED,
+    KIND_STARTED,
+    KIND_TIMER_FIRED,
     Event,
 )
 
@@ -38,17 +41,32 @@ class Inheritance:
             elif fixed.draws:
                 self._draws[fixed.step] = fixed.draws
 
+    def consider(self, command: Event, was_used: bool | None) -> None:
+        """Give up an answer that a retry offers for this step, unless the question is the same."""
+        offered = self._state.reused.get(command.step)
+        if offered is None or not offered.inherited:
+            return
+        if not (_question(offered) == _question(command) if was_used is None else was_used):
+            del self._state.reused[command.step]
+
     def review(self, command: Event) -> None:
         """Mark a live command whose result is reused. Blocks the run if it is not the source's."""
         state, step = self._state, command.step
         fork = state.start.fork
-        remedy = f"Fork from step {step} or earlier."
+        what, remedy = "fork", f"Fork from step {step} or earlier."
+        if fork.retry:
+            what, remedy = "retry", f"Terminate the run, and retry it with step={step} or earlier."
         if (reused := state.reused.get(step)) is not None:
             if (reused.kind, reused.name) != (command.kind, command.name):
                 state.loop.refuse(
-                    f"This fork reuses step {step} of run {fork.source_id!r}, which was "
+                    f"This {what} reuses step {step} of run {fork.source_id!r}, which was "
                     f"{command_text(reused.kind, reused.name)}, but the code issued "
                     f"{command_text(command.kind, command.name)}. {remedy}"
+                )
+            if 0 < fork.exact_from <= step and reused.digest != command.digest:
+                state.loop.refuse(
+                    f"This retry reuses step {step}, which ran beside the failure, but the code "
+                    f"now gives it another input. {remedy}"
                 )
             command.inherited = True
         if state.cancelled:
@@ -57,13 +75,20 @@ class Inheritance:
         if step < fork.step and self._draws.get(step, drawn) != drawn:
             state.loop.refuse(
                 f"Before step {step} the code has drawn other values from random() and uuid4() "
-                f"than run {fork.source_id!r} did, whose results this fork reuses. {remedy}"
+                f"than run {fork.source_id!r} did, whose results this {what} reuses. {remedy}"
             )
         if step == fork.step and state.reads.untraced:
             state.loop.refuse(
                 f"Run {fork.source_id!r} rejected a message {state.reads.untraced[0]!r}, which "
                 "this code does not reject. Fork from a step before that message."
             )
+
+    def stored_chunks(self, event: Event) -> float:
+        """Return how many of the chunks that follow from an input an earlier execution stored."""
+        if event.kind != KIND_STARTED and not event.inherited:
+            return 0
+        counted = event if event.inherited else self._state.start.fork
+        return counted.emitted if counted.HasField("emitted") else inf
 
     def release(self, event: Event) -> Iterator[Event]:
         """Yield what may be fed now that `event` has come. Feed each before asking for the next."""
@@ -83,12 +108,22 @@ class Inheritance:
                 index += 1  # changed code has yet to issue it
             elif not event.step or event.step in state.reused:
                 return self._inherited.pop(index)
-            elif event.step not in awaited:
+            elif event.step not in awaited or event.HasField("payload"):
                 del self._inherited[index]
             else:
                 steps = [fresh.step for fresh in self._fresh]
                 if event.step not in steps:
-                    return None
+                    return self._fired_timer() if state.start.fork.retry else None
                 del self._inherited[index]
                 return self._fresh.pop(steps.index(event.step))
         return self._fresh.pop(0) if self._fresh else None
+
+    def _fired_timer(self) -> Event | None:
+        """Let a timeout through, since it may be all that ends the step which holds the rest up."""
+        fired = (at for at, event in enumerate(self._fresh) if event.kind == KIND_TIMER_FIRED)
+        return None if (at := next(fired, None)) is None else self._fresh.pop(at)
+
+
+def _question(command: Event) -> tuple[object, ...]:
+    options = command.options
+    return command.kind, command.name, options.token, options.prompt, dict(options.match)

@@ -11,7 +11,10 @@ from retoma._payloads.wire import payload_of
 from retoma._replay.commands import LARGEST_TURN, Commands
 from retoma._replay.digests import Orders
 from retoma._replay.forking import Inheritance
+from retoma._replay.loop import failing
+from retoma._replay.loop.base import WorkflowFault
 from retoma._replay.loop.event_loop import WorkflowLoop
+from retoma._replay.loop.frames import last_line
 from retoma._replay.mailbox import Mailbox
 from retoma._replay.reading import read_input
 from retoma._replay.refusals import at_definition
@@ -19,7 +22,8 @@ from retoma._replay.scopes import Scope
 from retoma._replay.specs import Served, WorkflowSpec
 from retoma._replay.state import State
 from retoma._replay.waits import Waits
-from retoma._shared.errors import InvalidPayload
+from retoma._shared.errors import InvalidPayload, RetomaError
+from retoma._shared.groups import leaves
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Start
 
@@ -81,7 +85,12 @@ class Instance(State):
         kind = event.kind
         if (at := event.at if event.inherited else self.turn_at) > self.now:
             self.now = at
+        self.emitted = 0
+        if self.inheritance is not None:
+            self.stored_chunks = self.inheritance.stored_chunks(event)
         if kind == history.KIND_RESULT:
+            if event.run_id and event.step in self.pending and event.HasField("failure"):
+                self.loop.responses.unraised.add(event.step)  # a child, which may not be awaited
             _resolve(self.pending.pop(event.step, None), event)
             if self.starting:
                 _resolve(self.starting.get(event.step), event)
@@ -135,7 +144,28 @@ class Instance(State):
                 self.commands.end(history.KIND_COMPLETE, payload=payload_of(result))
         except (Exception, asyncio.CancelledError, BaseExceptionGroup) as error:
             if not self.ended:
-                self.commands.end(history.KIND_FAIL, failure=failure_of(error))
+                self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        failure = failure_of(error)
+        on_error = self.workflow._on_error or (self.served.on_error if self.served else "fail")
+        is_bug = not any(isinstance(each, RetomaError) for each in leaves(error))
+        if on_error == "block" and is_bug and self.turn is not None and not self.cancelled:
+            where = f" ({line})" if (line := last_line(failure.traceback)) else ""
+            remedy = "Deploy mended code, and the run goes on."
+            fault = WorkflowFault(
+                f"The code raised {failure.type}: {failure.message}{where}. {remedy}",
+                failure.traceback,
+            )
+            fault.for_log = f"The code raised {failure.type}{where}. {remedy}"
+            raise fault from None
+        self.commands.end(
+            history.KIND_FAIL,
+            failure=failure,
+            unanswered=self.loop.responses.unanswered(),
+            emitted=self.emitted,
+            **failing.beginning_of(error, self.steps),
+        )
 
     def _wake_a_condition(self, woken: list[bool]) -> None:
         # One at a time, so that a predicate still holds when its waiter goes on.

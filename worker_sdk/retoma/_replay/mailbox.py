@@ -22,6 +22,7 @@ from retoma._replay.scopes import current_scope
 from retoma._replay.specs import SignalSpec
 from retoma._replay.state import State
 from retoma._shared.errors import InvalidPayload
+from retoma._shared.protocol import prompt_digest
 from retoma.v1.history_pb2 import KIND_CONTINUE, KIND_WARNING, Event, Failure, Kind, Rejection
 
 _log = structlog.get_logger("retoma.workflow")
@@ -107,9 +108,14 @@ class Mailbox:
 
     def deliver(self, event: Event, *, first: bool = False) -> None:
         """Give a signal to a waiting `receive`, or else to its handler, or else buffer it."""
+        if event.inherited and event.digest and not self._is_asked_again(event):
+            message = "An answer was not used: since the retry, its question has another prompt."
+            self._warn(event.name, "UnusedAnswer", message)
+            return
         if event.wait and self._answer(event):
             return
-        for receiver in self.receivers:
+        # An answer that a retry brings early is kept for its own wait.
+        for receiver in () if event.inherited and event.wait else self.receivers:
             if receiver.signal.name == event.name and self._offer(receiver, event):
                 return
         if event.name in self.handlers:
@@ -119,6 +125,14 @@ class Mailbox:
             kept.CopyFrom(event)  # or it would keep the whole message that it came in
             buffer = self._buffers.setdefault(event.name, deque())
             buffer.insert(0 if first else len(buffer), kept)
+
+    def _is_asked_again(self, event: Event) -> bool:
+        """Return whether the wait that would read an answer has the prompt that was answered."""
+        waits = self.open_receivers(event.name)
+        prompts = [it.prompt for it in waits if event.wait in (0, it.number)][:1]
+        if not prompts and event.name in self.handlers:
+            prompts = [it.prompt for it in self._state.conditions[:1]]
+        return event.digest in map(prompt_digest, prompts)
 
     def open_receivers(self, name: str) -> list[Receiver]:
         return [it for it in self.receivers if it.signal.name == name and not it.future.done()]
@@ -164,7 +178,11 @@ class Mailbox:
         buffer = self._buffers.get(receiver.signal.name, deque())
         index = 0
         while index < len(buffer) and not receiver.future.done():
-            if self._offer(receiver, buffer[index]):
+            is_for_another = buffer[index].inherited and buffer[index].wait not in (
+                0,
+                receiver.number,
+            )
+            if not is_for_another and self._offer(receiver, buffer[index]):
                 del buffer[index]
             else:
                 index += 1

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from retoma._payloads.codec import Codec
 from retoma._payloads.signature import Signature
 from retoma._replay.origins import Origin
+from retoma._shared.enums import OnError
 
 
 class SignalSpec(Protocol):
@@ -36,6 +37,8 @@ class WorkflowSpec(Protocol):
     # The seconds that cleanup gets after a cancel.
     _cleanup: float
     _pinned: bool
+    # None leaves it to the worker.
+    _on_error: OnError | None
     # What messages call its result.
     _result: str
 
@@ -48,6 +51,8 @@ class WorkflowSpec(Protocol):
 
 class Served(Protocol):
     """Gives replay a worker's workflows and activities, by name."""
+
+    on_error: OnError
 
     @property
     def workflows(self) -> Mapping[str, Any]: ...

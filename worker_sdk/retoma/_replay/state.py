@@ -82,6 +82,9 @@ class State:
         self.reused: dict[int, Event] = {}
         if start.HasField("fork"):
             self.reused = {event.step: event for event in start.fork.reused if event.step}
+        # The chunks since the last input, and for a retry how many of those are stored already.
+        self.emitted = 0
+        self.stored_chunks = 0.0
         self.follow(start.semantics)
 
     @property
@@ -91,6 +94,10 @@ class State:
     @property
     def catching_up(self) -> bool:
         return self.steps + 1 < self.start.fork.step
+
+    @property
+    def is_emitted_already(self) -> bool:
+        return self.emitted <= self.stored_chunks if self.start.fork.retry else self.catching_up
 
     def follow(self, semantics: int) -> None:
         """Adopt a version of the replay rules, or block the run if this SDK is too old for it."""
@@ -138,6 +145,7 @@ class State:
             self.shielded.add(step)
         else:
             del self.pending[step]
+        self.loop.responses.acted(is_handling=True)
         self.mark(kind=KIND_WITHDRAW, step=step)
 
     def elapsed(self) -> float:

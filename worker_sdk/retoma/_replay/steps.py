@@ -6,6 +6,7 @@ from typing import Any
 from retoma._payloads.codec import Codec
 from retoma._payloads.failures import exception_for
 from retoma._replay.instance import Instance
+from retoma._replay.loop import failing
 from retoma._replay.loop.cancels import is_anyio_message
 from retoma._replay.reading import read_result
 from retoma._shared.errors import RemoteError
@@ -40,7 +41,10 @@ def value_of(
     instance: Instance, event: Event, codec: Codec | None, what: str, error: type[RemoteError]
 ) -> Any:
     if event.HasField("failure"):
-        raise exception_for(event.failure, error)
+        raised = exception_for(event.failure, error)
+        failing.date(raised, instance.steps, event.step)
+        instance.loop.responses.raised(event.step)
+        raise raised
     return None if codec is None else read_result(instance, event, codec, what)
 
 
@@ -49,6 +53,7 @@ async def wait_for(instance: Instance, future: "asyncio.Future[Any]", timeout: f
 
     A timeout of zero is a durable timer too, so whatever was accepted before it still wins.
     """
+    instance.loop.responses.acted()
     if timeout is None or future.done():
         return await future
 

@@ -1,13 +1,18 @@
 """Translates the protocol's enums to and from the names by which users know their values."""
 
 from enum import StrEnum
-from typing import Literal, cast
+from typing import Any, Literal, TypeVar, cast, get_args
 
 from retoma._shared.errors import InvalidArgument
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import run_service_pb2 as service
 
 Overlap = Literal["skip", "allow", "replace"]
+OnError = Literal["fail", "block"]
+IfEnded = Literal["reuse", "restart"]
+Action = Literal["retry", "cancel", "terminate", "delete"]
+
+T = TypeVar("T")
 
 
 class RunStatus(StrEnum):
@@ -20,6 +25,13 @@ class RunStatus(StrEnum):
     CANCELLED = "cancelled"
     TIMED_OUT = "timed_out"
     TERMINATED = "terminated"
+
+
+def check_choice(value: T, choices: Any, what: str) -> T:
+    """Return a value if it is one of those of a `Literal`."""
+    if value not in (allowed := get_args(choices)):
+        raise InvalidArgument(f"{what} is {value!r:.40}: choose {' or '.join(map(repr, allowed))}")
+    return value
 
 
 def status_of(number: "history.Status.ValueType") -> RunStatus:

@@ -1,6 +1,7 @@
 """Checks ids, tokens and the names of workflows, queues, signals and namespaces."""
 
 import re
+from collections.abc import Mapping
 
 from retoma._shared.errors import InvalidArgument
 
@@ -28,3 +29,13 @@ def check_namespace(value: str) -> str:
             f"{value!r:.80} cannot be a namespace: use up to 63 letters, digits, '.', '_' and '-'"
         )
     return value
+
+
+def checked_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(labels, Mapping | None):
+        raise InvalidArgument(f"labels is {labels!r:.60}: give a mapping of names to text")
+    for name, value in (labels or {}).items():
+        check_name(name, "a label's name")
+        if value != "":
+            check_name(value, f"label {name!r}")
+    return dict(labels or {})

@@ -1,5 +1,7 @@
 """Defines what workers, clients and servers agree on about the protocol's messages."""
 
+from hashlib import blake2b
+
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import KIND_SIGNAL, KIND_STARTED, Event
 
@@ -38,3 +40,8 @@ def read_key(event: Event) -> ReadKey:
 
 # A command's preview ends with this if it does not hold the whole input.
 PREVIEW_CUT = "…"
+
+
+def prompt_digest(prompt: str) -> bytes:
+    """Return what stands for a question in the signal that answers it."""
+    return blake2b(prompt.encode(errors="replace"), digest_size=8).digest()

@@ -30,6 +30,7 @@ _FORMAT_1 = {
     "Payload": 3,
     "Options": 15,
     "Failure": 8,
+    "RetryPolicy": 6,
 }
 
 

@@ -10,6 +10,7 @@ from retoma._authoring.resources import Resource
 from retoma._authoring.signals import Signal
 from retoma._authoring.workflows import Workflow
 from retoma._payloads.wire import schema_text
+from retoma._shared.enums import OnError, check_choice
 from retoma._shared.errors import InvalidArgument
 from retoma._shared.protocol import PROTOCOL
 from retoma._worker.fingerprint import fingerprint
@@ -21,8 +22,11 @@ _KINDS = (Workflow, Activity, Resource, Signal)
 class Registry:
     """Finds what modules, objects and functions define. `queue` replaces each function's own."""
 
-    def __init__(self, sources: Iterable[object], queue: str = "") -> None:
+    def __init__(
+        self, sources: Iterable[object], queue: str = "", on_error: OnError = "fail"
+    ) -> None:
         self.queue = queue
+        self.on_error = check_choice(on_error, OnError, "on_error")
         self.workflows: dict[str, Workflow[..., Any]] = {}
         self.activities: dict[str, Activity[..., Any]] = {}
         self.resources: list[Resource[Any]] = []

@@ -302,7 +302,8 @@ class Runs:
 
     def _block(self, slot: _Slot, fault: BaseException) -> None:
         failure = fault_failure(fault)
-        _log.warning("a run is blocked", run=slot.run_id or slot.key.hex(), reason=failure.message)
+        reason = clip(fault.for_log, 8000) if isinstance(fault, WorkflowFault) else failure.message
+        _log.warning("a run is blocked", run=slot.run_id or slot.key.hex(), reason=reason)
         self._discard(slot)
         report = Report(run=slot.key)
         report.turn.claim = slot.claim

@@ -15,6 +15,7 @@ from retoma._client.client import Client
 from retoma._client.connection import Backoff
 from retoma._shared.clock import Clock
 from retoma._shared.durations import Duration, seconds
+from retoma._shared.enums import OnError
 from retoma._shared.errors import DeadlineExceeded, InvalidArgument, Unavailable
 from retoma._shared.names import check_name
 from retoma._shared.sizes import WORK_BYTES, byte_count
@@ -39,7 +40,8 @@ class Worker:
     `cache_bytes` how large they may be together. `build` names this version of the code, for pinned
     workflows; a `retiring` worker serves only the runs already pinned to it. With `verify`, each
     run is also replayed as it goes, and blocked if its code is not deterministic. `metrics` is a
-    `PORT` or `HOST:PORT` on which to serve Prometheus.
+    `PORT` or `HOST:PORT` on which to serve Prometheus. `on_error` is that of the workflows which
+    do not set their own.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Worker:
         retiring: bool = False,
         cache_size: int = 2000,
         cache_bytes: int | str = "128MiB",
+        on_error: OnError = "fail",
         grace: Duration = 10,
         verify: bool = False,
         metrics: str | int | None = None,
@@ -63,7 +66,9 @@ class Worker:
         if type(cache_size) is not int or cache_size < 0:
             raise InvalidArgument(f"cache_size is {cache_size!r}: give a number of runs, or 0")
         self._connection = client._connection
-        self._registry = Registry(sources, check_name(queue, "the queue") if queue else "")
+        self._registry = Registry(
+            sources, check_name(queue, "the queue") if queue else "", on_error
+        )
         self._info = self._registry.describe()
         self._info.concurrency = concurrency
         build = build or os.environ.get("RETOMA_BUILD", "")

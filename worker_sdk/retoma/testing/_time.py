@@ -52,7 +52,7 @@ class TimeSkipper:
         try:
             while True:
                 pause = await self._next_due() - self._store.clock.now()
-                if reason := await self._stuck():
+                if reason := await self._stuck(may_park=True):
                     raise RetomaError(reason)
                 if seconds <= 0:
                     return
@@ -149,13 +149,18 @@ class TimeSkipper:
 
     # Explaining
 
-    async def _stuck(self) -> str:
-        """Return why some run cannot go on however much time passes, if there is one."""
-        runs = self._store.runs.tables.runs
+    async def _stuck(self, *, may_park: bool = False) -> str:
+        """Return why some run cannot go on however much time passes, if there is one.
+
+        With `may_park`, one that waits for a retry does not count, since its code asked for that.
+        """
+        runs, items = self._store.runs.tables.runs, self._store.runs.items
+        parked = {key for key, _, it in items() if may_park and Item.FromString(it.body).parked}
         keys = {
             key: None
-            for key, _, item in self._store.runs.items()
-            if runs[key].status == STATUS_BLOCKED or self._is_unserved(item.lane, item.body)
+            for key, _, item in items()
+            if (runs[key].status == STATUS_BLOCKED and key not in parked)
+            or self._is_unserved(item.lane, item.body)
         }
         return await self._report("A run cannot go on.", list(keys)) if keys else ""
 

@@ -358,12 +358,15 @@ class RetryPolicy(_message.Message):
     MAX_DELAY_FIELD_NUMBER: _builtins.int
     JITTER_FIELD_NUMBER: _builtins.int
     FATAL_FIELD_NUMBER: _builtins.int
+    THEN_BLOCK_FIELD_NUMBER: _builtins.int
     attempts: _builtins.int
     """Zero is unlimited."""
     first_delay: _builtins.float
     backoff: _builtins.float
     max_delay: _builtins.float
     jitter: _builtins.bool
+    then_block: _builtins.bool
+    """When the attempts are used up, the run is blocked until a retry, and its code sees nothing."""
     @_builtins.property
     def fatal(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Class names of exceptions that are not retried."""
@@ -377,10 +380,11 @@ class RetryPolicy(_message.Message):
         max_delay: _builtins.float = ...,
         jitter: _builtins.bool = ...,
         fatal: _abc.Iterable[_builtins.str] | None = ...,
+        then_block: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "backoff", b"backoff", "fatal", b"fatal", "first_delay", b"first_delay", "jitter", b"jitter", "max_delay", b"max_delay"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "backoff", b"backoff", "fatal", b"fatal", "first_delay", b"first_delay", "jitter", b"jitter", "max_delay", b"max_delay", "then_block", b"then_block"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -446,6 +450,26 @@ class Options(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     QUEUE_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
     HEARTBEAT_TIMEOUT_FIELD_NUMBER: _builtins.int
@@ -464,6 +488,7 @@ class Options(_message.Message):
     REJECTION_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     timeout: _builtins.float
     """Per attempt; 10 minutes by default."""
@@ -507,6 +532,10 @@ class Options(_message.Message):
         question was first asked.
         """
 
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """A child's."""
+
     def __init__(
         self,
         *,
@@ -528,10 +557,11 @@ class Options(_message.Message):
         rejection: Global___Rejection | None = ...,
         since: _builtins.float = ...,
         priority: _builtins.int = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline", "rejection", b"rejection", "retry", b"retry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "acknowledge", b"acknowledge", "allow", b"allow", "deadline", b"deadline", "detached", b"detached", "heartbeat_timeout", b"heartbeat_timeout", "idempotency_key", b"idempotency_key", "limits", b"limits", "match", b"match", "priority", b"priority", "prompt", b"prompt", "queue", b"queue", "rejection", b"rejection", "retry", b"retry", "schema", b"schema", "shielded", b"shielded", "since", b"since", "timeout", b"timeout", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "acknowledge", b"acknowledge", "allow", b"allow", "deadline", b"deadline", "detached", b"detached", "heartbeat_timeout", b"heartbeat_timeout", "idempotency_key", b"idempotency_key", "labels", b"labels", "limits", b"limits", "match", b"match", "priority", b"priority", "prompt", b"prompt", "queue", b"queue", "rejection", b"rejection", "retry", b"retry", "schema", b"schema", "shielded", b"shielded", "since", b"since", "timeout", b"timeout", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
     _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015
@@ -635,6 +665,10 @@ class Event(_message.Message):
     DRAWS_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
     INPUT_CHAIN_FIELD_NUMBER: _builtins.int
+    STEPS_BEFORE_FIELD_NUMBER: _builtins.int
+    CAUSES_FIELD_NUMBER: _builtins.int
+    UNANSWERED_FIELD_NUMBER: _builtins.int
+    EMITTED_FIELD_NUMBER: _builtins.int
     kind: Global___Kind.ValueType
     step: _builtins.int
     """Steps count from 1, in the order in which the code issued them."""
@@ -643,7 +677,9 @@ class Event(_message.Message):
     at: _builtins.float
     """When the server accepted an input or wrote a note."""
     digest: _builtins.bytes
-    """Stand for a command's arguments, which are kept only while it is pending."""
+    """Stand for a command's arguments, which are kept only while it is pending. A signal's `digest`
+    stands for the prompt that it answered, and binds it to that prompt once it is inherited.
+    """
     preview: _builtins.str
     seconds: _builtins.float
     """A timer's delay, a wait's timeout, the pause before a retry, or the time for cleanup."""
@@ -679,6 +715,14 @@ class Event(_message.Message):
     """On an activity whose input is stored as a `StepInput`: about how many bytes must be read to
     rebuild that input. It is set only if a replay that finds the same digest may build on it.
     """
+    steps_before: _builtins.int
+    """On `KIND_FAIL`: how many steps the code had issued when the failure began, and the steps whose
+    errors led to it.
+    """
+    emitted: _builtins.int
+    """On `KIND_FAIL`: how many chunks the code has emitted since its last input. On an input that a
+    retry inherits: how many of the chunks that follow from it are stored already, unless all are.
+    """
     @_builtins.property
     def payload(self) -> Global___Payload: ...
     @_builtins.property
@@ -692,6 +736,12 @@ class Event(_message.Message):
         """The names of a command's arguments in the order that its digest has them, the first time that
         a history uses them.
         """
+
+    @_builtins.property
+    def causes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def unanswered(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """On `KIND_FAIL`: the failed steps in response to which the code has done nothing."""
 
     def __init__(
         self,
@@ -724,14 +774,27 @@ class Event(_message.Message):
         draws: _builtins.bytes = ...,
         wait: _builtins.int = ...,
         input_chain: _builtins.int = ...,
+        steps_before: _builtins.int | None = ...,
+        causes: _abc.Iterable[_builtins.int] | None = ...,
+        unanswered: _abc.Iterable[_builtins.int] | None = ...,
+        emitted: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "failure", b"failure", "options", b"options", "payload", b"payload", "seconds", b"seconds", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "emitted", b"emitted", "failure", b"failure", "options", b"options", "payload", b"payload", "seconds", b"seconds", "start", b"start", "steps_before", b"steps_before"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds", b"_seconds", "actor", b"actor", "at", b"at", "attempt", b"attempt", "claim", b"claim", "digest", b"digest", "draws", b"draws", "failure", b"failure", "inherited", b"inherited", "input_chain", b"input_chain", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "actor", b"actor", "at", b"at", "attempt", b"attempt", "causes", b"causes", "claim", b"claim", "digest", b"digest", "draws", b"draws", "emitted", b"emitted", "failure", b"failure", "inherited", b"inherited", "input_chain", b"input_chain", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "steps_before", b"steps_before", "unanswered", b"unanswered", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__emitted: _TypeAlias = _typing.Literal["emitted"]  # noqa: Y015
+    _WhichOneofArgType__emitted: _TypeAlias = _typing.Literal["_emitted", b"_emitted"]  # noqa: Y015
     _WhichOneofReturnType__seconds: _TypeAlias = _typing.Literal["seconds"]  # noqa: Y015
     _WhichOneofArgType__seconds: _TypeAlias = _typing.Literal["_seconds", b"_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__steps_before: _TypeAlias = _typing.Literal["steps_before"]  # noqa: Y015
+    _WhichOneofArgType__steps_before: _TypeAlias = _typing.Literal["_steps_before", b"_steps_before"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__emitted) -> _WhichOneofReturnType__emitted | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seconds) -> _WhichOneofReturnType__seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__steps_before) -> _WhichOneofReturnType__steps_before | None: ...
 
 Global___Event: _TypeAlias = Event  # noqa: Y015
 
@@ -844,6 +907,7 @@ class Start(_message.Message):
     TRACE_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
     DEFAULTS_FIELD_NUMBER: _builtins.int
+    PREVIOUS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     workflow: _builtins.str
     queue: _builtins.str
@@ -873,6 +937,10 @@ class Start(_message.Message):
     def defaults(self) -> _containers.RepeatedCompositeFieldContainer[Global___Payload]:
         """As in `Arguments`, for a child."""
 
+    @_builtins.property
+    def previous(self) -> Global___Execution:
+        """What ran under this id before, if that was retried or restarted."""
+
     def __init__(
         self,
         *,
@@ -893,18 +961,46 @@ class Start(_message.Message):
         trace: _builtins.str = ...,
         origin: _builtins.str = ...,
         defaults: _abc.Iterable[Global___Payload] | None = ...,
+        previous: Global___Execution | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fork", b"fork"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fork", b"fork", "previous", b"previous"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "args", b"args", "at", b"at", "deadline", b"deadline", "defaults", b"defaults", "fork", b"fork", "generation", b"generation", "id", b"id", "labels", b"labels", "namespace", b"namespace", "origin", b"origin", "parent_id", b"parent_id", "queue", b"queue", "seed", b"seed", "semantics", b"semantics", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "args", b"args", "at", b"at", "deadline", b"deadline", "defaults", b"defaults", "fork", b"fork", "generation", b"generation", "id", b"id", "labels", b"labels", "namespace", b"namespace", "origin", b"origin", "parent_id", b"parent_id", "previous", b"previous", "queue", b"queue", "seed", b"seed", "semantics", b"semantics", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
 
 @_typing.final
+class Execution(_message.Message):
+    """Where the history of an execution that has ended is stored."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: _builtins.int
+    FIRST_RECORD_FIELD_NUMBER: _builtins.int
+    RECORDS_FIELD_NUMBER: _builtins.int
+    run: _builtins.bytes
+    first_record: _builtins.int
+    records: _builtins.int
+    def __init__(
+        self,
+        *,
+        run: _builtins.bytes = ...,
+        first_record: _builtins.int = ...,
+        records: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_record", b"first_record", "records", b"records", "run", b"run"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Execution: _TypeAlias = Execution  # noqa: Y015
+
+@_typing.final
 class Fork(_message.Message):
-    """Where a fork came from."""
+    """Where a fork came from, or what a retry goes on with."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -913,18 +1009,34 @@ class Fork(_message.Message):
     REUSED_FIELD_NUMBER: _builtins.int
     STARTED_AT_FIELD_NUMBER: _builtins.int
     FIXED_FIELD_NUMBER: _builtins.int
+    RETRY_FIELD_NUMBER: _builtins.int
+    RESUMED_FIELD_NUMBER: _builtins.int
+    EMITTED_FIELD_NUMBER: _builtins.int
+    EXACT_FROM_FIELD_NUMBER: _builtins.int
     source_id: _builtins.str
     step: _builtins.int
     """The first step that runs afresh."""
     started_at: _builtins.float
     """`now()` at the source's first turn."""
+    retry: _builtins.bool
+    """The source is this run's own last execution."""
+    emitted: _builtins.int
+    """As on an inherited input, for the chunks that come before the first."""
+    exact_from: _builtins.int
+    """From this step on, a result is reused only for the very input that it had. Zero for none."""
     @_builtins.property
     def reused(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
-        """The earlier commands whose results are reused."""
+        """The earlier commands whose results are reused. One that is marked `inherited` lies past
+        `step`, and is reused only if the code asks the same again.
+        """
 
     @_builtins.property
     def fixed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
         """What else the source had fixed: its reads and rejections, and its commands' parameters and draws."""
+
+    @_builtins.property
+    def resumed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
+        """For a retry: the children that go on, each with the seed of its keys as its `digest`."""
 
     def __init__(
         self,
@@ -934,12 +1046,18 @@ class Fork(_message.Message):
         reused: _abc.Iterable[Global___Event] | None = ...,
         started_at: _builtins.float = ...,
         fixed: _abc.Iterable[Global___Event] | None = ...,
+        retry: _builtins.bool = ...,
+        resumed: _abc.Iterable[Global___Event] | None = ...,
+        emitted: _builtins.int | None = ...,
+        exact_from: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "emitted", b"emitted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed", b"fixed", "reused", b"reused", "source_id", b"source_id", "started_at", b"started_at", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "emitted", b"emitted", "exact_from", b"exact_from", "fixed", b"fixed", "resumed", b"resumed", "retry", b"retry", "reused", b"reused", "source_id", b"source_id", "started_at", b"started_at", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__emitted: _TypeAlias = _typing.Literal["emitted"]  # noqa: Y015
+    _WhichOneofArgType__emitted: _TypeAlias = _typing.Literal["_emitted", b"_emitted"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__emitted) -> _WhichOneofReturnType__emitted | None: ...
 
 Global___Fork: _TypeAlias = Fork  # noqa: Y015
 
@@ -954,6 +1072,7 @@ class Record(_message.Message):
     EVENTS_FIELD_NUMBER: _builtins.int
     READS_FIELD_NUMBER: _builtins.int
     DRAWS_FIELD_NUMBER: _builtins.int
+    LEFT_FIELD_NUMBER: _builtins.int
     at: _builtins.float
     """For a turn, this is the code's `now()`."""
     turn: _builtins.int
@@ -968,6 +1087,10 @@ class Record(_message.Message):
         Replay reads these instead, so that a default is made only once.
         """
 
+    @_builtins.property
+    def left(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
+        """On the last record of a run that did not complete: the inputs that its code never saw."""
+
     def __init__(
         self,
         *,
@@ -976,10 +1099,11 @@ class Record(_message.Message):
         events: _abc.Iterable[Global___Event] | None = ...,
         reads: _abc.Iterable[Global___Event] | None = ...,
         draws: _builtins.bytes = ...,
+        left: _abc.Iterable[Global___Event] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "draws", b"draws", "events", b"events", "reads", b"reads", "turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "draws", b"draws", "events", b"events", "left", b"left", "reads", b"reads", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

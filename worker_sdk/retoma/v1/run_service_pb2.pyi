@@ -22,6 +22,76 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _IfEnded:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _IfEndedEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_IfEnded.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    IF_ENDED_UNSPECIFIED: _IfEnded.ValueType  # 0
+    """The same as `IF_ENDED_REUSE`."""
+    IF_ENDED_REUSE: _IfEnded.ValueType  # 1
+    """Gives that run."""
+    IF_ENDED_RESTART: _IfEnded.ValueType  # 2
+    """Starts a fresh run, which takes the id over."""
+
+class IfEnded(_IfEnded, metaclass=_IfEndedEnumTypeWrapper):
+    """What a start does if the run with its id has ended."""
+
+IF_ENDED_UNSPECIFIED: IfEnded.ValueType  # 0
+"""The same as `IF_ENDED_REUSE`."""
+IF_ENDED_REUSE: IfEnded.ValueType  # 1
+"""Gives that run."""
+IF_ENDED_RESTART: IfEnded.ValueType  # 2
+"""Starts a fresh run, which takes the id over."""
+Global___IfEnded: _TypeAlias = IfEnded  # noqa: Y015
+
+class _Action:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Action.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ACTION_UNSPECIFIED: _Action.ValueType  # 0
+    ACTION_RETRY: _Action.ValueType  # 1
+    ACTION_CANCEL: _Action.ValueType  # 2
+    ACTION_TERMINATE: _Action.ValueType  # 3
+    ACTION_DELETE: _Action.ValueType  # 4
+    ACTION_ERASE: _Action.ValueType  # 5
+    """Only `Erase` begins this."""
+
+class Action(_Action, metaclass=_ActionEnumTypeWrapper): ...
+
+ACTION_UNSPECIFIED: Action.ValueType  # 0
+ACTION_RETRY: Action.ValueType  # 1
+ACTION_CANCEL: Action.ValueType  # 2
+ACTION_TERMINATE: Action.ValueType  # 3
+ACTION_DELETE: Action.ValueType  # 4
+ACTION_ERASE: Action.ValueType  # 5
+"""Only `Erase` begins this."""
+Global___Action: _TypeAlias = Action  # noqa: Y015
+
+class _Phase:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PHASE_UNSPECIFIED: _Phase.ValueType  # 0
+    PHASE_DRAFT: _Phase.ValueType  # 1
+    PHASE_RUNNING: _Phase.ValueType  # 2
+    PHASE_FINISHED: _Phase.ValueType  # 3
+    PHASE_STOPPED: _Phase.ValueType  # 4
+
+class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper): ...
+
+PHASE_UNSPECIFIED: Phase.ValueType  # 0
+PHASE_DRAFT: Phase.ValueType  # 1
+PHASE_RUNNING: Phase.ValueType  # 2
+PHASE_FINISHED: Phase.ValueType  # 3
+PHASE_STOPPED: Phase.ValueType  # 4
+Global___Phase: _TypeAlias = Phase  # noqa: Y015
+
 class _Overlap:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -90,6 +160,8 @@ class StartRequest(_message.Message):
     ORIGIN_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     FAIRNESS_KEY_FIELD_NUMBER: _builtins.int
+    IF_ENDED_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     workflow: _builtins.str
     id: _builtins.str
     """The same id and input gives the same run; another input is refused. Generated if empty."""
@@ -117,6 +189,9 @@ class StartRequest(_message.Message):
     """From 1, which goes first, to 5. Zero stands for 3. Children and activities inherit it."""
     fairness_key: _builtins.str
     """Backlogs with different keys take turns. Children and activities inherit it."""
+    if_ended: Global___IfEnded.ValueType
+    key: _builtins.str
+    """With `signal`: a call whose key the id has seen does nothing, also after a restart."""
     @_builtins.property
     def args(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Payload]: ...
     @_builtins.property
@@ -142,10 +217,12 @@ class StartRequest(_message.Message):
         origin: _builtins.str = ...,
         priority: _builtins.int = ...,
         fairness_key: _builtins.str = ...,
+        if_ended: Global___IfEnded.ValueType = ...,
+        key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "deadline", b"deadline", "signal_payload", b"signal_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "args", b"args", "deadline", b"deadline", "delay", b"delay", "fairness_key", b"fairness_key", "id", b"id", "labels", b"labels", "origin", b"origin", "priority", b"priority", "queue", b"queue", "request_id", b"request_id", "retries", b"retries", "signal", b"signal", "signal_payload", b"signal_payload", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "args", b"args", "deadline", b"deadline", "delay", b"delay", "fairness_key", b"fairness_key", "id", b"id", "if_ended", b"if_ended", "key", b"key", "labels", b"labels", "origin", b"origin", "priority", b"priority", "queue", b"queue", "request_id", b"request_id", "retries", b"retries", "signal", b"signal", "signal_payload", b"signal_payload", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015
@@ -419,12 +496,33 @@ Global___ResumeResponse: _TypeAlias = ResumeResponse  # noqa: Y015
 class PublishRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     REFUSE_REPEAT_FIELD_NUMBER: _builtins.int
     REQUIRE_SAME_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     key: _builtins.str
     """An event whose name and key were published before is dropped."""
@@ -440,6 +538,10 @@ class PublishRequest(_message.Message):
     def payload(self) -> _history_pb2.Payload:
         """`true` if unset."""
 
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By which `Erase` finds it."""
+
     def __init__(
         self,
         *,
@@ -449,10 +551,11 @@ class PublishRequest(_message.Message):
         request_id: _builtins.str = ...,
         refuse_repeat: _builtins.bool = ...,
         require_same: _builtins.bool = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "name", b"name", "payload", b"payload", "refuse_repeat", b"refuse_repeat", "request_id", b"request_id", "require_same", b"require_same"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "labels", b"labels", "name", b"name", "payload", b"payload", "refuse_repeat", b"refuse_repeat", "request_id", b"request_id", "require_same", b"require_same"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -511,6 +614,7 @@ class DeleteRequest(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     EXECUTION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TREE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     execution: _builtins.str
     """From `Describe`. If set, the call is safe to repeat: it deletes no later run with this id,
@@ -518,20 +622,330 @@ class DeleteRequest(_message.Message):
     """
     request_id: _builtins.str
     """A repeat with the same request id gets the first reply, and changes nothing."""
+    tree: _builtins.bool
+    """Delete its descendants too."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         execution: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        tree: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "id", b"id", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "id", b"id", "request_id", b"request_id", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DeleteRequest: _TypeAlias = DeleteRequest  # noqa: Y015
+
+@_typing.final
+class RetryRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    step: _builtins.int
+    """The first step to run afresh. It is needed if the code ran steps after its failure."""
+    deadline: _builtins.float
+    """A new time budget. By default it has as long as it had."""
+    request_id: _builtins.str
+    """Makes the call safe to repeat."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        step: _builtins.int = ...,
+        deadline: _builtins.float | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline", "id", b"id", "request_id", b"request_id", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
+    _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline) -> _WhichOneofReturnType__deadline | None: ...
+
+Global___RetryRequest: _TypeAlias = RetryRequest  # noqa: Y015
+
+@_typing.final
+class RetryResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RETRIED_FIELD_NUMBER: _builtins.int
+    retried: _builtins.bool
+    """False if the run needed no retry."""
+    def __init__(
+        self,
+        *,
+        retried: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["retried", b"retried"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetryResponse: _TypeAlias = RetryResponse  # noqa: Y015
+
+@_typing.final
+class EraseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LABELS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """Makes the call safe to repeat."""
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """All of these."""
+
+    def __init__(
+        self,
+        *,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EraseRequest: _TypeAlias = EraseRequest  # noqa: Y015
+
+@_typing.final
+class Erased(_message.Message):
+    """How much was deleted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNS_FIELD_NUMBER: _builtins.int
+    EVENTS_FIELD_NUMBER: _builtins.int
+    SCHEDULES_FIELD_NUMBER: _builtins.int
+    runs: _builtins.int
+    events: _builtins.int
+    schedules: _builtins.int
+    def __init__(
+        self,
+        *,
+        runs: _builtins.int = ...,
+        events: _builtins.int = ...,
+        schedules: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "runs", b"runs", "schedules", b"schedules"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Erased: _TypeAlias = Erased  # noqa: Y015
+
+@_typing.final
+class BulkRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ACTION_FIELD_NUMBER: _builtins.int
+    STATUSES_FIELD_NUMBER: _builtins.int
+    WORKFLOW_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    CREATED_AFTER_FIELD_NUMBER: _builtins.int
+    CREATED_BEFORE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    RATE_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TREE_FIELD_NUMBER: _builtins.int
+    action: Global___Action.ValueType
+    workflow: _builtins.str
+    created_after: _builtins.float
+    created_before: _builtins.float
+    reason: _builtins.str
+    """Recorded with each run that is stopped."""
+    rate: _builtins.float
+    """Runs a second. By default 100 for a retry, and otherwise 500."""
+    draft: _builtins.bool
+    """Only find and count the runs, until `ConfirmBulk`."""
+    request_id: _builtins.str
+    """Makes the call safe to repeat."""
+    tree: _builtins.bool
+    """For a deletion: delete the runs' descendants too."""
+    @_builtins.property
+    def statuses(self) -> _containers.RepeatedScalarFieldContainer[_history_pb2.Status.ValueType]:
+        """As in `ListRequest`. At least one of these five must be given."""
+
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        action: Global___Action.ValueType = ...,
+        statuses: _abc.Iterable[_history_pb2.Status.ValueType] | None = ...,
+        workflow: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        created_after: _builtins.float = ...,
+        created_before: _builtins.float = ...,
+        reason: _builtins.str = ...,
+        rate: _builtins.float = ...,
+        draft: _builtins.bool = ...,
+        request_id: _builtins.str = ...,
+        tree: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "created_after", b"created_after", "created_before", b"created_before", "draft", b"draft", "labels", b"labels", "rate", b"rate", "reason", b"reason", "request_id", b"request_id", "statuses", b"statuses", "tree", b"tree", "workflow", b"workflow"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BulkRequest: _TypeAlias = BulkRequest  # noqa: Y015
+
+@_typing.final
+class BulkId(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BulkId: _TypeAlias = BulkId  # noqa: Y015
+
+@_typing.final
+class BulkDescription(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    PHASE_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    STOPPED_BY_FIELD_NUMBER: _builtins.int
+    CREATED_AT_FIELD_NUMBER: _builtins.int
+    TOTAL_FIELD_NUMBER: _builtins.int
+    DONE_FIELD_NUMBER: _builtins.int
+    SKIPPED_FIELD_NUMBER: _builtins.int
+    REFUSED_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    EVENTS_FIELD_NUMBER: _builtins.int
+    SCHEDULES_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    phase: Global___Phase.ValueType
+    actor: _builtins.str
+    """Who asked for it, and who stopped it."""
+    stopped_by: _builtins.str
+    created_at: _builtins.float
+    total: _builtins.int
+    """The runs that it is for; those that it has acted on; those that needed nothing or no longer
+    matched; and those that refused.
+    """
+    done: _builtins.int
+    skipped: _builtins.int
+    refused: _builtins.int
+    events: _builtins.int
+    """What an erasure has deleted beside runs."""
+    schedules: _builtins.int
+    @_builtins.property
+    def request(self) -> Global___BulkRequest: ...
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Why the first 20 refused. A list leaves these out."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        request: Global___BulkRequest | None = ...,
+        phase: Global___Phase.ValueType = ...,
+        actor: _builtins.str = ...,
+        stopped_by: _builtins.str = ...,
+        created_at: _builtins.float = ...,
+        total: _builtins.int = ...,
+        done: _builtins.int = ...,
+        skipped: _builtins.int = ...,
+        refused: _builtins.int = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
+        events: _builtins.int = ...,
+        schedules: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "created_at", b"created_at", "done", b"done", "events", b"events", "id", b"id", "phase", b"phase", "problems", b"problems", "refused", b"refused", "request", b"request", "schedules", b"schedules", "skipped", b"skipped", "stopped_by", b"stopped_by", "total", b"total"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BulkDescription: _TypeAlias = BulkDescription  # noqa: Y015
+
+@_typing.final
+class BulkList(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BULKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def bulks(self) -> _containers.RepeatedCompositeFieldContainer[Global___BulkDescription]: ...
+    def __init__(
+        self,
+        *,
+        bulks: _abc.Iterable[Global___BulkDescription] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bulks", b"bulks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BulkList: _TypeAlias = BulkList  # noqa: Y015
 
 @_typing.final
 class QueryRequest(_message.Message):
@@ -714,7 +1128,7 @@ class PendingStep(_message.Message):
     """The command that began it."""
     name: _builtins.str
     state: _builtins.str
-    """`queued`, `running`, `retrying` or `waiting`."""
+    """`queued`, `running`, `retrying`, `blocked` or `waiting`."""
     attempt: _builtins.int
     since: _builtins.float
     due: _builtins.float
@@ -771,6 +1185,7 @@ class RunDescription(_message.Message):
     FIRST_RECORD_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
     UNSERVED_FIELD_NUMBER: _builtins.int
+    EXECUTIONS_FIELD_NUMBER: _builtins.int
     explanation: _builtins.str
     """One sentence on what the run waits for, or why it is blocked or has ended."""
     records: _builtins.int
@@ -786,6 +1201,8 @@ class RunDescription(_message.Message):
     """The last offset in the run's streams."""
     unserved: _builtins.bool
     """The run waits for work that no live worker serves. `explanation` says which."""
+    executions: _builtins.int
+    """How many executions its id has had, this one included. A retry or a restart begins another."""
     @_builtins.property
     def run(self) -> Global___RunSummary: ...
     @_builtins.property
@@ -817,10 +1234,11 @@ class RunDescription(_message.Message):
         first_record: _builtins.int = ...,
         chunks: _builtins.int = ...,
         unserved: _builtins.bool = ...,
+        executions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "result", b"result", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["args", b"args", "chunks", b"chunks", "execution", b"execution", "explanation", b"explanation", "failure", b"failure", "first_record", b"first_record", "generation", b"generation", "now", b"now", "pending", b"pending", "records", b"records", "result", b"result", "run", b"run", "unserved", b"unserved", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["args", b"args", "chunks", b"chunks", "execution", b"execution", "executions", b"executions", "explanation", b"explanation", "failure", b"failure", "first_record", b"first_record", "generation", b"generation", "now", b"now", "pending", b"pending", "records", b"records", "result", b"result", "run", b"run", "unserved", b"unserved", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -834,6 +1252,7 @@ class HistoryRequest(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     OUTSTANDING_FIELD_NUMBER: _builtins.int
+    EXECUTION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     start: _builtins.int
     """The first record to return; by default the first since the run last continued as new."""
@@ -843,6 +1262,8 @@ class HistoryRequest(_message.Message):
     """Also return, on the last page, what the run has been given or has asked for that is not in its
     history yet.
     """
+    execution: _builtins.int
+    """Read this execution of the id, counted from 1, and not the latest."""
     def __init__(
         self,
         *,
@@ -850,10 +1271,11 @@ class HistoryRequest(_message.Message):
         start: _builtins.int | None = ...,
         page_size: _builtins.int = ...,
         outstanding: _builtins.bool = ...,
+        execution: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_start", b"_start", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start", b"_start", "id", b"id", "outstanding", b"outstanding", "page_size", b"page_size", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start", b"_start", "execution", b"execution", "id", b"id", "outstanding", b"outstanding", "page_size", b"page_size", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__start: _TypeAlias = _typing.Literal["start"]  # noqa: Y015
     _WhichOneofArgType__start: _TypeAlias = _typing.Literal["_start", b"_start"]  # noqa: Y015

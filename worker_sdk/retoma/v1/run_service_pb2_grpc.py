@@ -90,10 +90,45 @@ class RunServiceStub(object):
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.ForkRequest.SerializeToString,
                 response_deserializer=retoma_dot_v1_dot_run__service__pb2.StartResponse.FromString,
                 _registered_method=True)
+        self.Retry = channel.unary_unary(
+                '/retoma.v1.RunService/Retry',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.RetryRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.RetryResponse.FromString,
+                _registered_method=True)
         self.Delete = channel.unary_unary(
                 '/retoma.v1.RunService/Delete',
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.DeleteRequest.SerializeToString,
                 response_deserializer=retoma_dot_v1_dot_history__pb2.Empty.FromString,
+                _registered_method=True)
+        self.Erase = channel.unary_unary(
+                '/retoma.v1.RunService/Erase',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.EraseRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.Erased.FromString,
+                _registered_method=True)
+        self.StartBulk = channel.unary_unary(
+                '/retoma.v1.RunService/StartBulk',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.BulkRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.BulkDescription.FromString,
+                _registered_method=True)
+        self.ConfirmBulk = channel.unary_unary(
+                '/retoma.v1.RunService/ConfirmBulk',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.BulkId.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.BulkDescription.FromString,
+                _registered_method=True)
+        self.StopBulk = channel.unary_unary(
+                '/retoma.v1.RunService/StopBulk',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.BulkId.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.BulkDescription.FromString,
+                _registered_method=True)
+        self.DescribeBulk = channel.unary_unary(
+                '/retoma.v1.RunService/DescribeBulk',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.BulkId.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.BulkDescription.FromString,
+                _registered_method=True)
+        self.ListBulks = channel.unary_unary(
+                '/retoma.v1.RunService/ListBulks',
+                request_serializer=retoma_dot_v1_dot_history__pb2.Empty.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.BulkList.FromString,
                 _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/retoma.v1.RunService/Describe',
@@ -254,8 +289,56 @@ class RunServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Retry(self, request, context):
+        """Takes a failed, timed-out or blocked run on under its id, with all that it has done so far.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Delete(self, request, context):
         """Deletes an ended run and its history, which frees its id. An open run is refused.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Erase(self, request, context):
+        """Ends and deletes all that has some labels, and waits for that. It goes on if the caller goes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StartBulk(self, request, context):
+        """Begins to retry, cancel, terminate or delete the runs that match a filter now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ConfirmBulk(self, request, context):
+        """Lets a draft begin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StopBulk(self, request, context):
+        """Leaves alone the runs that a bulk operation has not reached.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeBulk(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListBulks(self, request, context):
+        """Lists the newest 1,000 bulk operations.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -424,10 +507,45 @@ def add_RunServiceServicer_to_server(servicer, server):
                     request_deserializer=retoma_dot_v1_dot_run__service__pb2.ForkRequest.FromString,
                     response_serializer=retoma_dot_v1_dot_run__service__pb2.StartResponse.SerializeToString,
             ),
+            'Retry': grpc.unary_unary_rpc_method_handler(
+                    servicer.Retry,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.RetryRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.RetryResponse.SerializeToString,
+            ),
             'Delete': grpc.unary_unary_rpc_method_handler(
                     servicer.Delete,
                     request_deserializer=retoma_dot_v1_dot_run__service__pb2.DeleteRequest.FromString,
                     response_serializer=retoma_dot_v1_dot_history__pb2.Empty.SerializeToString,
+            ),
+            'Erase': grpc.unary_unary_rpc_method_handler(
+                    servicer.Erase,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.EraseRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.Erased.SerializeToString,
+            ),
+            'StartBulk': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartBulk,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.BulkRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.BulkDescription.SerializeToString,
+            ),
+            'ConfirmBulk': grpc.unary_unary_rpc_method_handler(
+                    servicer.ConfirmBulk,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.BulkId.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.BulkDescription.SerializeToString,
+            ),
+            'StopBulk': grpc.unary_unary_rpc_method_handler(
+                    servicer.StopBulk,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.BulkId.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.BulkDescription.SerializeToString,
+            ),
+            'DescribeBulk': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeBulk,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.BulkId.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.BulkDescription.SerializeToString,
+            ),
+            'ListBulks': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListBulks,
+                    request_deserializer=retoma_dot_v1_dot_history__pb2.Empty.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.BulkList.SerializeToString,
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
@@ -813,6 +931,33 @@ class RunService(object):
             _registered_method=True)
 
     @staticmethod
+    def Retry(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/Retry',
+            retoma_dot_v1_dot_run__service__pb2.RetryRequest.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.RetryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Delete(request,
             target,
             options=(),
@@ -829,6 +974,168 @@ class RunService(object):
             '/retoma.v1.RunService/Delete',
             retoma_dot_v1_dot_run__service__pb2.DeleteRequest.SerializeToString,
             retoma_dot_v1_dot_history__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Erase(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/Erase',
+            retoma_dot_v1_dot_run__service__pb2.EraseRequest.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.Erased.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartBulk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/StartBulk',
+            retoma_dot_v1_dot_run__service__pb2.BulkRequest.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.BulkDescription.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ConfirmBulk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/ConfirmBulk',
+            retoma_dot_v1_dot_run__service__pb2.BulkId.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.BulkDescription.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StopBulk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/StopBulk',
+            retoma_dot_v1_dot_run__service__pb2.BulkId.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.BulkDescription.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeBulk(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/DescribeBulk',
+            retoma_dot_v1_dot_run__service__pb2.BulkId.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.BulkDescription.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListBulks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/ListBulks',
+            retoma_dot_v1_dot_history__pb2.Empty.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.BulkList.FromString,
             options,
             channel_credentials,
             insecure,

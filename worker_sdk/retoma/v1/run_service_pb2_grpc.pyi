@@ -60,8 +60,21 @@ class RunServiceStub:
     """Reads a run's state through one of its query handlers."""
     Fork: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ForkRequest, _run_service_pb2.StartResponse]
     """Starts a new run from a step of an old one."""
+    Retry: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.RetryRequest, _run_service_pb2.RetryResponse]
+    """Takes a failed, timed-out or blocked run on under its id, with all that it has done so far."""
     Delete: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.DeleteRequest, _history_pb2.Empty]
     """Deletes an ended run and its history, which frees its id. An open run is refused."""
+    Erase: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.EraseRequest, _run_service_pb2.Erased]
+    """Ends and deletes all that has some labels, and waits for that. It goes on if the caller goes."""
+    StartBulk: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.BulkRequest, _run_service_pb2.BulkDescription]
+    """Begins to retry, cancel, terminate or delete the runs that match a filter now."""
+    ConfirmBulk: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.BulkId, _run_service_pb2.BulkDescription]
+    """Lets a draft begin."""
+    StopBulk: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.BulkId, _run_service_pb2.BulkDescription]
+    """Leaves alone the runs that a bulk operation has not reached."""
+    DescribeBulk: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.BulkId, _run_service_pb2.BulkDescription]
+    ListBulks: _grpc.UnaryUnaryMultiCallable[_history_pb2.Empty, _run_service_pb2.BulkList]
+    """Lists the newest 1,000 bulk operations."""
     Describe: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.RunRequest, _run_service_pb2.RunDescription]
     History: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.HistoryRequest, _run_service_pb2.HistoryPage]
     StepInput: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.StepInputRequest, _run_service_pb2.StepInputResponse]
@@ -125,8 +138,21 @@ class RunServiceAsyncStub(RunServiceStub):
     """Reads a run's state through one of its query handlers."""
     Fork: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ForkRequest, _run_service_pb2.StartResponse]  # type: ignore[assignment]
     """Starts a new run from a step of an old one."""
+    Retry: _aio.UnaryUnaryMultiCallable[_run_service_pb2.RetryRequest, _run_service_pb2.RetryResponse]  # type: ignore[assignment]
+    """Takes a failed, timed-out or blocked run on under its id, with all that it has done so far."""
     Delete: _aio.UnaryUnaryMultiCallable[_run_service_pb2.DeleteRequest, _history_pb2.Empty]  # type: ignore[assignment]
     """Deletes an ended run and its history, which frees its id. An open run is refused."""
+    Erase: _aio.UnaryUnaryMultiCallable[_run_service_pb2.EraseRequest, _run_service_pb2.Erased]  # type: ignore[assignment]
+    """Ends and deletes all that has some labels, and waits for that. It goes on if the caller goes."""
+    StartBulk: _aio.UnaryUnaryMultiCallable[_run_service_pb2.BulkRequest, _run_service_pb2.BulkDescription]  # type: ignore[assignment]
+    """Begins to retry, cancel, terminate or delete the runs that match a filter now."""
+    ConfirmBulk: _aio.UnaryUnaryMultiCallable[_run_service_pb2.BulkId, _run_service_pb2.BulkDescription]  # type: ignore[assignment]
+    """Lets a draft begin."""
+    StopBulk: _aio.UnaryUnaryMultiCallable[_run_service_pb2.BulkId, _run_service_pb2.BulkDescription]  # type: ignore[assignment]
+    """Leaves alone the runs that a bulk operation has not reached."""
+    DescribeBulk: _aio.UnaryUnaryMultiCallable[_run_service_pb2.BulkId, _run_service_pb2.BulkDescription]  # type: ignore[assignment]
+    ListBulks: _aio.UnaryUnaryMultiCallable[_history_pb2.Empty, _run_service_pb2.BulkList]  # type: ignore[assignment]
+    """Lists the newest 1,000 bulk operations."""
     Describe: _aio.UnaryUnaryMultiCallable[_run_service_pb2.RunRequest, _run_service_pb2.RunDescription]  # type: ignore[assignment]
     History: _aio.UnaryUnaryMultiCallable[_run_service_pb2.HistoryRequest, _run_service_pb2.HistoryPage]  # type: ignore[assignment]
     StepInput: _aio.UnaryUnaryMultiCallable[_run_service_pb2.StepInputRequest, _run_service_pb2.StepInputResponse]  # type: ignore[assignment]
@@ -255,12 +281,67 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         """Starts a new run from a step of an old one."""
 
     @_abc_1.abstractmethod
+    def Retry(
+        self,
+        request: _run_service_pb2.RetryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.RetryResponse, _abc.Awaitable[_run_service_pb2.RetryResponse]]:
+        """Takes a failed, timed-out or blocked run on under its id, with all that it has done so far."""
+
+    @_abc_1.abstractmethod
     def Delete(
         self,
         request: _run_service_pb2.DeleteRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_history_pb2.Empty, _abc.Awaitable[_history_pb2.Empty]]:
         """Deletes an ended run and its history, which frees its id. An open run is refused."""
+
+    @_abc_1.abstractmethod
+    def Erase(
+        self,
+        request: _run_service_pb2.EraseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.Erased, _abc.Awaitable[_run_service_pb2.Erased]]:
+        """Ends and deletes all that has some labels, and waits for that. It goes on if the caller goes."""
+
+    @_abc_1.abstractmethod
+    def StartBulk(
+        self,
+        request: _run_service_pb2.BulkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.BulkDescription, _abc.Awaitable[_run_service_pb2.BulkDescription]]:
+        """Begins to retry, cancel, terminate or delete the runs that match a filter now."""
+
+    @_abc_1.abstractmethod
+    def ConfirmBulk(
+        self,
+        request: _run_service_pb2.BulkId,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.BulkDescription, _abc.Awaitable[_run_service_pb2.BulkDescription]]:
+        """Lets a draft begin."""
+
+    @_abc_1.abstractmethod
+    def StopBulk(
+        self,
+        request: _run_service_pb2.BulkId,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.BulkDescription, _abc.Awaitable[_run_service_pb2.BulkDescription]]:
+        """Leaves alone the runs that a bulk operation has not reached."""
+
+    @_abc_1.abstractmethod
+    def DescribeBulk(
+        self,
+        request: _run_service_pb2.BulkId,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.BulkDescription, _abc.Awaitable[_run_service_pb2.BulkDescription]]: ...
+
+    @_abc_1.abstractmethod
+    def ListBulks(
+        self,
+        request: _history_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.BulkList, _abc.Awaitable[_run_service_pb2.BulkList]]:
+        """Lists the newest 1,000 bulk operations."""
 
     @_abc_1.abstractmethod
     def Describe(

@@ -65,6 +65,8 @@ class _ItemKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ItemKind.Val
     ITEM_KIND_ABANDON: _ItemKind.ValueType  # 11
     ITEM_KIND_ATTACHMENT: _ItemKind.ValueType  # 12
     ITEM_KIND_WAITS: _ItemKind.ValueType  # 13
+    ITEM_KIND_RESUMABLE: _ItemKind.ValueType  # 14
+    """A child of the execution that was retried. It goes on if the code asks for it again."""
 
 class ItemKind(_ItemKind, metaclass=_ItemKindEnumTypeWrapper): ...
 
@@ -82,6 +84,8 @@ ITEM_KIND_CLEANUP: ItemKind.ValueType  # 10
 ITEM_KIND_ABANDON: ItemKind.ValueType  # 11
 ITEM_KIND_ATTACHMENT: ItemKind.ValueType  # 12
 ITEM_KIND_WAITS: ItemKind.ValueType  # 13
+ITEM_KIND_RESUMABLE: ItemKind.ValueType  # 14
+"""A child of the execution that was retried. It goes on if the code asks for it again."""
 Global___ItemKind: _TypeAlias = ItemKind  # noqa: Y015
 
 @_typing.final
@@ -143,6 +147,15 @@ class RunState(_message.Message):
     BREADTH_FIELD_NUMBER: _builtins.int
     CLEANS_UP_FIELD_NUMBER: _builtins.int
     HELD_BYTES_FIELD_NUMBER: _builtins.int
+    EARLIER_FIELD_NUMBER: _builtins.int
+    PREVIOUS_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
+    PARENT_RETRIES_FIELD_NUMBER: _builtins.int
+    RERUN_AT_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    LABEL_NAMES_FIELD_NUMBER: _builtins.int
+    RESUMABLE_UNTIL_FIELD_NUMBER: _builtins.int
+    PREDECESSOR_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     id: _builtins.str
     workflow: _builtins.str
@@ -208,6 +221,19 @@ class RunState(_message.Message):
     """An ancestor started it while cleaning up."""
     held_bytes: _builtins.int
     """About how much memory its code takes in a worker, if that is much."""
+    earlier: _builtins.int
+    """How many executions its id had before this one, and the last of them."""
+    retries: _builtins.int
+    """How often it was retried, and how often its parent had been when it last asked for this child."""
+    parent_retries: _builtins.int
+    rerun_at: _builtins.float
+    """When it, or an ancestor, was last forked or retried."""
+    budget: _builtins.float
+    """The time budget of its last retry."""
+    resumable_until: _builtins.int
+    """No step past this has an item of the kind `RESUMABLE`."""
+    predecessor: _builtins.bytes
+    """The run that had its id before a restart."""
     @_builtins.property
     def expiry(self) -> _history_pb2.Failure:
         """What running out of `deadline` is reported as."""
@@ -224,6 +250,10 @@ class RunState(_message.Message):
     def suspicion(self) -> Global___Suspicion:
         """Set while workers die with the run's turn in hand."""
 
+    @_builtins.property
+    def previous(self) -> _history_pb2.Execution: ...
+    @_builtins.property
+    def label_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -280,10 +310,19 @@ class RunState(_message.Message):
         breadth: _builtins.int = ...,
         cleans_up: _builtins.bool = ...,
         held_bytes: _builtins.int = ...,
+        earlier: _builtins.int = ...,
+        previous: _history_pb2.Execution | None = ...,
+        retries: _builtins.int = ...,
+        parent_retries: _builtins.int = ...,
+        rerun_at: _builtins.float = ...,
+        budget: _builtins.float = ...,
+        label_names: _abc.Iterable[_builtins.str] | None = ...,
+        resumable_until: _builtins.int = ...,
+        predecessor: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "blocked", b"blocked", "cancel", b"cancel", "expiry", b"expiry", "suspicion", b"suspicion"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "blocked", b"blocked", "cancel", b"cancel", "expiry", b"expiry", "previous", b"previous", "suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "asked_at", b"asked_at", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "breadth", b"breadth", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleans_up", b"cleans_up", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "expiry", b"expiry", "fairness_key", b"fairness_key", "first_record", b"first_record", "generation", b"generation", "held_bytes", b"held_bytes", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_step", b"parent_step", "priority", b"priority", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "semantics", b"semantics", "shielded", b"shielded", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "trace", b"trace", "tree", b"tree", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "asked_at", b"asked_at", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "breadth", b"breadth", "budget", b"budget", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleans_up", b"cleans_up", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "earlier", b"earlier", "expiry", b"expiry", "fairness_key", b"fairness_key", "first_record", b"first_record", "generation", b"generation", "held_bytes", b"held_bytes", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "label_names", b"label_names", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_retries", b"parent_retries", "parent_step", b"parent_step", "predecessor", b"predecessor", "previous", b"previous", "priority", b"priority", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "rerun_at", b"rerun_at", "resumable_until", b"resumable_until", "retries", b"retries", "semantics", b"semantics", "shielded", b"shielded", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "trace", b"trace", "tree", b"tree", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015
@@ -371,6 +410,7 @@ class Item(_message.Message):
     START_BY_FIELD_NUMBER: _builtins.int
     MISSED_STARTS_FIELD_NUMBER: _builtins.int
     INPUT_BYTES_FIELD_NUMBER: _builtins.int
+    PARKED_FIELD_NUMBER: _builtins.int
     RESERVED_KEYS_FIELD_NUMBER: _builtins.int
     LAPSES_FIELD_NUMBER: _builtins.int
     step: _builtins.int
@@ -414,6 +454,8 @@ class Item(_message.Message):
     missed_starts: _builtins.int
     input_bytes: _builtins.int
     """The size of an activity's input, if that is large."""
+    parked: _builtins.bool
+    """Its attempts are used up, and it waits for a retry of its run."""
     lapses: _builtins.int
     @_builtins.property
     def options(self) -> _history_pb2.Options: ...
@@ -483,12 +525,13 @@ class Item(_message.Message):
         start_by: _builtins.float = ...,
         missed_starts: _builtins.int = ...,
         input_bytes: _builtins.int = ...,
+        parked: _builtins.bool = ...,
         reserved_keys: _abc.Iterable[_builtins.str] | None = ...,
         lapses: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "expiry", b"expiry", "last_failure", b"last_failure", "options", b"options", "progress", b"progress", "suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "blocked", b"blocked", "child", b"child", "claim", b"claim", "cleared", b"cleared", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "excused", b"excused", "expiry", b"expiry", "flow", b"flow", "gate", b"gate", "home", b"home", "input_bytes", b"input_bytes", "key", b"key", "kind", b"kind", "lane", b"lane", "lapses", b"lapses", "last_failure", b"last_failure", "missed_starts", b"missed_starts", "name", b"name", "options", b"options", "permitted", b"permitted", "progress", b"progress", "reserved_keys", b"reserved_keys", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "start_by", b"start_by", "step", b"step", "stopping", b"stopping", "stored_input", b"stored_input", "streams", b"streams", "suspicion", b"suspicion", "ticket", b"ticket", "unfit", b"unfit", "waiting_since", b"waiting_since", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "blocked", b"blocked", "child", b"child", "claim", b"claim", "cleared", b"cleared", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "excused", b"excused", "expiry", b"expiry", "flow", b"flow", "gate", b"gate", "home", b"home", "input_bytes", b"input_bytes", "key", b"key", "kind", b"kind", "lane", b"lane", "lapses", b"lapses", "last_failure", b"last_failure", "missed_starts", b"missed_starts", "name", b"name", "options", b"options", "parked", b"parked", "permitted", b"permitted", "progress", b"progress", "reserved_keys", b"reserved_keys", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "start_by", b"start_by", "step", b"step", "stopping", b"stopping", "stored_input", b"stored_input", "streams", b"streams", "suspicion", b"suspicion", "ticket", b"ticket", "unfit", b"unfit", "waiting_since", b"waiting_since", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -512,8 +555,10 @@ class Message(_message.Message):
     SIGNAL_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     LOOK_BACK_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     ACKNOWLEDGE_FIELD_NUMBER: _builtins.int
     AT_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     target: _builtins.bytes
     """The run addressed: by execution id if that is set, else by id."""
@@ -525,6 +570,8 @@ class Message(_message.Message):
     """For a child that is to start: tell the parent once it has."""
     at: _builtins.float
     """The sender's time. The receiver fires all that was due by then before it takes the message."""
+    retries: _builtins.int
+    """Between a parent and its child: the parent's `retries` in the execution that this belongs to."""
     @_builtins.property
     def start(self) -> Global___NewChild: ...
     @_builtins.property
@@ -537,6 +584,8 @@ class Message(_message.Message):
     def cancel(self) -> _history_pb2.Failure: ...
     @_builtins.property
     def look_back(self) -> Global___LookBack: ...
+    @_builtins.property
+    def resume(self) -> Global___ResumeChild: ...
     def __init__(
         self,
         *,
@@ -550,18 +599,49 @@ class Message(_message.Message):
         signal: _history_pb2.Event | None = ...,
         cancel: _history_pb2.Failure | None = ...,
         look_back: Global___LookBack | None = ...,
+        resume: Global___ResumeChild | None = ...,
         acknowledge: _builtins.bool = ...,
         at: _builtins.float = ...,
+        retries: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cancel", b"cancel", "look_back", b"look_back", "outcome", b"outcome", "signal", b"signal", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cancel", b"cancel", "look_back", b"look_back", "outcome", b"outcome", "resume", b"resume", "signal", b"signal", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "at", b"at", "body", b"body", "cancel", b"cancel", "claim", b"claim", "look_back", b"look_back", "namespace", b"namespace", "outcome", b"outcome", "signal", b"signal", "start", b"start", "step", b"step", "target", b"target", "target_id", b"target_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "at", b"at", "body", b"body", "cancel", b"cancel", "claim", b"claim", "look_back", b"look_back", "namespace", b"namespace", "outcome", b"outcome", "resume", b"resume", "retries", b"retries", "signal", b"signal", "start", b"start", "step", b"step", "target", b"target", "target_id", b"target_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["start", "outcome", "signal", "cancel", "look_back"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["start", "outcome", "signal", "cancel", "look_back", "resume"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
 Global___Message: _TypeAlias = Message  # noqa: Y015
+
+@_typing.final
+class ResumeChild(_message.Message):
+    """Has a child go on for a parent that was retried."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    EXPIRY_FIELD_NUMBER: _builtins.int
+    AS_IT_IS_FIELD_NUMBER: _builtins.int
+    deadline: _builtins.float
+    as_it_is: _builtins.bool
+    """If it has ended, it only tells its outcome again."""
+    @_builtins.property
+    def expiry(self) -> _history_pb2.Failure: ...
+    def __init__(
+        self,
+        *,
+        deadline: _builtins.float = ...,
+        expiry: _history_pb2.Failure | None = ...,
+        as_it_is: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expiry", b"expiry"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_it_is", b"as_it_is", "deadline", b"deadline", "expiry", b"expiry"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumeChild: _TypeAlias = ResumeChild  # noqa: Y015
 
 @_typing.final
 class Chunks(_message.Message):

@@ -644,6 +644,26 @@ class Turn(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CLAIM_FIELD_NUMBER: _builtins.int
     RECORD_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
@@ -656,6 +676,8 @@ class Turn(_message.Message):
     TICKET_FIELD_NUMBER: _builtins.int
     STEP_INPUTS_FIELD_NUMBER: _builtins.int
     HELD_BYTES_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    REMOVED_LABELS_FIELD_NUMBER: _builtins.int
     claim: _builtins.int
     build: _builtins.str
     """Set on the first turn of a pinned workflow."""
@@ -695,6 +717,12 @@ class Turn(_message.Message):
     def step_inputs(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]:
         """A serialized `StepInput`, by step, for each activity whose entry in `arguments` it replaces."""
 
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Changes to the run's labels."""
+
+    @_builtins.property
+    def removed_labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -710,10 +738,12 @@ class Turn(_message.Message):
         ticket: _builtins.int = ...,
         step_inputs: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
         held_bytes: _builtins.int = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        removed_labels: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "record", b"record", "waits", b"waits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "blocked", b"blocked", "build", b"build", "chunks", b"chunks", "claim", b"claim", "held_bytes", b"held_bytes", "record", b"record", "step_inputs", b"step_inputs", "ticket", b"ticket", "trace", b"trace", "unread", b"unread", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "blocked", b"blocked", "build", b"build", "chunks", b"chunks", "claim", b"claim", "held_bytes", b"held_bytes", "labels", b"labels", "record", b"record", "removed_labels", b"removed_labels", "step_inputs", b"step_inputs", "ticket", b"ticket", "trace", b"trace", "unread", b"unread", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

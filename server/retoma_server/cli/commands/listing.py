@@ -1,18 +1,17 @@
 """Implements `retoma runs` and `retoma approvals`, which print lists."""
 
-import time
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from retoma._shared.durations import describe, seconds
-from retoma._shared.enums import status_number, status_of
+from retoma._shared.durations import describe
+from retoma._shared.enums import status_of
 from retoma._shared.errors import InvalidArgument
 from retoma.v1.run_service_pb2 import Approval, ApprovalsRequest, ListRequest, RunSummary
 from retoma_server.cli.connecting import LOCAL, Connect
-from retoma_server.cli.options import Json, labels_of
+from retoma_server.cli.filters import NO_FILTERS, Filters
+from retoma_server.cli.options import Json
 from retoma_server.cli.output import documents
 from retoma_server.cli.output.json_lines import print_json
 from retoma_server.cli.output.screen import Cell, Screen, clock, state
@@ -26,12 +25,8 @@ _LARGEST_PAGE = 1000
 
 async def runs(
     *,
-    status: list[str] | None = None,
-    workflow: str = "",
-    label: list[str] | None = None,
+    filters: Filters = NO_FILTERS,
     parent: str = "",
-    since: str = "",
-    until: str = "",
     limit: Limit = 50,
     json: Json = False,
     connect: Connect = LOCAL,
@@ -40,30 +35,10 @@ async def runs(
 
     Parameters
     ----------
-    status
-        Any of running, blocked, completed, failed, cancelled, timed_out and terminated.
-    workflow
-        Only this workflow's runs.
-    label
-        NAME=VALUE. If repeated, a run must have all.
     parent
         Only this run's children.
-    since
-        Started after this: a duration ago, such as 2h, or a time, such as 2030-01-31T09:00.
-    until
-        Started before this.
     """
-    words = [word.strip() for group in status or () for word in group.split(",")]
-    request = ListRequest(
-        statuses=[
-            status_number(word.lower().replace("-", "_").replace(" ", "_")) for word in words
-        ],
-        workflow=workflow,
-        labels=labels_of(label),
-        parent_id=parent,
-        created_after=_moment(since, "--since"),
-        created_before=_moment(until, "--until"),
-    )
+    request = ListRequest(parent_id=parent, **filters.fields())
     found, _ = await _pages(connect, "List", request, "runs", limit)
     if json:
         print_json(map(documents.of_summary, found))
@@ -143,19 +118,3 @@ def _approval_rows(approval: Approval, now: float) -> Iterator[Sequence[Cell]]:
         by = rejection.actor and f" by {rejection.actor}"
         told = f"  The answer {answer}{by} was rejected: {shorten(rejection.reason, 400)}"
         yield [(told, "yellow")]
-
-
-def _moment(text: str, flag: str) -> float:
-    if not text:
-        return 0.0
-    try:
-        moment = datetime.fromisoformat(text).timestamp()
-    except (ValueError, OverflowError):
-        try:
-            moment = time.time() - seconds(text.removesuffix(" ago"))
-        except InvalidArgument:
-            raise InvalidArgument(
-                f"{flag} is {text!r}: give a duration, such as 2h, or a time, such as "
-                "2030-01-31T09:00"
-            ) from None
-    return max(moment, 1.0)  # zero would mean no filter

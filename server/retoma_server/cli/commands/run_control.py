@@ -1,4 +1,4 @@
-"""Implements `retoma signal`, `resume`, `publish`, `query`, `cancel` and `terminate`."""
+"""Implements `retoma signal`, `resume`, `publish` and `query`."""
 
 from secrets import token_hex
 from typing import Annotated
@@ -6,24 +6,17 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from retoma._client.client import answer_id
-from retoma._shared.enums import status_of
 from retoma._shared.errors import AlreadySent
-from retoma._shared.protocol import is_closed
 from retoma.v1 import run_service_pb2 as service
-from retoma.v1.history_pb2 import STATUS_COMPLETED, STATUS_FAILED, STATUS_TIMED_OUT
 from retoma_server.cli.connecting import LOCAL, Connect
 from retoma_server.cli.environment import source_of
-from retoma_server.cli.options import Json, Value
+from retoma_server.cli.options import Json, Value, labels_of
 from retoma_server.cli.output.json_lines import print_json
 from retoma_server.cli.output.terminal import note, say
 from retoma_server.cli.payloads import read_payload
 
 RunId = Annotated[str, Parameter(help="The run's id.")]
 Key = Annotated[str, Parameter(help="A repeat with the same key is dropped.", show_default=False)]
-Reason = Annotated[str, Parameter(help="Recorded, and shown with the run.", show_default=False)]
-
-# Neither a cancel nor a termination ends a run in these ways.
-_OWN_ENDINGS = (STATUS_COMPLETED, STATUS_FAILED, STATUS_TIMED_OUT)
 
 
 async def signal(
@@ -92,6 +85,7 @@ async def publish(
     /,
     *,
     key: Key = "",
+    label: list[str] | None = None,
     json: Json = False,
     connect: Connect = LOCAL,
 ) -> None:
@@ -101,10 +95,13 @@ async def publish(
     ----------
     name
         The event's name.
+    label
+        NAME=VALUE, by which `retoma erase` finds it. May be repeated.
     """
     request = service.PublishRequest(
         name=name, payload=read_payload(payload, "the payload"), key=key, request_id=token_hex(12)
     )
+    request.labels.update(labels_of(label))
     request.refuse_repeat = bool(key)
     dropped = ""
     try:
@@ -137,30 +134,3 @@ async def query(id: RunId, name: str, /, *, json: Json = False, connect: Connect
         The query's name.
     """
     print_json((await connect.call("Query", service.QueryRequest(id=id, name=name))).result)
-
-
-async def cancel(id: RunId, /, *, reason: Reason = "", connect: Connect = LOCAL) -> None:
-    """Stop a run and all below it, and let its code clean up."""
-    if (ended := await _stop(connect, "Cancel", id, reason)) is not None:
-        say(f"Run {id!r} has already ended ({ended}).")
-    else:
-        say(f"Cancelled run {id!r}. Its code may clean up first.")
-
-
-async def terminate(id: RunId, /, *, reason: Reason = "", connect: Connect = LOCAL) -> None:
-    """End a run and all below it at once, and cut any cleanup that is under way."""
-    if (ended := await _stop(connect, "Terminate", id, reason)) is not None:
-        say(f"Run {id!r} has already ended ({ended}). Any cleanup below it was cut.")
-    else:
-        say(f"Terminated run {id!r}.")
-
-
-async def _stop(connect: Connect, method: str, id: str, reason: str) -> str | None:
-    """Make the call. Returns the run's status if it had ended before the call could stop it."""
-    async with connect.client() as client:
-        call, request = client._connection.call, service.RunRequest(id=id)
-        before = (await call("Describe", request)).run.status
-        await call(method, service.CancelRequest(id=id, reason=reason, request_id=token_hex(12)))
-        after = (await call("Describe", request)).run.status
-    too_late = is_closed(before) or after in _OWN_ENDINGS
-    return status_of(after) if too_late else None

@@ -31,6 +31,7 @@ async def show(
     follow: Annotated[bool, Parameter(alias="-f", negative=())] = False,
     all: Annotated[bool, Parameter(negative=())] = False,
     step: int | None = None,
+    execution: int | None = None,
     json: Json = False,
     connect: Connect = LOCAL,
 ) -> None:
@@ -46,7 +47,14 @@ async def show(
         Leave out no rows and no children.
     step
         Print only the whole input of the activity with this number, as a JSON list.
+    execution
+        Draw only the timeline of this execution of the id, counted from 1.
     """
+    if execution is not None:
+        if step is not None or follow or not 0 < execution < 2**63:
+            raise InvalidArgument("--execution counts from 1, and takes no --step or --follow")
+        await _show_execution(connect, id, execution, whole=all, json=json)
+        return
     if step is not None:
         if not 0 < step < 2**63:
             raise InvalidArgument(f"--step is {step}: steps count from 1")
@@ -72,6 +80,23 @@ async def show(
         say(f"\n{one_line(described.explanation)}")
     else:
         report.draw(rows, tree)
+
+
+async def _show_execution(
+    connect: Connect, id: str, number: int, *, whole: bool, json: bool
+) -> None:
+    timeline, request = Timeline(), HistoryRequest(id=id, execution=number)
+    async with connect.client() as client:
+        while True:
+            page = await client._connection.call("History", request)
+            timeline.add(page.records)
+            request.start = page.next
+            if not page.more:
+                break
+    if json:
+        print_json({"timeline": map(documents.of_row, timeline.rows)})
+    else:
+        Report(RunDescription(), whole=whole).timeline(timeline.rows)
 
 
 class _History:

@@ -11,17 +11,17 @@ from cyclopts import Parameter
 from retoma._client.connection import Connection
 from retoma._client.starting import start_request
 from retoma._shared.durations import seconds
-from retoma._shared.enums import status_of
+from retoma._shared.enums import IfEnded, status_of
 from retoma._shared.errors import InvalidArgument, RetomaError
 from retoma.v1.history_pb2 import STATUS_COMPLETED
-from retoma.v1.run_service_pb2 import ForkRequest, RunRequest, StartResponse
+from retoma.v1.run_service_pb2 import IF_ENDED_RESTART, ForkRequest, RunRequest, StartResponse
 from retoma_server.cli.commands.show import is_stuck
 from retoma_server.cli.connecting import LOCAL, Connect
 from retoma_server.cli.environment import source_of
 from retoma_server.cli.options import Json, Value, labels_of
 from retoma_server.cli.output.json_lines import print_json
 from retoma_server.cli.output.terminal import complain, note, one_line, say
-from retoma_server.cli.payloads import read_payloads
+from retoma_server.cli.payloads import read_payload, read_payloads
 from retoma_server.views.timeline import headline
 
 Wait = Annotated[
@@ -47,6 +47,10 @@ async def start(
     queue: str | None = None,
     priority: int | None = None,
     fairness_key: str | None = None,
+    if_ended: IfEnded = "reuse",
+    signal: str = "",
+    signal_payload: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    key: str = "",
     wait: Wait = False,
     json: Json = False,
     connect: Connect = LOCAL,
@@ -71,11 +75,24 @@ async def start(
         From 1, which goes first, to 5. By default 3.
     fairness_key
         Backlogs with different keys, such as those of tenants, take turns.
+    if_ended
+        With `restart`, a fresh run takes over the id of one that has ended.
+    signal
+        A signal to deliver with the start, also if the run exists already.
+    signal_payload
+        Its payload, as JSON or @FILE. By default true.
+    key
+        The signal's key. A repeat does not deliver it again.
     """
     request, _ = start_request(
         workflow, (), id, deadline, labels_of(label), queue, priority, fairness_key
     )
     request.args.extend(read_payloads(args, "argument"))
+    request.signal, request.key = signal, key
+    if if_ended == "restart":
+        request.if_ended = IF_ENDED_RESTART
+    if signal_payload is not None:
+        request.signal_payload.CopyFrom(read_payload(signal_payload, "the signal's payload"))
     if delay is not None:
         request.delay = seconds(delay, "delay")
     async with connect.client() as client:

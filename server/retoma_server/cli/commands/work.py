@@ -9,6 +9,7 @@ import structlog
 from cyclopts import Group, Parameter
 
 from retoma._client.client import Client
+from retoma._shared.enums import OnError
 from retoma._shared.errors import InvalidArgument
 from retoma._worker.worker import Worker
 from retoma_server.cli.apps import load_apps
@@ -42,6 +43,8 @@ class Work:
         How many waiting runs stay in memory.
     cache_bytes
         How much memory those may take together, such as 1GiB.
+    on_error
+        What a bug in workflow code does to its run, unless the workflow says otherwise.
     grace
         How long running activities get to finish after SIGTERM or Ctrl-C.
     verify
@@ -56,6 +59,7 @@ class Work:
     retiring: bool = False
     cache_size: int = 2000
     cache_bytes: str = "128MiB"
+    on_error: OnError = "fail"
     grace: str = "10s"
     verify: bool = False
     metrics: str | None = None

@@ -38,6 +38,7 @@ def of_run(described: service.RunDescription, rows: list[Row], tree: Node) -> Do
         "result": described.result,
         "failure": of_failure(described.failure),
         "generation": described.generation,
+        "executions": described.executions or 1,
         "pending": map(_of_pending, described.pending),
         "waits": [
             {"signal": wait.signal, "prompt": wait.prompt, "until": timestamp(wait.until)}

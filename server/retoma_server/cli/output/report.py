@@ -49,6 +49,7 @@ class Report:
             "Parent": run.parent_id,
             "Labels": ", ".join(f"{name}={value}" for name, value in sorted(run.labels.items())),
             "Continued": described.generation and f"as new, generation {described.generation:,}",
+            "Executions": described.executions > 1 and f"{described.executions:,}",
             "Input": self._cut(", ".join(map(payload_text, described.args)), _LONG),
             "Result": self._cut(payload_text(described.result), _LONG),
             "Stopped by": run.reason.actor,

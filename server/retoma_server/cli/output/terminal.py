@@ -1,7 +1,13 @@
 """Writes to a terminal in such a way that users' text cannot control it."""
 
+import asyncio
+import os
 import re
 import sys
+from contextlib import suppress
+from threading import Thread
+
+from retoma._shared.errors import InvalidArgument
 
 # Control characters but the line feed, the marks that reorder text, and lone surrogates.
 UNSAFE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -32,3 +38,23 @@ def note(text: str) -> None:
 
 def complain(text: str) -> None:
     note(f"error: {text}")
+
+
+async def confirmed(question: str) -> bool:
+    """Ask on standard error, and return whether the answer on standard input is yes."""
+    print(f"{safe(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    loop = asyncio.get_running_loop()
+    lines = asyncio.Queue[bytes]()
+
+    def read() -> None:
+        line = b""
+        with suppress(OSError):
+            line = os.read(0, 1024)
+        loop.call_soon_threadsafe(lines.put_nowait, line)
+
+    # Not the loop's executor, whose threads Ctrl-C would wait for.
+    Thread(target=read, daemon=True).start()
+    if not (answer := await lines.get()):
+        note("")
+        raise InvalidArgument("there was nobody to ask: add --yes to go ahead")
+    return answer.strip().lower() in (b"y", b"yes")

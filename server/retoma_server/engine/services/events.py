@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from retoma._payloads import wire
 from retoma._shared.errors import RunNotFound, Unavailable
-from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import Message
 from retoma_server.core import events
 from retoma_server.core.events import Published
@@ -40,11 +39,6 @@ class Count(NamedTuple):
     woken: int
     # Whether a repeat of the call is sure to get the same number.
     is_stored: bool
-
-
-def woken_by(stored: Event) -> int:
-    """Return the count that was stored with an event. A 0.1.0 server stores none."""
-    return max(0, stored.number - 1)
 
 
 class Events(Service):
@@ -132,9 +126,7 @@ class Events(Service):
 
     async def _record(self, published: Published, woken: int, *, done: bool) -> Count:
         """Store a count with the event unless it has one, and return the one that it has."""
-        count = Event(number=woken + 1).SerializeToString()  # zero would not be written
-        stored = await self._store.fan_out(published.id, count, done)
-        return Count(woken if stored is None else woken_by(stored), is_stored=True)
+        return Count(await self._store.fan_out(published.id, woken, done), is_stored=True)
 
     async def _wake(
         self, wakes: dict[Waiting, events.Wake], size: int, woken: set[Waiting]

@@ -14,13 +14,15 @@ from retoma._shared.errors import (
     RunNotFound,
     Unavailable,
 )
-from retoma.v1.storage_pb2 import Message
+from retoma.v1.storage_pb2 import Message, RunState
 from retoma_server.core import children, signals, steps
 from retoma_server.core.blocking import Stall
 from retoma_server.core.cancel import Cancel
 from retoma_server.core.decision import Operation
+from retoma_server.core.reopening import Look
 from retoma_server.core.run import Changes, Run
 from retoma_server.core.starting import Create
+from retoma_server.engine import retrying
 from retoma_server.engine.jobs import UNSTORABLE_PAUSE, Job
 from retoma_server.engine.runtime import Runtime
 from retoma_server.engine.service import Service
@@ -35,6 +37,7 @@ _DELETE_PAUSE = 0.05
 _REFUSALS = (RunNotFound, RunClosed, RunExists, LimitExceeded, InvalidArgument)
 _SUBJECTS = {
     "start": "The start of a child",
+    "resume": "The retry of a child",
     "outcome": "A child's outcome",
     "signal": "A signal to another run",
     "cancel": "A cancel for another run",
@@ -135,16 +138,19 @@ class OutboxRelay(Service):
                 await self._events.look_back(sender, message)
             return
         if message.step and (sender, number) in self._doubtful:
-            with suppress(RunNotFound):
+            try:
                 if await self._committer.apply(Job(sender, children.WasRefused(number))):
                     return
+            except RunNotFound:
+                return  # a run is deleted only once its messages are delivered
         self._doubtful.add((sender, number))
         refusal = None
         try:
             await self._apply(sender, number, message)
         except _REFUSALS as error:
             refusal = steps.refusal(error)
-        if message.step and (refusal or message.acknowledge or not message.HasField("start")):
+        is_for_child = message.WhichOneof("body") in ("start", "resume")
+        if message.step and (refusal or message.acknowledge or not is_for_child):
             delivered = children.Delivered(message.step, message.claim, refusal, number)
             try:
                 await self._committer.apply(Job(sender, delivered))
@@ -157,12 +163,20 @@ class OutboxRelay(Service):
             case "start":
                 await self._start(message)
                 return
+            case "resume":
+                await retrying.resume_child(self._runtime, message)
+                return
             case "outcome":
-                operation = children.ChildEnded(sender, message.outcome, message.at)
+                operation = children.ChildEnded(
+                    sender, message.outcome, message.at, message.retries
+                )
             case "cancel":
-                operation = Cancel(message.cancel, message.at)
+                operation = Cancel(
+                    message.cancel, message.at, message.retries if message.target else None
+                )
             case "signal":
-                signal, dedupe_key = message.signal, f"m:{sender.hex()}:{number}"
+                signal = message.signal
+                dedupe_key = f"m:{sender.hex()}:{signal.request_id or number}"
                 operation = signals.Send(signal.name, signal.payload, dedupe_key, signal.actor)
             case _:
                 raise RetomaError("this server does not know its kind, and must be upgraded")
@@ -177,14 +191,30 @@ class OutboxRelay(Service):
 
     async def _start(self, message: Message) -> None:
         create = Create(message.start.start, inherited=message.start.state)
-        if await self._committer.apply(Job(message.target, create, size=message.ByteSize())):
-            return
-        found = await self._store.find(message.namespace, message.target_id)
-        if found is not None and found.key != message.target:
-            raise RunExists(
-                f"another run has the id {message.target_id!r}: give the child an id of its own, "
-                "or none"
-            )
+        size = message.ByteSize()
+        while not await self._committer.apply(Job(message.target, create, size=size)):
+            found = await self._store.find(message.namespace, message.target_id)
+            if found is None or found.key == message.target:
+                return
+            if await self._store.get(message.target) is not None:
+                return  # it was started before, and its id has been taken over since
+            create.take_over(found.key, *await self._forerunner(found.key, message))
+
+    async def _forerunner(self, key: bytes, message: Message) -> tuple[RunState, int]:
+        """Return the run that has a child's id, with its version, if the child may take that."""
+        state, version, _ = await self._runtime.apply(key, Look())
+        if children.is_forerunner(state, message.start):
+            if state.closed_at:
+                return state, version
+            parent = await self._store.get(state.parent)
+            if state.cancel_stage or (
+                state.depth and parent is not None and parent.state.closed_at
+            ):
+                raise Unavailable(f"run {state.id!r} is still stopping")
+        raise RunExists(
+            f"another run has the id {message.target_id!r}: give the child an id of its own, "
+            "or none"
+        )
 
     async def _delete(self) -> None:
         await asyncio.sleep(_DELETE_PAUSE)

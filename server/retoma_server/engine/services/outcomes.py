@@ -74,7 +74,7 @@ class Outcomes(Service):
             self.check()
 
     def on_commit(self, run: Run, changes: Changes) -> None:
-        if not run.settled:
+        if not run.settled or (run.closed and not changes.records):
             return
         if self._runtime.membership.peers:
             self._runtime.hints.send(Hints(settled=[run.key]))

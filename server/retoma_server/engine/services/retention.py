@@ -38,9 +38,4 @@ async def sweep(runtime: Runtime, period: float) -> None:
             more = True
         else:
             more |= await store.expire_dedupe_keys(before, _ROWS) == _ROWS
-
-
-async def finish_deletions(runtime: Runtime) -> None:
-    """Delete what deleted runs have left of their histories."""
-    while await runtime.store.retention.trim_history(0.0, _ROWS) == _ROWS:
-        pass
+    await runtime.store.bulks.forget(before)

@@ -7,6 +7,7 @@ is atomic because none awaits. `tests/store/test_contract*.py` hold both stores 
 import asyncio
 from collections.abc import Callable
 
+from retoma_server.store.memory.bulks import MemoryBulks
 from retoma_server.store.memory.clock import SkippableClock
 from retoma_server.store.memory.events import MemoryEvents
 from retoma_server.store.memory.members import MemoryMembers
@@ -21,6 +22,7 @@ from retoma_server.store.memory.streams import MemoryStreams
 from retoma_server.store.memory.tokens import MemoryTokens
 
 check_arguments(
+    MemoryBulks,
     MemoryEvents,
     MemoryMembers,
     MemoryStats,
@@ -47,6 +49,7 @@ class MemoryStore:
         self.retention = MemoryRetention(self.runs.tables)
         self.stats = MemoryStats(self.runs)
         self.schedules = MemorySchedules()
+        self.bulks = MemoryBulks(self.runs, self.events, clock)
         self._listeners: list[Callable[[bytes], None]] = []
 
     def skip(self, seconds: float) -> None:

@@ -20,6 +20,7 @@ class _Row:
     new: NewEvent
     at: float
     fanned_out: bool = False
+    woken: int | None = None
 
     def published(self) -> Published:
         return Published(self.new.id, self.at, Event.FromString(self.new.body))
@@ -31,17 +32,17 @@ class MemoryEvents:
     def __init__(self, tables: Tables, clock: SkippableClock) -> None:
         self._tables = tables
         self._clock = clock
-        self._rows: dict[bytes, _Row] = {}
+        self.rows: dict[bytes, _Row] = {}
 
     async def add(self, event: NewEvent) -> float | None:
-        if event.key and any(row.new[1:4] == event[1:4] for row in self._rows.values()):
+        if event.key and any(row.new[1:4] == event[1:4] for row in self.rows.values()):
             return None
-        row = self._rows[event.id] = _Row(event, self._clock.now())
+        row = self.rows[event.id] = _Row(event, self._clock.now())
         return row.at
 
     async def find(self, namespace: str, name: str, key: str) -> Kept | None:
-        rows = (row for row in self._rows.values() if row.new[1:4] == (namespace, name, key))
-        return next((Kept(row.published(), row.fanned_out) for row in rows), None)
+        rows = (row for row in self.rows.values() if row.new[1:4] == (namespace, name, key))
+        return next((Kept(row.published(), row.fanned_out, row.woken or 0) for row in rows), None)
 
     async def overtakes(self, namespace: str, published: Published, terms: Sequence[int]) -> bool:
         return any(
@@ -50,12 +51,12 @@ class MemoryEvents:
             and row.new.id != published.id
             and (row.new.namespace, row.new.name) == (namespace, published.event.name)
             and set(terms) <= set(row.new.terms)
-            for row in self._rows.values()
+            for row in self.rows.values()
         )
 
     async def first(self, namespace: str, run: bytes, look: LookBack) -> Published | None:
         dedupe_keys = self._tables.runs[run].dedupe_keys if run in self._tables.runs else {}
-        for row in self._rows.values():
+        for row in self.rows.values():
             if (
                 (row.new.namespace, row.new.name) == (namespace, look.name)
                 and look.since <= row.at <= (look.until or inf)
@@ -73,27 +74,23 @@ class MemoryEvents:
         found = (wait for name, wait in self._waits() if name == lane)
         return sorted(wait for wait in found if after is None or wait > after)[:limit]
 
-    async def fan_out(self, event: bytes, defaults: bytes = b"", done: bool = True) -> Event | None:
-        if (row := self._rows.get(event)) is None:
-            return None
-        row.fanned_out, row.new = (
-            row.fanned_out or done,
-            row.new._replace(body=defaults + row.new.body),
-        )
-        return row.published().event
+    async def fan_out(self, event: bytes, woken: int = 0, done: bool = True) -> int:
+        if (row := self.rows.get(event)) is None:
+            return woken
+        row.fanned_out |= done
+        row.woken = woken if row.woken is None else row.woken
+        return row.woken
 
     async def not_fanned_out(
         self, before: float, after: float = 0.0
     ) -> list[tuple[str, Published]]:
-        rows = (
-            row for row in self._rows.values() if not row.fanned_out and after < row.at < before
-        )
+        rows = (row for row in self.rows.values() if not row.fanned_out and after < row.at < before)
         return [(row.new.namespace, row.published()) for row in rows]
 
     async def forget(self, before: float, limit: int) -> int:
-        old = [key for key, row in self._rows.items() if row.fanned_out and row.at < before][:limit]
+        old = [key for key, row in self.rows.items() if row.fanned_out and row.at < before][:limit]
         for key in old:
-            del self._rows[key]
+            del self.rows[key]
         return len(old)
 
     def _waits(self) -> list[tuple[str, Waiting]]:

@@ -14,10 +14,14 @@ class MemoryRetention:
         if not self._deletable(key):
             return False
         run = tables.runs.pop(key)
-        del tables.ids[run.namespace, run.id]
+        if run.has_its_id:
+            del tables.ids[run.namespace, run.id]
         tables.waiting.pop(key, None)
         tables.hooks = {token: hook for token, hook in tables.hooks.items() if hook.run != key}
         return True
+
+    async def has_leftovers(self) -> bool:
+        return False
 
     async def expire_runs(self, before: float, most: int) -> int:
         ended = sorted(

@@ -6,7 +6,7 @@ from itertools import takewhile
 from math import inf
 
 from retoma.v1.history_pb2 import STATUS_BLOCKED
-from retoma.v1.run_service_pb2 import ListRequest
+from retoma.v1.run_service_pb2 import BulkRequest, ListRequest
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.core.run import PAGE_BYTES, PAGE_SIZE, SMALL_INPUT, Run, Wanted
 from retoma_server.store.base import (
@@ -64,8 +64,8 @@ class MemoryRuns:
             for key, run in self.tables.runs.items()
             if key < before
             and run.namespace == namespace
-            and (parent is None or run.parent == parent)
-            and _matches(run, request)
+            and (run.has_its_id if parent is None else run.parent == parent)
+            and matches(run, request)
         )
         return [self.listed(key) for key in nlargest(limit, keys)]
 
@@ -188,7 +188,7 @@ def _page(rows: dict[int, bytes], numbers: Iterable[int], most_bytes: int) -> di
     return page
 
 
-def _matches(run: RunRow, request: ListRequest) -> bool:
+def matches(run: RunRow, request: ListRequest | BulkRequest) -> bool:
     return (
         (not request.statuses or run.status in request.statuses)
         and request.workflow in ("", run.workflow)

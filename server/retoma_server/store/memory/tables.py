@@ -40,6 +40,9 @@ class RunRow:
     labels: dict[str, str]
     body: bytes
     build: str | None = None
+    forked_from: bytes | None = None
+    # False once a restart has taken the id over.
+    has_its_id: bool = True
     history: dict[int, bytes] = field(default_factory=dict)
     items: dict[int, ItemRow] = field(default_factory=dict)
     inbox: dict[int, bytes] = field(default_factory=dict)
@@ -69,8 +72,10 @@ class Tables:
         committed = Committed(now)
         self.limits.check(rows, committed)
         self._check(rows, committed)
+        self._take_ids(rows, committed.lost)
         self._write_headers(rows, committed.lost)
         self._write_parts(rows, committed.lost, now)
+        self._write_links(rows, committed.lost)
         self._write_hooks(rows, committed.lost)
         self.limits.write(rows, committed)
         return committed
@@ -97,6 +102,34 @@ class Tables:
         if len(set(opened)) < len(opened):
             raise Rejected("two runs in one commit took the same hook token")
 
+    def _take_ids(self, rows: Rows, lost: set[bytes]) -> None:
+        """Free the ids that restarts take over. Whatever else was decided on those runs is lost."""
+        for key, source_key, replaces in rows.links:
+            source = self.runs.get(source_key)
+            if source is None or key in lost or key in self.runs:
+                lost.add(key)
+            elif replaces and source.version == replaces and source.closed_at and source.has_its_id:
+                del self.ids[source.namespace, source.id]
+                source.has_its_id, source.version = False, -replaces
+                lost.update(it[0] for it in (*rows.old, *rows.read) if it[0] == source_key)
+            elif replaces:
+                lost.add(key)
+
+    def _write_links(self, rows: Rows, lost: set[bytes]) -> None:
+        for key, source, replaces in rows.links:
+            if key in lost:
+                continue
+            if replaces:
+                seen = self.runs[source].dedupe_keys
+                lasting = {it: seen.pop(it) for it in list(seen) if it.startswith("s:")}
+                self.runs[key].dedupe_keys |= lasting
+            else:
+                self.runs[key].forked_from = source
+        for key, patch in rows.relabelled:
+            if key not in lost:
+                labels = self.runs[key].labels | json.loads(patch)
+                self.runs[key].labels = {k: v for k, v in labels.items() if v is not None}
+
     def _write_headers(self, rows: Rows, lost: set[bytes]) -> None:
         for old in rows.old:
             if old.run not in lost:
@@ -106,7 +139,8 @@ class Tables:
         for new in rows.new:
             columns = new._asdict() | {"labels": json.loads(new.labels or "{}")}
             key, run = columns.pop("run"), RunRow(**columns)
-            if key in lost or key in self.runs or (run.namespace, run.id) in self.ids:
+            is_orphan = run.parent is not None and run.parent not in self.runs
+            if key in lost or key in self.runs or (run.namespace, run.id) in self.ids or is_orphan:
                 lost.add(key)
             else:
                 self.runs[key], self.ids[run.namespace, run.id] = run, key

@@ -3,6 +3,7 @@
 from base64 import b64decode, b64encode
 from collections.abc import Callable
 
+from retoma_server.store.postgres.bulks import PostgresBulks
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.postgres.events import PostgresEvents
 from retoma_server.store.postgres.members import PostgresMembers
@@ -33,6 +34,7 @@ class PostgresStore:
         self.retention = PostgresRetention(database)
         self.stats = PostgresStats(database)
         self.schedules = PostgresSchedules(database)
+        self.bulks = PostgresBulks(database)
 
     async def notify(self, hint: bytes) -> None:
         # Its own transaction: NOTIFY takes a global lock at commit, which data must not wait for.

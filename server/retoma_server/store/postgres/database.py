@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import asyncpg
 
 from retoma._shared.errors import InvalidArgument, Unavailable
+from retoma_server.store.encryption.cipher import Cipher
 from retoma_server.store.errors import Aborted, Cause, Rejected, cause_of
 from retoma_server.store.migrate import migrate as apply_migrations
 from retoma_server.store.migrate import schema_version
@@ -63,9 +64,17 @@ class Database:
     """Runs named statements on pooled connections, and turns failures into the store's errors."""
 
     def __init__(
-        self, url: str, *, listen_url: str | None = None, listen: bool = True, pool_size: int = 10
+        self,
+        url: str,
+        *,
+        listen_url: str | None = None,
+        listen: bool = True,
+        pool_size: int = 10,
+        cipher: Cipher | None = None,
     ) -> None:
         self._url = url
+        # What the parts of the store encrypt with.
+        self.cipher = cipher or Cipher()
         self._listen_url = listen_url
         self._may_listen = listen
         # For each URL, the same with its hosts in the order in which to try them.

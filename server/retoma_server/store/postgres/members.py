@@ -1,9 +1,12 @@
 """Keeps members' leases and workers' definitions in Postgres."""
 
 from collections.abc import Collection, Mapping
+from time import monotonic
 
+from retoma._shared.errors import Unavailable
 from retoma_server.store.base import Member
 from retoma_server.store.postgres.database import Database
+from retoma_server.store.postgres.key_registry import misfit
 
 
 class PostgresMembers:
@@ -11,9 +14,11 @@ class PostgresMembers:
 
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
+        self._cipher = database.cipher
 
     async def join(self, member: str, lease: float, namespace: str, info: bytes) -> bool:
-        return bool(await self._fetch("join", member, lease, namespace, info))
+        body = self._cipher.encrypt(info, member.encode(), "members")
+        return bool(await self._fetch("join", member, lease, namespace, body))
 
     async def renew(self, member: str, namespace: str, lease: float) -> bool:
         return bool(await self._fetch("renew", member, namespace, lease))
@@ -24,8 +29,15 @@ class PostgresMembers:
     async def heartbeat(
         self, server: str, lease: float, *, reap: bool
     ) -> tuple[float, bool, list[Member]]:
-        rows = await self._fetch("heartbeat", server, lease, reap, urgent=True)
-        members = {row[1]: Member(*tuple(row)[1:]) for row in rows if row[1] is not None}
+        cipher, began = self._cipher, monotonic()
+        rows = await self._fetch("heartbeat", server, lease, reap, cipher.ids, urgent=True)
+        if not rows[0]["fits"]:
+            cipher.refusal = misfit(cipher, rows[0]["needed"]) or (
+                f"key {cipher.ids[0]} has been rotated out: put the newest key first"
+            )
+            raise Unavailable(cipher.refusal)
+        cipher.refusal, cipher.writes_until = "", began + lease
+        members = {row[1]: Member(*row[1:-2]) for row in rows if row[1] is not None}
         own = members.pop(server, None)
         return rows[-1][0], own is None or own.ended, list(members.values())
 
@@ -33,11 +45,20 @@ class PostgresMembers:
         await self._fetch("forget_members", list(members))
 
     async def infos(self, members: Collection[str]) -> dict[str, bytes]:
-        return {row[0]: row[1] for row in await self._fetch("member_infos", list(members))}
+        rows = await self._fetch("member_infos", list(members))
+        return {id: self._cipher.decrypt(body, id.encode(), "members") for id, body in rows}
 
     async def define(self, namespace: str, definitions: Mapping[tuple[str, str], bytes]) -> None:
         kinds, names = [kind for kind, _ in definitions], [name for _, name in definitions]
-        await self._fetch("define", namespace, kinds, names, list(definitions.values()))
+        bodies = [
+            self._cipher.encrypt(body, name.encode(), f"definitions {namespace} {kind}")
+            for (kind, name), body in definitions.items()
+        ]
+        await self._fetch("define", namespace, kinds, names, bodies)
 
     async def definitions(self) -> list[tuple[str, str, str, bytes]]:
-        return [(row[0], row[1], row[2], row[3]) for row in await self._fetch("definitions")]
+        decrypt = self._cipher.decrypt
+        return [
+            (namespace, kind, name, decrypt(body, name.encode(), f"definitions {namespace} {kind}"))
+            for namespace, kind, name, body in await self._fetch("definitions")
+        ]

@@ -14,6 +14,7 @@ class PostgresPermits:
 
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
+        self._cipher = database.cipher
 
     async def take_due(self, most: int, seconds: float) -> tuple[list[Awaited], float]:
         rows = await self._fetch("take_due_limits", most, seconds, urgent=True)
@@ -29,8 +30,9 @@ class PostgresPermits:
     async def waiting(self, counts: Mapping[str, int]) -> dict[str, list[Waiter]]:
         found: dict[str, list[Waiter]] = {}
         asked = list(counts), list(counts.values())
-        for run, body in await self._fetch("permit_waiters", *asked, urgent=True) if counts else ():
-            item = Item.FromString(body)
+        rows = await self._fetch("permit_waiters", *asked, urgent=True) if counts else ()
+        for run, step, body in rows:
+            item = Item.FromString(self._cipher.decrypt(body, run, f"items {step}"))
             found.setdefault(item.lane, []).append(Waiter(run, item))
         return found
 

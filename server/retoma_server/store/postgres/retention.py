@@ -12,6 +12,9 @@ class PostgresRetention:
     async def delete(self, key: bytes) -> bool:
         return bool(await self._count("delete_run", key))
 
+    async def has_leftovers(self) -> bool:
+        return bool(await self._fetch("leftover_history"))
+
     async def expire_runs(self, before: float, most: int) -> int:
         return await self._count("expire_runs", before, most)
 

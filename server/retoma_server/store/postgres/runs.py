@@ -22,6 +22,7 @@ from retoma_server.store.base import (
     Queued,
     ShortHistory,
 )
+from retoma_server.store.encryption.cipher import Cipher
 from retoma_server.store.keys import first_key_at
 from retoma_server.store.listing import Listed
 from retoma_server.store.postgres.database import Database
@@ -36,11 +37,15 @@ class PostgresRuns:
 
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
+        self._cipher = database.cipher
         self._fetch_fresh = database.fetch_read_committed
 
     async def commit(self, runs: Sequence[Run], version: int) -> Committed:
-        *tables, permits, touched = [table or None for table in rows_of(runs, version)]
-        if permits or touched:
+        rows = self._cipher.encrypt_rows(rows_of(runs, version))
+        *tables, permits, touched, links, relabelled = every = [table or None for table in rows]
+        if links or relabelled:
+            [row] = await self._fetch_fresh("commit_linked", *every)
+        elif permits or touched:
             [row] = await self._fetch_fresh("commit_limited", *tables, permits, touched)
         else:
             [row] = await self._fetch("commit", *tables, urgent=True)
@@ -57,14 +62,21 @@ class PostgresRuns:
         return committed
 
     async def load(self, wanted: Mapping[bytes, Wanted], due_before: float) -> dict[bytes, Loaded]:
+        decrypt = self._cipher.decrypt
+        dedupe_keys = {
+            (key, form): dedupe_key
+            for key, rows in wanted.items()
+            for dedupe_key in rows.dedupe_keys
+            for form in (dedupe_key, self._cipher.hash_key(dedupe_key))
+        }
         rows = await self._fetch(
             "load",
             list(wanted),
             [rows.whole for rows in wanted.values()],
             [key for key, rows in wanted.items() for _ in rows.steps],
             [step for rows in wanted.values() for step in rows.steps],
-            [key for key, rows in wanted.items() for _ in rows.dedupe_keys],
-            [dedupe_key for rows in wanted.values() for dedupe_key in rows.dedupe_keys],
+            [key for key, _ in dedupe_keys],
+            [form for _, form in dedupe_keys],
             due_before,
             FEW_ITEMS,
             SMALL_INPUT,
@@ -75,19 +87,19 @@ class PostgresRuns:
         runs: dict[bytes, Loaded] = {}
         for key, part, number, body, given in rows:
             if part == b"h":
-                runs[key] = Loaded(number, body)
+                runs[key] = Loaded(number, decrypt(body, key, "runs"))
             elif (run := runs.get(key)) is None:
                 continue  # left over from a run that is being deleted
             elif part == b"i":
-                run.items[number] = body
+                run.items[number] = decrypt(body, key, f"items {number}")
                 if given is not None:
-                    run.inputs[number] = given
+                    run.inputs[number] = decrypt(given, key, f"input {number}")
             elif part == b"n":
-                run.inbox[number] = body
+                run.inbox[number] = decrypt(body, key, f"inbox {number}")
             elif part == b"o":
-                run.outbox[number] = body
+                run.outbox[number] = decrypt(body, key, f"outbox {number}")
             else:
-                run.dedupe_keys.add(body.decode())
+                run.dedupe_keys.add(dedupe_keys[key, body.decode()])
         return runs
 
     async def find(self, namespace: str, run_id: str) -> Found | None:
@@ -96,7 +108,7 @@ class PostgresRuns:
 
     async def get(self, key: bytes) -> Listed | None:
         rows = await self._fetch("get_run", key)
-        return listed(rows[0]) if rows else None
+        return listed(self._cipher, rows[0]) if rows else None
 
     async def search(
         self, namespace: str, request: ListRequest, parent: bytes | None, before: bytes, limit: int
@@ -123,15 +135,16 @@ class PostgresRuns:
             rows = await self._fetch("runs_by_workflow", *common)
         else:
             rows = await self._fetch("runs_by_status", *common)
-        return [listed(row) for row in rows]
+        return [listed(self._cipher, row) for row in rows]
 
     async def history(self, key: bytes, start: int, end: int) -> list[bytes]:
-        return [row[0] for row in await self._fetch("history", key, start, end, HISTORY_PAGE_BYTES)]
+        rows = await self._fetch("history", key, start, end, HISTORY_PAGE_BYTES)
+        return self._records(key, start, (body for (body,) in rows))
 
     async def short_histories(self, wanted: Sequence[ShortHistory]) -> list[list[bytes]]:
         rows = await self._fetch("short_histories", *zip(*wanted, strict=True), SHORT_RECORD)
         return [
-            bodies if len(bodies) == it.end - it.start else []
+            self._records(it.run, it.start, bodies) if len(bodies) == it.end - it.start else []
             for it, (bodies,) in zip(wanted, rows, strict=True)
         ]
 
@@ -139,7 +152,7 @@ class PostgresRuns:
         self, key: bytes, history: int, step: int, known: Collection[int]
     ) -> list[bytes]:
         rows = await self._fetch("input_chain", key, history, step, list(known))
-        return [body for (body,) in rows]
+        return [self._cipher.decrypt(body, key, f"step_inputs {history} {n}") for n, body in rows]
 
     async def unsettled(self, keys: Collection[bytes]) -> set[bytes]:
         return {row[0] for row in await self._fetch("unsettled", list(keys))}
@@ -149,7 +162,10 @@ class PostgresRuns:
 
     async def hook(self, namespace: str, token: str) -> Hook | None:
         rows = await self._fetch("hook", namespace, token)
-        return Hook(*rows[0]) if rows else None
+        if not rows:
+            return None
+        run, step, ending = rows[0]
+        return Hook(run, step, ending and self._cipher.decrypt_text(ending, run, f"hooks {step}"))
 
     async def queued(
         self, lanes: Sequence[tuple[str, float, int]], reserve_for: float
@@ -165,11 +181,18 @@ class PostgresRuns:
         return [Holding(*row) for row in await self._fetch("held_by", member)]
 
     async def undelivered(self, sent_before: float) -> list[tuple[bytes, int, bytes]]:
-        return [(row[0], row[1], row[2]) for row in await self._fetch("undelivered", sent_before)]
+        return [
+            (key, number, self._cipher.decrypt(body, key, f"outbox {number}"))
+            for key, number, body in await self._fetch("undelivered", sent_before)
+        ]
 
     async def delivered(self, messages: Iterable[tuple[bytes, int]]) -> None:
         await self._fetch("delivered", *zip(*sorted(messages), strict=True))
 
+    def _records(self, key: bytes, start: int, bodies: Iterable[bytes]) -> list[bytes]:
+        return [self._cipher.decrypt(it, key, f"history {n}") for n, it in enumerate(bodies, start)]
 
-def listed(row: asyncpg.Record) -> Listed:
-    return Listed(row[0], RunState.FromString(row[1]), json.loads(row[2] or "{}"))
+
+def listed(cipher: Cipher, row: asyncpg.Record) -> Listed:
+    state = RunState.FromString(cipher.decrypt(row[1], row[0], "runs"))
+    return Listed(row[0], state, json.loads(row[2] or "{}"))

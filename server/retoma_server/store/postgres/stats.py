@@ -14,6 +14,7 @@ class PostgresStats:
 
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
+        self._cipher = database.cipher
 
     async def in_lane(
         self, lane: str, start: Place, run: bytes | None, limit: int
@@ -22,7 +23,11 @@ class PostgresStats:
             rows = await self._fetch("in_lane", lane, *start, limit)
         else:
             rows = await self._fetch("in_lane_of_run", lane, *start, limit, run)
-        return [(listed(row), Item.FromString(row[3])) for row in rows]
+        cipher = self._cipher
+        return [
+            (listed(cipher, it), Item.FromString(cipher.decrypt(it[4], it[0], f"items {it[3]}")))
+            for it in rows
+        ]
 
     async def backlogs(self, prefix: str, most_lanes: int, most_items: int) -> list[Backlog]:
         rows = await self._fetch("backlogs", prefix, most_lanes, most_items)

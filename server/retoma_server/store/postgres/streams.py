@@ -11,9 +11,11 @@ class PostgresStreams:
 
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
+        self._cipher = database.cipher
 
     async def read(self, key: bytes, after: int) -> list[bytes]:
-        return [row[0] for row in await self._fetch("chunks", key, after, PAGE_BATCHES, PAGE_BYTES)]
+        rows = await self._fetch("chunks", key, after, PAGE_BATCHES, PAGE_BYTES)
+        return [self._cipher.decrypt(body, key, f"chunks {until}") for until, body in rows]
 
     async def ends(self, keys: Collection[bytes]) -> dict[bytes, int]:
         return {row[0]: row[1] for row in await self._fetch("chunk_ends", list(keys))}

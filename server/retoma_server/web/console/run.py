@@ -1,4 +1,4 @@
-"""Serves a run's page, and the forms on it that cancel, terminate and fork the run."""
+"""Serves a run's page, and the forms on it that cancel, terminate, retry and fork it."""
 
 import re
 
@@ -10,6 +10,7 @@ from retoma.v1.run_service_pb2 import (
     ApprovalsRequest,
     CancelRequest,
     ForkRequest,
+    RetryRequest,
     RunDescription,
     RunRequest,
     RunSummary,
@@ -112,6 +113,16 @@ def _too_late(run: RunSummary) -> Notice:
     return Notice("The run had ended already", "bad")
 
 
+async def retry(visit: Visit) -> web.Response:
+    given, run_id = await visit.form(), (await describe(visit)).run.id
+    step = _number(given.get("step", "").strip().removeprefix("#"), 0)
+    request = RetryRequest(id=run_id, step=step, request_id=given.get("request", ""))
+    outcome = Notice("The run goes on")
+    if not (await visit.call("Retry", request)).retried:
+        outcome = Notice("The run needed no retry", "warn")
+    return visit.redirect(visit.run_url(run_id), outcome)
+
+
 async def fork(visit: Visit) -> web.Response:
     given, run_id = await visit.form(), (await describe(visit)).run.id
     request = ForkRequest(
@@ -135,8 +146,8 @@ async def describe(visit: Visit) -> RunDescription:
         meant = (await visit.form()).get("execution")
         if meant and meant != described.execution:
             raise RunNotFound(
-                f"the run that this page showed has been deleted, and another has the id "
-                f"{request.id!r}: open that one to act on it"
+                f"the run that this page showed has been deleted or restarted, and another has "
+                f"the id {request.id!r}: open that one to act on it"
             )
     return described
 
@@ -154,5 +165,6 @@ PAGES = (
     Page("GET", f"{RUN_PATH}/input", step_input),
     Page("POST", f"{RUN_PATH}/cancel", cancel),
     Page("POST", f"{RUN_PATH}/terminate", terminate),
+    Page("POST", f"{RUN_PATH}/retry", retry),
     Page("POST", f"{RUN_PATH}/fork", fork),
 )

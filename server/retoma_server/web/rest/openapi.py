@@ -51,6 +51,7 @@ _ERROR = {
         }
     },
 }
+_REQUIRED = {"StartBulk": ("action",), "Erase": ("labels",)}
 _EVENTS = (
     "Events `chunk` and `reset`, each with a `Chunk` and its offset as the id, "
     "then `end` with a `RunOutcome`, or `refused` with a `Refusal`."
@@ -98,7 +99,9 @@ def _operation(route: Route, schemas: dict[str, Schema]) -> Schema:
             name: _GIVEN_DURATION if field_kind(field) == "duration" else _field(field, schemas)
             for name, field in route.in_body.items()
         }
-        required = [name for name in given if name in ("workflow", "cron")]
+        required = [
+            name for name in given if name in _REQUIRED.get(route.method, ("workflow", "cron"))
+        ]
         body = {"type": "object", "properties": given, "additionalProperties": False}
         operation["requestBody"] = {
             "required": bool(required),

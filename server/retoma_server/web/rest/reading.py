@@ -38,7 +38,7 @@ async def read_request(route: Route, request: web.Request, body: bytes) -> Any:
     # A hook has no `key` field, but callers write `?key=` there as they do for a signal.
     in_query = request.query.get("key", "") if route.method == "Resume" else ""
     if route.takes_key and (key := printable(in_query or request.headers.get(KEY_HEADER, ""))):
-        if "key" in route.fields:
+        if route.has_own_key:
             if "key" not in values:
                 values |= {"key": key, "require_same": True}
         else:
@@ -144,11 +144,20 @@ def _known(name: str, known: dict[str, Any], what: str) -> Any:
 
 
 def _typed(field: Any, raw: str) -> Any:
-    name, kind = field.name, field_kind(field)
+    name = field.name
     if is_map(field):
         if raw.startswith("{") and all(it.startswith('"') for _, it in json_text.members(raw)):
             return json.loads(raw)
         raise InvalidArgument(f"{name} must be an object whose values are strings")
+    if is_list(field):
+        if not raw.startswith("["):
+            raise InvalidArgument(f"{name} must be a list, and is {raw:.60}")
+        return [_single(field, each) for each in json_text.elements(raw, check_count)]
+    return _single(field, raw)
+
+
+def _single(field: Any, raw: str) -> Any:
+    name, kind = field.name, field_kind(field)
     if raw.startswith('"'):
         return _scalar(field, json.loads(raw), name)
     if kind == "text":
@@ -170,6 +179,11 @@ def _scalar(field: Any, text: str, name: str) -> Any:
             if not re.fullmatch(r"[0-9]{1,18}", text):
                 raise InvalidArgument(f"{name} is {text!r:.40}: give a whole number from zero up")
             return min(int(text), 2**31 - 1) if field.type == field.TYPE_INT32 else int(text)
+        case "number":
+            try:
+                return float(text)
+            except ValueError:
+                raise InvalidArgument(f"{name} is {text!r:.40}: give a number") from None
         case "boolean":
             return _chosen(text, {"true": True, "false": False}, name)
         case "enum":

@@ -52,6 +52,11 @@ class Route:
         return {_PARAMETERS.get(name, name): field for name, field in rest.items()}
 
     @property
+    def has_own_key(self) -> bool:
+        """Return whether `Idempotency-Key` is the field `key`. In a start, that is its signal's."""
+        return self.body == "payload" and "key" in self.fields
+
+    @property
     def takes_key(self) -> bool:
         """Return whether it reads `Idempotency-Key`."""
         return self.verb != "GET" and ("key" in self.fields or "request_id" in self.fields)
@@ -62,6 +67,7 @@ class Route:
 
 
 _RUN = "/runs/{id}"
+_BULK = "/bulks/{id}"
 _SCHEDULE = "/schedules/{id}"
 
 ROUTES = (
@@ -78,7 +84,14 @@ ROUTES = (
     Route("POST", f"{_RUN}/cancel", "Cancel", "Stop a run and let it clean up", "fields"),
     Route("POST", f"{_RUN}/terminate", "Terminate", "End a run without cleanup", "fields"),
     Route("POST", f"{_RUN}/fork", "Fork", "Start a new run from a step of this one", "fields"),
+    Route("POST", f"{_RUN}/retry", "Retry", "Take a failed or blocked run on", "fields"),
     Route("DELETE", _RUN, "Delete", "Delete a run that has ended"),
+    Route("POST", "/erase", "Erase", "End and delete all that has some labels", "fields"),
+    Route("POST", "/bulks", "StartBulk", "Act on all the runs that match a filter", "fields"),
+    Route("GET", "/bulks", "ListBulks", "List the newest bulk operations"),
+    Route("GET", _BULK, "DescribeBulk", "Read a bulk operation's progress"),
+    Route("POST", f"{_BULK}/confirm", "ConfirmBulk", "Let a draft begin"),
+    Route("POST", f"{_BULK}/stop", "StopBulk", "Leave alone the runs that it has not reached"),
     Route("POST", "/hooks/{token}", "Resume", "Answer a hook; the first answer wins", "payload"),
     Route("POST", "/events/{name}", "Publish", "Publish an event", "payload"),
     Route("GET", "/schedules", "ListSchedules", "List schedules"),

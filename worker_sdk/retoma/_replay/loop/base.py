@@ -37,6 +37,8 @@ class WorkflowFault(BaseException):
         super().__init__(message)
         self.message = message
         self.stack = stack
+        # The message without what may quote a payload.
+        self.for_log = message
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.stack}".rstrip()

@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 from retoma._replay.loop.base import RepeatableLoop
+from retoma._replay.loop.failing import Branch
 from retoma._replay.loop.frames import Place, await_chain
 from retoma._shared.groups import leaves
 
@@ -29,8 +30,9 @@ def is_anyio_message(message: object) -> bool:
 class NumberedTask(asyncio.Task[Any]):
     """Runs a workflow's coroutine. It has a repeatable hash, and can owe cancels."""
 
-    __slots__ = ("number",)
+    __slots__ = ("branch", "number")
     number: int
+    branch: Branch
     _loop: RepeatableLoop
     _fut_waiter: Any
     # Where the task was created, if its coroutine is a library's and so cannot say.

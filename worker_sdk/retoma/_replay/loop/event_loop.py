@@ -14,7 +14,7 @@ from concurrent.futures import Executor
 from contextvars import Context, copy_context
 from typing import Any, NoReturn, Protocol
 
-from retoma._replay.loop import watchdog
+from retoma._replay.loop import failing, watchdog
 from retoma._replay.loop.asyncio_patches import NumberedFuture, adapt_asyncio
 from retoma._replay.loop.base import RepeatableLoop
 from retoma._replay.loop.base import WorkflowFault as WorkflowFault
@@ -75,6 +75,7 @@ class WorkflowLoop(RepeatableLoop):
     def __init__(self, host: Host) -> None:
         adapt_asyncio()
         self.host = host
+        self.responses = failing.Responses()
         self.sealed = False
         self.fault: WorkflowFault | None = None
         self._ready = deque()
@@ -341,6 +342,8 @@ class WorkflowLoop(RepeatableLoop):
     ) -> asyncio.Task[Any]:
         if eager_start:
             self.refuse("Workflow code cannot start a task eagerly. Leave out `eager_start`.")
+        failing.date_handled(self.steps)
+        self.responses.acted()
         number = self._task_count + 1
         context = copy_context() if context is None else context
         task = NumberedTask.__new__(NumberedTask)
@@ -350,6 +353,7 @@ class WorkflowLoop(RepeatableLoop):
         name = f"Task-{number}" if name is None else str(name)
         NumberedTask.__init__(task, coro, loop=self, name=name, context=context)
         task.number = self._task_count = number
+        task.branch = failing.Branch(failing.current_branch())
         if is_library_coroutine(coro):
             task.origin = self._places_here()
         self._hold(task, context)
@@ -368,6 +372,8 @@ class WorkflowLoop(RepeatableLoop):
         del self._tasks[id(task)]
         if isinstance(task._exception, WorkflowFault):
             raise task.exception()
+        if task._exception is not None and not self.sealed:
+            failing.date(task._exception, self.steps)
 
     def _hold_generator(self, generator: Any) -> None:
         if len(self._generators) >= self._sweep_generators_at and not self.sealed:

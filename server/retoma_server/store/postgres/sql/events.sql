@@ -1,11 +1,16 @@
 -- name: add_event
-INSERT INTO retoma.events (id, namespace, name, key, terms, body, at)
-VALUES ($1, $2, $3, $4, $5, $6, retoma.now())
+-- Here and below, keys, terms and lanes come twice: as they are, and as encryption hashes them.
+INSERT INTO retoma.events (id, namespace, name, key, terms, body, labels, at)
+SELECT $1, $2, $3, $4, $5, $6, $7, retoma.now()
+WHERE NOT EXISTS (SELECT FROM retoma.events WHERE namespace = $2 AND name = $3 AND key = $8)
 ON CONFLICT DO NOTHING
 RETURNING at
 
 -- name: event_by_key
-SELECT spread, id, at, body FROM retoma.events WHERE namespace = $1 AND name = $2 AND key = $3
+SELECT spread, woken, id, at, body FROM unnest(ARRAY[$3::text, $4::text]) k(form), LATERAL (
+    SELECT * FROM retoma.events WHERE namespace = $1 AND name = $2 AND key = k.form LIMIT 1
+) e
+LIMIT 1
 
 -- name: overtaken_event
 -- Materialised, so that only the few events not fanned out are read, not all of the name's.
@@ -13,22 +18,27 @@ WITH unspread AS MATERIALIZED (
     SELECT id, namespace, name, terms FROM retoma.events WHERE NOT spread AND at <= $4
 )
 SELECT 1 FROM unspread
-WHERE namespace = $1 AND name = $2 AND id <> $3 AND terms @> $5::bigint[] LIMIT 1
+WHERE namespace = $1 AND name = $2 AND id <> $3
+  AND (terms @> $5::bigint[] OR terms @> $6::bigint[])
+LIMIT 1
 
 -- name: first_event
 SELECT id, at, body FROM retoma.events e
 WHERE namespace = $1 AND name = $2 AND at BETWEEN $3 AND $4
   AND NOT EXISTS (SELECT FROM retoma.receipts WHERE run = $5 AND key = $6 || encode(e.id, 'hex'))
+  AND NOT EXISTS (SELECT FROM retoma.receipts WHERE run = $5 AND key = $7 || encode(e.id, 'hex'))
 ORDER BY at, id LIMIT 1
 
 -- name: first_event_with_terms
 -- Materialised, or the LIMIT would tempt the planner to walk all the name's events in time order.
 WITH fitting AS MATERIALIZED (
-    SELECT id, at, namespace, name FROM retoma.events WHERE terms @> $7::bigint[]
+    SELECT id, at, namespace, name FROM retoma.events
+    WHERE terms @> $8::bigint[] OR terms @> $9::bigint[]
 )
 SELECT id, at, (SELECT body FROM retoma.events WHERE id = e.id) FROM fitting e
 WHERE namespace = $1 AND name = $2 AND at BETWEEN $3 AND $4
   AND NOT EXISTS (SELECT FROM retoma.receipts WHERE run = $5 AND key = $6 || encode(e.id, 'hex'))
+  AND NOT EXISTS (SELECT FROM retoma.receipts WHERE run = $5 AND key = $7 || encode(e.id, 'hex'))
 ORDER BY at, id LIMIT 1
 
 -- name: event_shapes
@@ -44,14 +54,16 @@ WITH RECURSIVE shape(lane) AS (
 SELECT lane FROM shape WHERE lane IS NOT NULL
 
 -- name: event_waits
-SELECT since, run, step FROM retoma.items
-WHERE lane = $1 AND since >= $2 AND (since, run, step) > ($2, $3, $4)
+SELECT i.* FROM unnest($1::text[]) l(name), LATERAL (
+    SELECT since, run, step FROM retoma.items
+    WHERE lane = l.name AND since >= $2 AND (since, run, step) > ($2, $3, $4)
+    ORDER BY since, run, step LIMIT $5
+) i
 ORDER BY since, run, step LIMIT $5
 
 -- name: event_fanned_out
--- Protobuf takes a field's last value, so of several servers that prepend one, the first wins.
-UPDATE retoma.events SET spread = spread OR $3, body = $2::bytea || body WHERE id = $1
-RETURNING body
+UPDATE retoma.events SET spread = spread OR $3, woken = coalesce(woken, $2) WHERE id = $1
+RETURNING woken
 
 -- name: events_not_fanned_out
 SELECT namespace, id, at, body FROM retoma.events

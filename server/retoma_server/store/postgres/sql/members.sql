@@ -16,8 +16,16 @@ UPDATE retoma.members SET ended_at = retoma.now(), graceful = $2 WHERE id = $1 A
 -- name: heartbeat
 -- The final SELECT sees the table as it was before this statement, so the reaped are added to it.
 -- A server that was taken for dead comes back under the same id, and is told so.
-WITH renewed AS (
-    INSERT INTO retoma.members (id, joined_at, expires_at) VALUES ($1, retoma.now(), retoma.now() + $2)
+-- One whose keys no longer fit the database loses its lease, and so its work goes to others.
+WITH used AS (
+    UPDATE retoma.encryption_keys SET used_at = retoma.now() WHERE id = ($4::text[])[1] RETURNING id
+), keys AS (
+    SELECT needed,
+           needed <@ $4::text[] AND (cardinality($4::text[]) = 0 OR EXISTS (SELECT FROM used)) AS fits
+    FROM (SELECT ARRAY(SELECT id COLLATE "default" FROM retoma.encryption_keys) AS needed) stored
+), renewed AS (
+    INSERT INTO retoma.members (id, joined_at, expires_at, encryption_key)
+    SELECT $1, retoma.now(), retoma.now() + $2, ($4::text[])[1] FROM keys WHERE fits
     ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, ended_at = NULL
 ), expired AS MATERIALIZED (
     SELECT id FROM retoma.members
@@ -28,8 +36,8 @@ WITH renewed AS (
     RETURNING m.id
 )
 SELECT retoma.now(), m.id, m.namespace, m.joined_at, m.expires_at,
-       m.ended_at IS NOT NULL OR m.id IN (SELECT id FROM reaped), m.graceful
-FROM (SELECT) one LEFT JOIN retoma.members m ON true
+       m.ended_at IS NOT NULL OR m.id IN (SELECT id FROM reaped), m.graceful, needed, fits
+FROM keys LEFT JOIN retoma.members m ON true
 
 -- name: forget_members
 DELETE FROM retoma.members WHERE id = ANY ($1::text[]) AND ended_at IS NOT NULL

@@ -46,8 +46,8 @@ UPDATE retoma.awaited_limits SET due = least(due, retoma.now()), stamp = DEFAULT
 WHERE key = ANY (ARRAY(SELECT key FROM locked))
 
 -- name: permit_waiters
-SELECT i.run, i.body FROM unnest($1::text[], $2::integer[]) l(name, most), LATERAL (
-    SELECT run, since, body FROM retoma.items WHERE lane = l.name ORDER BY since LIMIT l.most
+SELECT i.run, i.step, i.body FROM unnest($1::text[], $2::integer[]) l(name, most), LATERAL (
+    SELECT run, step, since, body FROM retoma.items WHERE lane = l.name ORDER BY since LIMIT l.most
 ) i
 ORDER BY i.since
 

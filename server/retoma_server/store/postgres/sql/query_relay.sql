@@ -8,7 +8,7 @@ WHERE id = ANY (ARRAY(
     SELECT id FROM retoma.questions WHERE lane = ANY ($1::text[]) AND NOT taken AND answer IS NULL
     FOR UPDATE SKIP LOCKED
 ))
-RETURNING lane, question
+RETURNING id, lane, question
 
 -- name: answer_question
 UPDATE retoma.questions SET answer = $2 WHERE id = $1

@@ -1,6 +1,9 @@
 -- name: delete_run
 SELECT cardinality(retoma.delete_runs(ARRAY[$1::bytea]))
 
+-- name: leftover_history
+SELECT FROM retoma.generations WHERE ended_at = '-infinity' LIMIT 1
+
 -- name: expire_runs
 SELECT retoma.expire_runs($1, $2)
 

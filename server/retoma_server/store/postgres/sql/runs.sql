@@ -4,6 +4,11 @@ SELECT * FROM retoma.commit($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $
 -- name: commit_limited
 SELECT * FROM retoma.commit_limited($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)
 
+-- name: commit_linked
+SELECT * FROM retoma.commit_linked(
+    $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18
+)
+
 -- name: load
 SELECT * FROM retoma.load($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
 
@@ -22,13 +27,15 @@ WHERE namespace = $1 AND id = $2
 SELECT run, body, labels FROM retoma.runs WHERE run = $1
 
 -- name: runs_by_status
+-- An id with chr(31) in it has been taken over by a restart, and is not listed.
 -- One short walk down the index for each status, however rare it is. Ordering by the namespace,
 -- which the `ANY` keeps from being a constant, rules out a walk down the primary key instead.
 -- With BETWEEN for the times, a generic plan expects one row, and so reads and sorts them all.
 SELECT r.* FROM unnest($2::smallint[]) s(status), LATERAL (
     SELECT run, body, labels FROM retoma.runs
     WHERE namespace = ANY (ARRAY[$1::text]) AND status = s.status AND run >= $3 AND run < $4
-      AND least(created_at - $5, $6 - created_at) >= 0 AND ($8 = '' OR workflow = $8)
+      AND least(created_at - $5, $6 - created_at, -strpos(id, chr(31))) >= 0
+      AND ($8 = '' OR workflow = $8)
     ORDER BY namespace DESC, run DESC LIMIT $7
 ) r
 ORDER BY run DESC LIMIT $7
@@ -38,7 +45,7 @@ SELECT r.* FROM unnest($2::smallint[]) s(status), LATERAL (
     SELECT run, body, labels FROM retoma.runs
     WHERE namespace = ANY (ARRAY[$1::text]) AND workflow = $8
       AND status = s.status AND run >= $3 AND run < $4
-      AND least(created_at - $5, $6 - created_at) >= 0
+      AND least(created_at - $5, $6 - created_at, -strpos(id, chr(31))) >= 0
     ORDER BY namespace DESC, run DESC LIMIT $7
 ) r
 ORDER BY run DESC LIMIT $7
@@ -50,14 +57,14 @@ ORDER BY run DESC LIMIT $7
 -- A limit that the planner cannot see makes it prefer the index that needs no sort.
 WITH newest AS MATERIALIZED (
     SELECT r.* FROM unnest($2::smallint[]) s(status), LATERAL (
-        SELECT run, labels FROM retoma.runs
+        SELECT run, id, labels FROM retoma.runs
         WHERE $8 = '' AND namespace = ANY (ARRAY[$1::text]) AND status = s.status
           AND run >= $3 AND run < $4 AND least(created_at - $5, $6 - created_at) >= 0
         ORDER BY namespace DESC, run DESC LIMIT (SELECT 2000)
     ) r
     UNION ALL
     SELECT r.* FROM unnest($2::smallint[]) s(status), LATERAL (
-        SELECT run, labels FROM retoma.runs
+        SELECT run, id, labels FROM retoma.runs
         WHERE $8 <> '' AND namespace = ANY (ARRAY[$1::text]) AND workflow = $8
           AND status = s.status AND run >= $3 AND run < $4
           AND least(created_at - $5, $6 - created_at) >= 0
@@ -65,10 +72,11 @@ WITH newest AS MATERIALIZED (
     ) r
     ORDER BY run DESC LIMIT 2000
 ), near AS MATERIALIZED (
-    SELECT run FROM newest WHERE labels @> $9::jsonb ORDER BY run DESC LIMIT $7
+    SELECT run FROM newest WHERE labels @> $9::jsonb AND strpos(id, chr(31)) < 1
+    ORDER BY run DESC LIMIT $7
 ), labelled AS MATERIALIZED (
     SELECT run, namespace, status, created_at, workflow FROM retoma.runs
-    WHERE labels IS NOT NULL AND labels @> $9::jsonb
+    WHERE labels IS NOT NULL AND labels @> $9::jsonb AND strpos(id, chr(31)) < 1
       AND (SELECT count(*) FROM newest) = 2000 AND (SELECT count(*) FROM near) < $7
 )
 SELECT r.* FROM (
@@ -121,7 +129,7 @@ WITH RECURSIVE chain AS (
     ) link
     WHERE chain.base < chain.step AND chain.base <> ALL ($4::bigint[])
 )
-SELECT body FROM chain ORDER BY step
+SELECT step, body FROM chain ORDER BY step
 
 -- name: unsettled
 SELECT run FROM unnest($1::bytea[]) w(run)

@@ -1,6 +1,6 @@
 -- name: in_lane
 -- The index gives the order by `since`; only items that share one are sorted.
-SELECT i.run, r.body, r.labels, i.body FROM (
+SELECT i.run, r.body, r.labels, i.step, i.body FROM (
     SELECT since, run, step, body FROM retoma.items
     WHERE lane = $1 AND since >= $2 AND (since, run, step) >= ($2, $3, $4)
     ORDER BY since, run, step LIMIT $5
@@ -9,7 +9,7 @@ ORDER BY i.since, i.run, i.step
 
 -- name: in_lane_of_run
 -- The `||` keeps the planner off the lane's index: the run's items are read, not the whole lane.
-SELECT r.run, r.body, r.labels, i.body FROM retoma.items i, retoma.runs r
+SELECT r.run, r.body, r.labels, i.step, i.body FROM retoma.items i, retoma.runs r
 WHERE r.run = $6 AND i.run = $6 AND i.lane || '' = $1 AND (i.since, i.run, i.step) >= ($2, $3, $4)
 ORDER BY i.since, i.step LIMIT $5
 

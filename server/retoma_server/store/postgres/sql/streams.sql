@@ -1,5 +1,5 @@
 -- name: chunks
-SELECT body FROM (
+SELECT until, body FROM (
     SELECT until, body, sum(octet_length(body)) OVER (ORDER BY until) - octet_length(body) AS before
     FROM retoma.chunks WHERE run = $1 AND until > $2 ORDER BY until LIMIT $3
 ) page

@@ -1,0 +1,102 @@
+"""Implements `retoma retry`, `cancel` and `terminate`, for one run or in bulk."""
+
+from secrets import token_hex
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from retoma._shared.enums import status_of
+from retoma._shared.errors import InvalidArgument
+from retoma._shared.protocol import is_closed
+from retoma.v1 import run_service_pb2 as service
+from retoma.v1.history_pb2 import STATUS_COMPLETED, STATUS_FAILED, STATUS_TIMED_OUT
+from retoma_server.cli.connecting import LOCAL, Connect
+from retoma_server.cli.filters import NO_FILTERS, Filters
+from retoma_server.cli.in_bulk import USUAL_PACE, Pace, RunOrFilters, in_bulk, is_one_run
+from retoma_server.cli.output.terminal import say
+
+Reason = Annotated[str, Parameter(help="Recorded, and shown with the run.", show_default=False)]
+
+# Neither a cancel nor a termination ends a run in these ways.
+_OWN_ENDINGS = (STATUS_COMPLETED, STATUS_FAILED, STATUS_TIMED_OUT)
+
+
+async def retry(
+    id: RunOrFilters = None,
+    /,
+    *,
+    step: int | None = None,
+    deadline: str | None = None,
+    filters: Filters = NO_FILTERS,
+    pace: Pace = USUAL_PACE,
+    connect: Connect = LOCAL,
+) -> int:
+    """Take a failed, timed-out or blocked run on under its id, with all that it has done so far.
+
+    Parameters
+    ----------
+    step
+        The first step to do again. It is needed if the code ran steps after its failure.
+    deadline
+        A new time budget, such as 30s. By default it has as long as it had.
+    """
+    if not is_one_run(id, filters):
+        if step is not None or deadline is not None:
+            raise InvalidArgument("--step and --deadline are for one run: give its id")
+        return await in_bulk(connect, "retry", filters, pace)
+    async with connect.client() as client:
+        run = client.run(id or "")
+        if await run.retry(step=step, deadline=deadline):
+            say(f"Run {id!r} goes on.")
+        else:
+            say(f"Run {id!r} needed no retry: it is {(await run.describe()).status}.")
+    return 0
+
+
+async def cancel(
+    id: RunOrFilters = None,
+    /,
+    *,
+    reason: Reason = "",
+    filters: Filters = NO_FILTERS,
+    pace: Pace = USUAL_PACE,
+    connect: Connect = LOCAL,
+) -> int:
+    """Stop a run and all below it, and let its code clean up."""
+    if not is_one_run(id, filters):
+        return await in_bulk(connect, "cancel", filters, pace, reason=reason)
+    if (ended := await _stop(connect, "Cancel", id or "", reason)) is not None:
+        say(f"Run {id!r} has already ended ({ended}).")
+    else:
+        say(f"Cancelled run {id!r}. Its code may clean up first.")
+    return 0
+
+
+async def terminate(
+    id: RunOrFilters = None,
+    /,
+    *,
+    reason: Reason = "",
+    filters: Filters = NO_FILTERS,
+    pace: Pace = USUAL_PACE,
+    connect: Connect = LOCAL,
+) -> int:
+    """End a run and all below it at once, and cut any cleanup that is under way."""
+    if not is_one_run(id, filters):
+        return await in_bulk(connect, "terminate", filters, pace, reason=reason)
+    if (ended := await _stop(connect, "Terminate", id or "", reason)) is not None:
+        say(f"Run {id!r} has already ended ({ended}). Any cleanup below it was cut.")
+    else:
+        say(f"Terminated run {id!r}.")
+    return 0
+
+
+async def _stop(connect: Connect, method: str, id: str, reason: str) -> str | None:
+    """Make the call. Returns the run's status if it had ended before the call could stop it."""
+    async with connect.client() as client:
+        call, request = client._connection.call, service.RunRequest(id=id)
+        before = (await call("Describe", request)).run.status
+        await call(method, service.CancelRequest(id=id, reason=reason, request_id=token_hex(12)))
+        after = (await call("Describe", request)).run.status
+    too_late = is_closed(before) or after in _OWN_ENDINGS
+    return status_of(after) if too_late else None

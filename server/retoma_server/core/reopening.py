@@ -1,0 +1,154 @@
+"""Takes on a run that has ended or is blocked, and joins a retried parent with its children."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from retoma.v1 import storage_pb2 as stored
+from retoma.v1.history_pb2 import STATUS_BLOCKED, STATUS_RUNNING, Event, Execution, Start
+from retoma_server.core import blocking, ending, placement, starting, steps
+from retoma_server.core.decision import Decision, Operation
+from retoma_server.core.run import TURN, Wanted
+
+# All that an ended execution's header says of it, and the next must not inherit.
+_OF_AN_EXECUTION = (
+    "abandon_after",
+    "blocked",
+    "blocked_step",
+    "cancel",
+    "cancel_stage",
+    "cleanup_until",
+    "closed_at",
+    "deadline",
+    "expiry",
+    "shielded",
+    "suspicion",
+)
+
+
+class Seen(NamedTuple):
+    """Holds a run's header and version, and whether it has had a certain call."""
+
+    state: stored.RunState
+    version: int
+    is_repeat: bool
+
+
+@dataclass(slots=True)
+class Look(Operation[Seen]):
+    """Reads what a decision that takes I/O must begin from."""
+
+    dedupe_keys: Sequence[str] = ()
+
+    def wants(self) -> Wanted:
+        return Wanted(dedupe_keys=set(self.dedupe_keys))
+
+    def apply(self, decision: Decision) -> Seen:
+        run, state = decision.run, stored.RunState.FromString(decision.state.SerializeToString())
+        version = 0 if run.changes is not None else run.version
+        return Seen(state, version, any(map(run.has_seen, self.dedupe_keys)))
+
+
+@dataclass(slots=True)
+class Reopen(Operation[bool]):
+    """Begins the next execution of an ended run. It returns False if the run has changed since."""
+
+    version: int
+    start: Start
+    inputs: Sequence[Event]
+    children: Sequence[stored.Item]
+    dedupe_key: str = ""
+    # Its time budget; or what its parent, which was retried, gives it.
+    budget: float | None = None
+    parent: stored.Message | None = None
+
+    def apply(self, decision: Decision) -> bool:
+        run, state, now = decision.run, decision.state, decision.now
+        if run.version != self.version or run.changes is not None or not run.closed:
+            return False
+        run.change()
+        budget = self.budget
+        if budget is None and state.deadline:
+            budget = state.budget or state.deadline - state.created_at
+        for name in _OF_AN_EXECUTION:
+            state.ClearField(name)  # type: ignore[arg-type]
+        if self.parent is not None:
+            state.parent_retries, state.deadline = self.parent.retries, self.parent.resume.deadline
+            if state.deadline:
+                state.expiry.CopyFrom(self.parent.resume.expiry)
+        elif budget is not None:
+            state.deadline = now + budget
+            state.expiry.CopyFrom(steps.expiry("deadline", budget, state.id))
+        state.budget = state.deadline and state.deadline - now
+        state.previous.CopyFrom(
+            Execution(run=run.key, first_record=state.first_record, records=state.records)
+        )
+        state.earlier, state.retries, state.rerun_at = state.earlier + 1, state.retries + 1, now
+        state.status, state.resumable_until = STATUS_RUNNING, 0
+        starting.begin_again(decision, self.start)
+        starting.await_first_turn(decision, self.inputs)
+        for child in self.children:
+            run.put(stored.Item.FromString(child.SerializeToString()))
+            state.resumable_until = max(state.resumable_until, child.step)
+        if self.dedupe_key:
+            run.remember(self.dedupe_key)
+        return True
+
+
+@dataclass(slots=True)
+class Rejoin(Operation[bool]):
+    """Has a child answer to its parent's new execution. It returns False if it has moved on."""
+
+    records: int
+    parent_retries: int
+    # Its closing note, if it has ended.
+    closed: Event | None
+
+    def apply(self, decision: Decision) -> bool:
+        run, state, closed = decision.run, decision.state, self.closed
+        if closed is None and (run.closed or state.cancel_stage):
+            return False
+        if closed is not None and state.records != self.records:
+            return False
+        run.change()
+        state.parent_retries = max(state.parent_retries, self.parent_retries)
+        if closed is not None and closed.HasField("failure"):
+            ending.tell_parent(decision, None, closed.failure)
+        elif closed is not None:
+            ending.tell_parent(decision, closed.payload, None)
+        return True
+
+
+@dataclass(slots=True)
+class TryNow(Operation[bool]):
+    """Tries at once all that blocks a run, with fresh attempts. It returns whether anything did."""
+
+    dedupe_key: str
+
+    def wants(self) -> Wanted:
+        return Wanted(dedupe_keys={self.dedupe_key}, whole=True)
+
+    def apply(self, decision: Decision) -> bool:
+        run, state = decision.run, decision.state
+        if run.has_seen(self.dedupe_key):
+            return True
+        stuck = [
+            it for it in run.all_items() if it.HasField("blocked") and not (it.worker or it.lane)
+        ]
+        if run.closed or not (stuck or state.status == STATUS_BLOCKED):
+            return False
+        run.remember(self.dedupe_key)
+        for item in stuck:
+            if item.parked:
+                item.parked, item.excused = False, item.attempt
+            item.ClearField("blocked")
+            item.ClearField("unfit")
+            item.due = item.deadline
+            run.put(item)
+            decision.offers.append(item.step)
+        turn = run.item(TURN)
+        if not state.unfit:
+            blocking.unblock(decision)
+        elif turn is not None and not (turn.worker or turn.lane):
+            placement.offer_turn(decision, turn)
+        return True

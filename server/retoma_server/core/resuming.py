@@ -1,0 +1,199 @@
+"""Works out what a retry takes from the execution that failed.
+
+A retry is a fork that keeps its run. The code runs from the top, and finds waiting every result,
+signal and answer that it had. Only what failed or never finished is carried out again.
+
+A failure to which the code responded is part of its past, and stays. But if that very failure later
+ends the run, the response may have undone earlier steps, and a person must choose where to go on.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from retoma._shared.errors import InvalidArgument
+from retoma._shared.protocol import INPUTS
+from retoma.v1 import history_pb2 as history
+from retoma.v1.history_pb2 import Event, Fork, Record
+from retoma.v1.storage_pb2 import RunState
+from retoma_server.core import feeding, fixed, fork, steps
+from retoma_server.core.failed import QUESTIONS, Failed
+
+_OUTCOMES = (history.KIND_RESULT, history.KIND_TIMER_FIRED, history.KIND_CHILD_STARTED)
+
+
+class NeedsStep(InvalidArgument):
+    """The code responded to its failure, so a retry must be told where to go on."""
+
+
+@dataclass(slots=True)
+class Plan:
+    """Holds what the next execution begins with."""
+
+    fork: Fork
+    inputs: list[Event]
+    # The children from this step on start afresh, unless they can go on.
+    afresh_from: int
+
+
+def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> Plan:
+    """Plan a retry. With a `step`, that one and those after it are carried out again."""
+    past = Failed(records)
+    if not step:
+        _require_nothing_undone(state.id, past)
+    elif not 1 <= step <= past.reach + 1:
+        raise InvalidArgument(
+            f"run {state.id!r} had {past.reach} steps before it ended or began to clean up, so it "
+            f"cannot go on at step {step}: choose one from 1 to {past.reach + 1}"
+        )
+    last = max(past.failed_after, step - 1)
+    first_afresh = step or last + 1
+    settled = _settled_children(state.id, past, first_afresh)
+    again = set() if step > past.failed_after else (past.causes | past.unanswered) - settled
+    _count_chunks(past, past.place_of(last + 1))
+    for event in past.events[: past.place_of(step) if step else None]:
+        if event.kind == history.KIND_SIGNAL and not event.inherited:
+            event.digest = b""  # all that led to its question stands, so the answer does too
+    inputs, reused = _until(past, last, again, exactly=step > past.failed_after)
+    if 0 < step <= last:
+        inputs = _afresh_from(past, step, inputs, reused)
+    before = past.events[: past.place_of(first_afresh)]
+
+    started_at = past.source.started_at or next((it.at for it in records if it.turn), 0)
+    planned = Fork(source_id=state.id, step=first_afresh, started_at=started_at, retry=True)
+    planned.exact_from = past.beside_from
+    if not past.events or past.events[0].HasField("emitted"):
+        planned.emitted = past.events[0].emitted if past.events else past.source.emitted
+    planned.reused.extend(event for event in past.source.reused if not event.step)
+    planned.reused.extend(event for event in before if event.kind == history.KIND_PATCH)
+    planned.reused.extend(reused[number] for number in sorted(reused))
+    planned.fixed.extend(fixed.of(records, before, inputs, reused, state.accepted + 1))
+    children = {event.step: event for event in past.source.resumed if event.step not in past.issued}
+    for number, command in past.issued.items():
+        if command.kind == history.KIND_CHILD and number <= last:
+            seed = steps.key_in(state.key_base or key, state.generation, command)
+            children[number] = Event(step=number, digest=seed)
+            # Nothing stopped a detached child, so it is left as it is, unless it was the cause.
+            is_apart = command.options.detached and number not in past.causes
+            children[number].options.detached = is_apart or number in settled
+    planned.resumed.extend(children[number] for number in sorted(children.keys() - reused.keys()))
+    for event in inputs:
+        event.inherited = True
+    return Plan(planned, inputs, first_afresh)
+
+
+def _require_nothing_undone(run_id: str, past: Failed) -> None:
+    if later := past.responses():
+        more = f" and {len(later) - 1:,} more" if len(later) > 1 else ""
+        raise NeedsStep(
+            f"run {run_id!r} ran step {later[0].step} ({later[0].name or 'a cancel'}){more} after "
+            "its failure, which may have undone earlier work. Name the first step that must be "
+            "done again, and it and all later ones run afresh. If nothing was undone, that is "
+            f"step={past.first_cut()}"
+        )
+
+
+def _settled_children(run_id: str, past: Failed, first_afresh: int) -> set[int]:
+    """Return the children that must not go on: the code cancelled them, or learned of their end."""
+    ids = {it.run_id: it.step for it in past.events if it.kind in _OUTCOMES and it.run_id}
+    refused = {it.step for it in past.events if it.kind in _OUTCOMES and it.HasField("failure")}
+    settled = set()
+    for step, command in past.issued.items():
+        if step >= first_afresh or (child := ids.get(command.run_id)) is None:
+            continue
+        if command.kind == history.KIND_SEND_CANCEL:
+            settled.add(child)
+        elif command.kind == history.KIND_SEND_SIGNAL and step in refused:
+            if step in past.causes | past.unanswered | past.unfed:
+                continue
+            if child in past.causes:
+                raise NeedsStep(
+                    f"child {command.run_id!r} of run {run_id!r} had failed when it was sent "
+                    f"signal {command.name!r}, and would wait for that in vain. To send it again, "
+                    f"and run all later steps afresh, give step={step}"
+                )
+            settled.add(child)
+    return settled
+
+
+def _count_chunks(past: Failed, cut: int) -> None:
+    """Mark the inputs of which not all that follows has been emitted."""
+    for at, event in enumerate(past.events):
+        if event.kind not in INPUTS or (event.inherited and at >= past.fed):
+            continue
+        if at >= min(cut, past.fed):
+            event.emitted = 0
+        elif at == past.last_fed and past.ending.HasField("emitted"):
+            event.emitted = past.ending.emitted
+        else:
+            event.ClearField("emitted")
+
+
+def _until(
+    past: Failed, last: int, again: set[int], *, exactly: bool
+) -> tuple[list[Event], dict[int, Event]]:
+    """Return the inputs and the reused commands of the steps up to `last`, but for those `again`.
+
+    Unless `exactly`, a timeout that led to the end is left out, and so is what it cut short.
+    """
+    cut = past.place_of(last + 1)
+    tail = cut if exactly else past.tail
+    inputs, reused = [], dict(past.taken)
+    for at, event in enumerate(past.events):
+        step, has_failed = event.step, event.HasField("failure")
+        if event.kind == history.KIND_SIGNAL:
+            inputs.append(event)
+        elif event.kind not in _OUTCOMES:
+            if at < tail and step <= last and fork.is_over_without_result(event, past.issued):
+                reused[step] = past.command_to_reuse(step)
+        elif feeding.is_mark(event, past.taken):
+            inputs.append(_mark(event))
+        elif has_failed and step in again:
+            reused.pop(step, None)
+            # With no mark its new outcome comes last, so other tasks' steps keep their numbers.
+            inputs += [_mark(event)] * (at < tail and step not in past.unanswered)
+        elif event.inherited:
+            inputs.append(event)
+        elif step > last or (has_failed and (at >= cut or step in past.unfed)):
+            continue
+        elif event.kind != history.KIND_TIMER_FIRED or at < tail or not past.is_timeout(at):
+            inputs.append(event)
+            if event.kind != history.KIND_CHILD_STARTED:
+                reused[step] = past.command_to_reuse(step)
+    return inputs, reused
+
+
+def _afresh_from(
+    past: Failed, step: int, inputs: list[Event], reused: dict[int, Event]
+) -> list[Event]:
+    """Take the steps from `step` on out of `reused`, but for what people have answered.
+
+    Each answer still comes in its place, after the steps that came before it.
+    """
+
+    def is_answer(event: Event) -> bool:
+        asked = event.step > step and event.step in reused and reused[event.step].kind in QUESTIONS
+        return event.kind == history.KIND_SIGNAL or (asked and event.HasField("payload"))
+
+    last_answer = max((at for at, event in enumerate(inputs) if is_answer(event)), default=-1)
+    kept, offered = [], {}
+    for at, event in enumerate(inputs):
+        waited = event.kind == history.KIND_TIMER_FIRED and event.step > step and at < last_answer
+        if event.step < step:
+            kept.append(event)
+        elif is_answer(event) or (waited and event.step in reused and not reused[event.step].name):
+            offered[event.step] = reused[event.step]
+            kept.append(event)
+        elif at < last_answer:
+            kept.append(_mark(event))
+    for number in [number for number in reused if number >= step]:
+        del reused[number]
+    for number, command in offered.items():
+        command.inherited = True
+        if number in past.issued:
+            command.options.CopyFrom(past.issued[number].options)
+        reused[number] = command
+    return kept
+
+
+def _mark(outcome: Event) -> Event:
+    return Event(kind=outcome.kind, step=outcome.step, at=outcome.at)

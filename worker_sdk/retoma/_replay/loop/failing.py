@@ -1,0 +1,102 @@
+"""Finds out when the failure that ends a run began, so that a retry knows what came after it.
+
+Each exception is dated with the number of steps at the time when it was first seen: as a step's
+error, as the end of a task, or as the one being handled when the code starts a step or a task.
+
+Steps that come later need not be a response to it: they may be those of other tasks, which only
+went on. `Responses` tells the two apart.
+"""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+_DATE = "_retoma_began"
+
+
+@dataclass(slots=True)
+class Branch:
+    """Stands for a task, also after its end, and says when it last did anything."""
+
+    parent: "Branch | None"
+    acted_at: int = 0
+
+
+class Responses:
+    """Finds the failed steps in response to which the code has done nothing.
+
+    A response is a step, a task or a wait, begun by the task in which the error was raised or by
+    one that created it. To be safe, all that is done while handling an error or a cancel counts.
+    """
+
+    def __init__(self) -> None:
+        self._clock = self._handled_at = 0
+        # The failed steps whose errors nobody has asked for.
+        self.unraised: set[int] = set()
+        self._raised: dict[int, tuple[int, Branch | None]] = {}
+
+    def raised(self, step: int) -> None:
+        self.unraised.discard(step)
+        self._clock += 1
+        self._raised.setdefault(step, (self._clock, current_branch()))
+
+    def acted(self, *, is_handling: bool = False) -> None:
+        if not self._raised:
+            return
+        self._clock += 1
+        branch = current_branch()
+        if is_handling or branch is None or sys.exception() or _is_cancelling():
+            self._handled_at = self._clock
+        else:
+            branch.acted_at = self._clock
+
+    def unanswered(self) -> list[int]:
+        steps = set(self.unraised)
+        for step, (at, branch) in self._raised.items():
+            is_answered = branch is None or self._handled_at > at
+            while branch is not None and not is_answered:
+                is_answered, branch = branch.acted_at > at, branch.parent
+            if not is_answered:
+                steps.add(step)
+        return sorted(steps)
+
+
+def current_branch() -> Branch | None:
+    loop = asyncio._get_running_loop()
+    return getattr(loop and asyncio.current_task(loop), "branch", None)
+
+
+def _is_cancelling() -> bool:
+    return (task := asyncio.current_task()) is not None and task.cancelling() > 0
+
+
+def date(error: BaseException, steps: int, cause: int = 0) -> None:
+    """Note that an exception, perhaps the error of the step `cause`, exists after so many steps."""
+    vars(error).setdefault(_DATE, (steps, cause))
+
+
+def date_handled(steps: int) -> None:
+    if (error := sys.exception()) is not None:
+        date(error, steps)
+
+
+def beginning_of(error: BaseException, steps: int) -> dict[str, Any]:
+    """Return the fields of a `KIND_FAIL` event that say where this exception began."""
+    dates = [found for each in _chain(error) if (found := vars(each).pop(_DATE, None))]
+    return {
+        "steps_before": min([steps, *(count for count, _ in dates)]),
+        "causes": sorted({cause for _, cause in dates if cause}),
+    }
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    unseen, seen = [error], {id(error)}
+    for each in unseen:
+        yield each
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for other in (*members, each.__cause__, each.__context__):
+            if other is not None and id(other) not in seen:
+                seen.add(id(other))
+                unseen.append(other)
