@@ -56,7 +56,7 @@ PLANTED = {
     "early_timers": (None, "promise 3"),
     "orphaned_children": (None, "promise 5"),
     "swallowed_cancel": (None, "promise 5"),
-    "dropped_messages": (None, "promise 6"),
+    "dropped_messages": (None, "progress"),
     "doubtful_commit_refused": ("approvals", "promise 8"),
     "repeated_publish": ("events", "promise 8"),
     "overtaking_events": ("events", "promise 8"),

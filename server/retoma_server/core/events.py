@@ -77,6 +77,11 @@ def paths_of(lane: str) -> list[str]:
 
 
 def wait(decision: Decision, command: Event, reached_at: float) -> None:
+    if command.HasField("payload"):  # the event that it took before a retry
+        decision.enqueue(
+            Event(kind=KIND_RESULT, step=command.step, payload=command.payload, actor=command.actor)
+        )
+        return
     fields = _match_of(command.options.match)
     topic = topic_of(decision.state.namespace, command.name)
     item = Item(

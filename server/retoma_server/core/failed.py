@@ -7,7 +7,7 @@ from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Failure, Record
 from retoma_server.core import feeding
 
-QUESTIONS = (history.KIND_HOOK, history.KIND_WAIT_EVENT)
+_QUESTIONS = (history.KIND_HOOK, history.KIND_WAIT_EVENT)
 
 _TIMEOUTS = ("TimeoutError", "DeadlineExceeded")
 
@@ -50,13 +50,28 @@ class Failed:
 
     def responses(self) -> list[Event]:
         """Return the commands that were carried out because of the failure, or as cleanup."""
-        return [
-            command
+        done = {step: it for step, it in self.taken.items() if not it.inherited}
+        done |= {
+            step: command
             for step, command in self.issued.items()
-            if (step > self.failed_after or self._places[step] > self._cancelled_at)
-            and command.kind != history.KIND_TIMER
-            and not (command.inherited or step in self._unstarted)
+            if not (command.inherited or step in self._unstarted)
+        }
+        return [
+            done[step]
+            for step in sorted(done)
+            if (step > self.failed_after or self._places.get(step, 0) > self._cancelled_at)
+            and done[step].kind != history.KIND_TIMER
         ]
+
+    def unawaitable(self) -> dict[int, Failure]:
+        """Return the refusals that a fork was given for its source's running, detached children."""
+        started = {it.step for it in self.events if it.kind == history.KIND_CHILD_STARTED}
+        return {
+            it.step: it.failure
+            for it in self.events
+            if it.inherited and it.step in started and not it.run_id
+            if it.failure.reason == history.REASON_REFUSED
+        }
 
     def first_cut(self) -> int:
         """Return the first step that failed, or that was given up as the failure began."""
@@ -80,9 +95,12 @@ class Failed:
             return self.taken[step]  # its result belongs to the input that it first had
         command = self.issued[step]
         refusal = command.failure if command.HasField("failure") else None
-        return Event(
+        kept = Event(
             kind=command.kind, step=step, name=command.name, failure=refusal, digest=command.digest
         )
+        if command.kind == history.KIND_WAIT_EVENT:
+            kept.options.CopyFrom(command.options)
+        return kept
 
     def _find_beginning(self, caught_up: int, last: Record) -> None:
         failures = list(_chain(last.events[-1].failure))
@@ -91,6 +109,8 @@ class Failed:
             count, self.causes = self._find_by_message({it.message for it in failures} - {""})
         if self.causes and self.causes <= self.unanswered:
             self.beside_from = count + 1 if count < self.reach else 0
+        elif self.causes or self._has_repeated(count + 1):
+            self.failed_after = min(count, self.reach)
         else:
             self.failed_after = max(caught_up, min(count, self.reach))
         # The steps of a turn that ends the run never start.
@@ -100,6 +120,11 @@ class Failed:
         self.tail = max([self._places.get(self.failed_after, 0), *answers])
         if not self.causes and any(failure.type in _TIMEOUTS for failure in failures):
             self._expired_at = self._last_input_before(cut)
+
+    def _has_repeated(self, step: int) -> bool:
+        """Return whether the code issued this step just as its source had."""
+        taken, issued = self.taken.get(step), self.issued.get(step)
+        return taken is not None and issued is not None and taken.digest == issued.digest
 
     def _find_by_message(self, messages: set[str]) -> tuple[int, set[int]]:
         """Find the step that failed the run, and the count of steps then. 0.1.0 does not say."""
@@ -114,7 +139,7 @@ class Failed:
         return next((at for at in range(place)[::-1] if self.events[at].kind in INPUTS), -1)
 
     def _is_answer(self, event: Event) -> bool:
-        asked = event.step in self.issued and self.issued[event.step].kind in QUESTIONS
+        asked = event.step in self.issued and self.issued[event.step].kind in _QUESTIONS
         return event.kind == history.KIND_SIGNAL or (asked and event.HasField("payload"))
 
     def _cuts_work(self, event: Event) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from retoma._shared.protocol import INPUTS, STEPS, ReadKey, read_key
 from retoma.v1.history_pb2 import (
+    KIND_INLINE,
     KIND_REJECTED,
     KIND_RESULT,
     KIND_SIGNAL,
@@ -45,6 +46,19 @@ def of(
     for event in before:
         if event.draws:
             yield Event(kind=event.kind, step=event.step, draws=event.draws)
+
+
+def inline_steps(records: Sequence[Record]) -> list[Event]:
+    """List `Fork.inline`, from this history and from those that it builds on."""
+    issued = [event for record in records for event in record.events if event.kind == KIND_INLINE]
+    found = {
+        (it.name, it.occurrence): Event(name=it.name, occurrence=it.occurrence, task=it.task)
+        for it in (*records[0].events[0].start.fork.inline, *issued)
+    }
+    for event in issued:
+        found[event.name, event.occurrence].step = event.step
+    shared = {event.name for event in found.values() if event.task}
+    return [found[key] for key in sorted(found) if key[0] in shared]
 
 
 def _trace_rejections(events: Sequence[Event], reads: dict[ReadKey, Event]) -> list[Event]:

@@ -28,6 +28,7 @@ def carry_over(start: Start, records: Sequence[Record], fork: Fork) -> None:
     """Give a start the input and the replay rules of the history that it builds on."""
     origin = records[0].events[0].start
     start.fork.CopyFrom(fork)
+    start.fork.inline.extend(fixed.inline_steps(records))
     start.args.extend(origin.args)
     start.defaults.extend(origin.defaults)
     start.origin = origin.origin
@@ -76,8 +77,6 @@ def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, li
         kept.digest = digests.get(number) or command.digest
     fork.fixed.extend(fixed.of(records, before, inputs, reused))
     for event in inputs:
-        if event.kind == history.KIND_SIGNAL and not event.inherited:
-            event.digest = b""  # it stands, whatever its question now reads
         event.inherited = True
     return fork, inputs
 

@@ -16,7 +16,7 @@ from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Fork, Record
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.core import feeding, fixed, fork, steps
-from retoma_server.core.failed import QUESTIONS, Failed
+from retoma_server.core.failed import Failed
 
 _OUTCOMES = (history.KIND_RESULT, history.KIND_TIMER_FIRED, history.KIND_CHILD_STARTED)
 
@@ -31,7 +31,7 @@ class Plan:
 
     fork: Fork
     inputs: list[Event]
-    # The children from this step on start afresh, unless they can go on.
+    # The children from this step on start afresh, if they have ended.
     afresh_from: int
 
 
@@ -49,13 +49,18 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
     first_afresh = step or last + 1
     settled = _settled_children(state.id, past, first_afresh)
     again = set() if step > past.failed_after else (past.causes | past.unanswered) - settled
+    for number, refusal in past.unawaitable().items():
+        if number in again and number < first_afresh:
+            if number in past.causes:
+                raise InvalidArgument(refusal.message)
+            again.remove(number)
     _count_chunks(past, past.place_of(last + 1))
-    for event in past.events[: past.place_of(step) if step else None]:
-        if event.kind == history.KIND_SIGNAL and not event.inherited:
-            event.digest = b""  # all that led to its question stands, so the answer does too
-    inputs, reused = _until(past, last, again, exactly=step > past.failed_after)
-    if 0 < step <= last:
-        inputs = _afresh_from(past, step, inputs, reused)
+    if step:
+        _require_no_signal_undone(state.id, past, step)
+        _bind_answers(past, step)
+    inputs, reused = _until(past, last, again, first_afresh, exactly=step > past.failed_after)
+    if first_afresh <= max(last, past.source.step - 1):
+        inputs = _afresh_from(past, first_afresh, inputs, reused)
     before = past.events[: past.place_of(first_afresh)]
 
     started_at = past.source.started_at or next((it.at for it in records if it.turn), 0)
@@ -67,6 +72,7 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
     planned.reused.extend(event for event in before if event.kind == history.KIND_PATCH)
     planned.reused.extend(reused[number] for number in sorted(reused))
     planned.fixed.extend(fixed.of(records, before, inputs, reused, state.accepted + 1))
+    planned.spare_events.extend(_spare_events(past, reused))
     children = {event.step: event for event in past.source.resumed if event.step not in past.issued}
     for number, command in past.issued.items():
         if command.kind == history.KIND_CHILD and number <= last:
@@ -87,9 +93,62 @@ def _require_nothing_undone(run_id: str, past: Failed) -> None:
         raise NeedsStep(
             f"run {run_id!r} ran step {later[0].step} ({later[0].name or 'a cancel'}){more} after "
             "its failure, which may have undone earlier work. Name the first step that must be "
-            "done again, and it and all later ones run afresh. If nothing was undone, that is "
+            "done again, and it and all later ones run afresh. So does a child among them, unless "
+            "you first retry it by itself. If nothing was undone, that is "
             f"step={past.first_cut()}"
         )
+
+
+def _require_no_signal_undone(run_id: str, past: Failed, step: int) -> None:
+    """Refuse to pass over a signal that a later one may have undone. No retry sends one twice."""
+    sent = {n: it for n, it in past.issued.items() if it.kind == history.KIND_SEND_SIGNAL}
+    undone = {sent[it.step].run_id for it in past.responses() if it.step in sent}
+    for event in past.events:
+        if event.kind == history.KIND_CHILD_STARTED and event.step >= step:
+            command = past.issued.get(event.step)
+            if command is not None and not command.options.detached:
+                undone.discard(event.run_id)  # it starts afresh, and is sent everything again
+    failed = {event.step for event in past.events if event.HasField("failure")}
+    for number, command in sent.items():
+        if (
+            step <= number <= past.failed_after
+            and command.run_id in undone
+            and number not in failed
+        ):
+            raise InvalidArgument(
+                f"run {run_id!r} signalled run {command.run_id!r} at step {number}, and again "
+                "after its failure, which may have undone that. A retry does not send a signal "
+                f"twice: to send it again, fork the run at step {step}. If nothing was undone, "
+                f"give step={max(number + 1, past.first_cut())}"
+            )
+
+
+def _bind_answers(past: Failed, step: int) -> None:
+    """Bind to its prompt each answer whose question may come after a step that runs afresh."""
+    place, may_be_early = past.place_of(step), False
+    for at, event in enumerate(past.events):
+        if event.kind == history.KIND_SIGNAL and event.digest:
+            event.if_asked_again |= at >= place or (event.inherited and may_be_early)
+        # The inputs that a fresh outcome released are listed before all the steps that they led to.
+        may_be_early |= event.kind in _OUTCOMES and not event.inherited
+
+
+def _spare_events(past: Failed, reused: dict[int, Event]) -> list[Event]:
+    """List the events that the run has taken, and that no reused wait gives it again."""
+    dropped, unused = [], list(past.source.spare_events)
+    for event in past.events:
+        if event.kind != history.KIND_RESULT or not event.HasField("payload"):
+            continue
+        wait = past.issued.get(event.step) or past.taken.get(event.step)
+        if wait is None or wait.kind != history.KIND_WAIT_EVENT:
+            continue
+        spare = Event(kind=wait.kind, name=wait.name, options=wait.options)
+        spare.MergeFrom(Event(payload=event.payload, actor=event.actor))
+        if wait.HasField("payload") and spare in unused:
+            unused.remove(spare)
+        if event.step not in reused:
+            dropped.append(spare)
+    return dropped + unused
 
 
 def _settled_children(run_id: str, past: Failed, first_afresh: int) -> set[int]:
@@ -129,7 +188,7 @@ def _count_chunks(past: Failed, cut: int) -> None:
 
 
 def _until(
-    past: Failed, last: int, again: set[int], *, exactly: bool
+    past: Failed, last: int, again: set[int], first_afresh: int, *, exactly: bool
 ) -> tuple[list[Event], dict[int, Event]]:
     """Return the inputs and the reused commands of the steps up to `last`, but for those `again`.
 
@@ -138,10 +197,17 @@ def _until(
     cut = past.place_of(last + 1)
     tail = cut if exactly else past.tail
     inputs, reused = [], dict(past.taken)
+    ended, led = {it.step for it in past.events if it.kind == history.KIND_RESULT}, Event()
     for at, event in enumerate(past.events):
         step, has_failed = event.step, event.HasField("failure")
+        led = event if event.kind in INPUTS else led
         if event.kind == history.KIND_SIGNAL:
             inputs.append(event)
+        elif event.kind == history.KIND_WITHDRAW and (
+            led.step in again or led.step >= first_afresh
+        ):
+            if step not in ended:
+                reused.pop(step, None)  # what cut it short runs again, and may not do so twice
         elif event.kind not in _OUTCOMES:
             if at < tail and step <= last and fork.is_over_without_result(event, past.issued):
                 reused[step] = past.command_to_reuse(step)
@@ -171,7 +237,7 @@ def _afresh_from(
     """
 
     def is_answer(event: Event) -> bool:
-        asked = event.step > step and event.step in reused and reused[event.step].kind in QUESTIONS
+        asked = event.step > step and reused.get(event.step, event).kind == history.KIND_HOOK
         return event.kind == history.KIND_SIGNAL or (asked and event.HasField("payload"))
 
     last_answer = max((at for at, event in enumerate(inputs) if is_answer(event)), default=-1)

@@ -138,8 +138,10 @@ async def _prepare(
         async for child in children_of(runtime, state.namespace, key, ListRequest()):
             if (asked := wanted.pop(child.state.key_base, None)) is None:
                 continue
-            may_restart, as_it_is = asked.step >= plan.afresh_from, asked.options.detached
-            if not check_children or await _goes_on(runtime, child, may_restart, as_it_is):
+            # Whoever retried a child by itself has chosen where it goes on.
+            is_afresh = asked.step >= plan.afresh_from and child.state.rerun_at <= state.closed_at
+            as_it_is = asked.options.detached
+            if not check_children or await _goes_on(runtime, child, is_afresh, as_it_is):
                 item = Item(step=asked.step, kind=ITEM_KIND_RESUMABLE, options=asked.options)
                 item.child, item.run_id, item.key = child.key, child.state.id, asked.digest.hex()
                 items.append(item)
@@ -147,23 +149,20 @@ async def _prepare(
     return Reopen(seen.version, start, plan.inputs, items)
 
 
-async def _goes_on(runtime: Runtime, child: Listed, may_restart: bool, as_it_is: bool) -> bool:
+async def _goes_on(runtime: Runtime, child: Listed, is_afresh: bool, as_it_is: bool) -> bool:
     """Return whether a child goes on. Otherwise a new one starts in its place."""
     state = child.state
-    if state.status == history.STATUS_COMPLETED:
-        return not may_restart
-    if as_it_is:
-        return not (may_restart and is_closed(state.status))
     if not is_closed(state.status):
-        _require_not_stopping(state)
+        if not as_it_is:
+            _require_not_stopping(state)
         return True
+    if is_afresh or as_it_is or state.status == history.STATUS_COMPLETED:
+        return not is_afresh
     if not await _has_its_id(runtime, child.key, state):
         return False
     try:
         await _prepare(runtime, child.key, Seen(state, 0, False), 0)
     except resuming.NeedsStep as refusal:
-        if may_restart:
-            return False
         raise resuming.NeedsStep(
             f"{refusal}. Then retry its parent {state.parent_id!r}; or retry that with "
             f"step={state.parent_step} to start the child afresh"

@@ -1,10 +1,21 @@
 """A provider that can be down, and remembers every request with its idempotency key."""
 
 import asyncio
+import re
 
 import pytest
 
-from retoma import DeadlineExceeded, Retry, RunFailed, Signal, activity, activity_info, workflow
+from retoma import (
+    ActivityError,
+    DeadlineExceeded,
+    InvalidArgument,
+    Retry,
+    RunFailed,
+    Signal,
+    activity,
+    activity_info,
+    workflow,
+)
 
 approve = Signal("approve", str)
 
@@ -49,3 +60,26 @@ async def failed(client, flow, *args, at, **options):
         await run.result()
     world.down.clear()
     return run
+
+
+async def outcome(env, run, after=0):
+    """The run's result once nothing more happens, or else its status."""
+    await env.settle()
+    await env.advance(after)
+    described = await run.describe()
+    return described.result if described.status == "completed" else described.status
+
+
+async def retry_as_advised(run):
+    with pytest.raises(InvalidArgument) as refusal:
+        await run.retry()
+    await run.retry(step=int(re.search(r"step=(\d+)$", str(refusal.value))[1]))
+
+
+async def charge_or_release(*more):
+    try:
+        return await do("charge")
+    except ActivityError:
+        for name in ("release", *more):
+            await do(name)
+        raise

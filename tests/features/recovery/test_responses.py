@@ -1,7 +1,6 @@
 """What a retry does again depends on how the code responded to each failure."""
 
 import asyncio
-import re
 from contextlib import suppress
 
 import pytest
@@ -19,24 +18,10 @@ from retoma import (
     uuid4,
     workflow,
 )
-from tests.features.recovery.app import approve, chain, do, failed, world
+from tests.features.recovery.app import approve, chain, do, failed, outcome, retry_as_advised, world
 from tests.support.waiting import until
 
 order = Signal("order", str)
-
-
-async def outcome(env, run, after=0):
-    """The run's result once nothing more happens, or else its status."""
-    await env.settle()
-    await env.advance(after)
-    described = await run.describe()
-    return described.result if described.status == "completed" else described.status
-
-
-async def retry_as_advised(run):
-    with pytest.raises(InvalidArgument) as refusal:
-        await run.retry()
-    await run.retry(step=int(re.search(r"step=(\d+)$", str(refusal.value))[1]))
 
 
 def bug():
@@ -245,12 +230,18 @@ async def manager(is_lenient: bool) -> list[str]:
 async def test_a_child_gets_each_of_its_parent_s_signals_once(env, down, is_lenient):
     run = await failed(env.client, manager, is_lenient, at=[down])
     await env.settle()
-    if down == "ship":
-        await run.retry(step=1)
-    else:
-        await (retry_as_advised(run) if is_lenient else run.retry())
+    await (retry_as_advised(run) if is_lenient or down == "ship" else run.retry())
     assert await run.result() == ["PAY"]
     assert world.done.count("pay") == 1
+
+
+async def test_a_child_that_starts_afresh_is_sent_its_signals_again(env):
+    run = await failed(env.client, manager, False, at=["ship"])
+    await env.settle()
+    await run.retry(step=1)
+    assert await run.result() == ["PAY"]
+    assert world.done == ["prepare", "pay", "release", "prepare", "pay", "ship"]
+    assert len(world.keys_of("pay")) == 1
 
 
 @workflow

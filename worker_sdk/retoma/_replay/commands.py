@@ -26,6 +26,7 @@ from retoma.v1.history_pb2 import Chunk, Event, Failure, Kind, Options
 LARGEST_TURN = 128 * 1024 * 1024
 
 _KEYED = (history.KIND_ACTIVITY, history.KIND_INLINE, history.KIND_CHILD)
+_WITHOUT_INPUT = (history.KIND_INLINE, history.KIND_WAIT_EVENT)
 
 
 class Commands:
@@ -100,6 +101,18 @@ class Commands:
         elif kind == history.KIND_HOOK:
             state.reads.hooks.add(step)
         turn = state.turn
+        if kind == history.KIND_INLINE and (branch := failing.current_branch()) and branch.parent:
+            fields["task"] = branch.identity()
+        if self._inheritance is not None and kind in _WITHOUT_INPUT:
+            command = Event(kind=kind, step=step, name=name, options=options, **fields)
+            if kind == history.KIND_INLINE:
+                command.occurrence = occurrence
+                is_recorded = script is not None and not script.strict
+                occurrence = self._inheritance.occurrence(
+                    command, recorded if is_recorded else None
+                )
+            elif (spare := self._inheritance.spare_event(command)) is not None:
+                fields.update(payload=spare.payload, actor=spare.actor)
         if state.transcript is not None:
             state.transcript.add_command(
                 kind,

@@ -5,10 +5,13 @@ inherited input of a step that is not reused only marks a place: that step is ca
 all that follows waits for its fresh outcome.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from math import inf
 
 from retoma._replay.digests import Orders
+from retoma._replay.inline_keys import InlineKeys
+from retoma._replay.loop.cancels import NumberedTask
 from retoma._replay.script import command_text
 from retoma._replay.state import State
 from retoma._shared.protocol import INPUTS
@@ -16,6 +19,7 @@ from retoma.v1.history_pb2 import (
     KIND_CANCEL,
     KIND_CHILD_STARTED,
     KIND_REJECTED,
+    KIND_SIGNAL,
     KIND_STARTED,
     KIND_TIMER_FIRED,
     Event,
@@ -29,6 +33,14 @@ class Inheritance:
         self._state = state
         self._inherited: list[Event] = []
         self._fresh: list[Event] = []
+        # A fresh input has been fed out of any place that the source had for it.
+        self._has_diverged = False
+        self._keys = InlineKeys()
+        for inline in state.start.fork.inline:
+            self._keys.learn(inline)
+        self._spare_events: dict[object, deque[Event]] = {}
+        for spare in state.start.fork.spare_events:
+            self._spare_events.setdefault(_question(spare), deque()).append(spare)
         # The digest of the source's random values, at each step before which it drew some.
         self._draws: dict[int, bytes] = {}
         for fixed in state.start.fork.fixed:
@@ -49,6 +61,36 @@ class Inheritance:
         if not (_question(offered) == _question(command) if was_used is None else was_used):
             del self._state.reused[command.step]
 
+    def occurrence(self, command: Event, recorded: Event | None) -> int:
+        """Return the occurrence that gives an inline step the key which it had in the source."""
+        state, keys, name = self._state, self._keys, command.name
+        if not keys.knows(name):
+            return command.occurrence
+        found = None if recorded is None else recorded.occurrence
+        if found is None and command.step in state.reused:
+            found = keys.of_step(name, command.step)
+        if found is None:
+            found = keys.of_task(name, command.task, self._running_tasks())
+        if found is None and not command.options.idempotency_key:
+            state.loop.refuse(
+                f"Run {state.start.fork.source_id!r} ran the inline step {name!r} in a task of "
+                "another function, so it is not clear which idempotency key this one must have. "
+                "If it is the same step, run it in that function's task again. If not, give it "
+                "another name, or `idempotency_key=`."
+            )
+        keys.claim(name, found := keys.unused(name) if found is None else found)
+        return found
+
+    def spare_event(self, wait: Event) -> Event | None:
+        """Take the first event that ended the same wait before a retry, unless this is reused."""
+        spares = self._spare_events.get(_question(wait))
+        return spares.popleft() if spares and wait.step not in self._state.reused else None
+
+    def held_signals(self) -> list[Event]:
+        """Return the signals that were never fed, but for answers to the source's questions."""
+        held = [it for it in self._inherited if not (it.digest or it.wait)] + self._fresh
+        return [event for event in held if event.kind == KIND_SIGNAL]
+
     def review(self, command: Event) -> None:
         """Mark a live command whose result is reused. Blocks the run if it is not the source's."""
         state, step = self._state, command.step
@@ -63,10 +105,12 @@ class Inheritance:
                     f"{command_text(reused.kind, reused.name)}, but the code issued "
                     f"{command_text(command.kind, command.name)}. {remedy}"
                 )
-            if 0 < fork.exact_from <= step and reused.digest != command.digest:
+            # Without an input to compare, only the same order vouches for a step.
+            is_same = reused.digest == command.digest and (command.digest or not self._has_diverged)
+            if 0 < fork.exact_from <= step and not is_same:
                 state.loop.refuse(
                     f"This retry reuses step {step}, which ran beside the failure, but the code "
-                    f"now gives it another input. {remedy}"
+                    f"now gives it another input, or reaches it in another order. {remedy}"
                 )
             command.inherited = True
         if state.cancelled:
@@ -96,7 +140,7 @@ class Inheritance:
             self._inherited.clear()
             self._state.reused.clear()  # cleanup takes the numbers of steps not reached
         (self._inherited if event.inherited else self._fresh).append(event)
-        while (ready := self._next()) is not None:
+        while not self._state.ended and (ready := self._next()) is not None:
             yield ready
 
     def _next(self) -> Event | None:
@@ -116,7 +160,15 @@ class Inheritance:
                     return self._fired_timer() if state.start.fork.retry else None
                 del self._inherited[index]
                 return self._fresh.pop(steps.index(event.step))
-        return self._fresh.pop(0) if self._fresh else None
+        if not self._fresh:
+            return None
+        self._has_diverged |= self._fresh[0].kind != KIND_STARTED
+        return self._fresh.pop(0)
+
+    def _running_tasks(self) -> Iterator[bytes]:
+        for task in self._state.loop.tasks():
+            if isinstance(task, NumberedTask) and task.branch.parent is not None:
+                yield task.branch.identity()
 
     def _fired_timer(self) -> Event | None:
         """Let a timeout through, since it may be all that ends the step which holds the rest up."""
@@ -126,4 +178,4 @@ class Inheritance:
 
 def _question(command: Event) -> tuple[object, ...]:
     options = command.options
-    return command.kind, command.name, options.token, options.prompt, dict(options.match)
+    return command.kind, command.name, options.token, options.prompt, *sorted(options.match.items())

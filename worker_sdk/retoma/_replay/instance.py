@@ -40,7 +40,7 @@ class Instance(State):
         self.inheritance = Inheritance(self, orders) if forked else None
         self.mailbox = Mailbox(self)
         self.commands = Commands(self, self.mailbox, orders, self.inheritance)
-        self.waits = Waits(self, self.mailbox)
+        self.waits = Waits(self, self.mailbox, self.inheritance)
         self.main: asyncio.Task[Any] | None = None
         # The steps whose changed inputs have been logged, by name.
         self.warned: set[str] = set()
@@ -78,14 +78,14 @@ class Instance(State):
             self._deliver(event, cleanup)
         else:
             for ready in self.inheritance.release(event):
-                if not self.ended:
-                    self._deliver(ready, cleanup)
+                self._deliver(ready, cleanup)
 
     def _deliver(self, event: Event, cleanup: float) -> None:
         kind = event.kind
         if (at := event.at if event.inherited else self.turn_at) > self.now:
             self.now = at
         self.emitted = 0
+        self.loop.responses.recent.clear()
         if self.inheritance is not None:
             self.stored_chunks = self.inheritance.stored_chunks(event)
         if kind == history.KIND_RESULT:

@@ -108,7 +108,7 @@ class Mailbox:
 
     def deliver(self, event: Event, *, first: bool = False) -> None:
         """Give a signal to a waiting `receive`, or else to its handler, or else buffer it."""
-        if event.inherited and event.digest and not self._is_asked_again(event):
+        if event.if_asked_again and not self._is_asked_again(event):
             message = "An answer was not used: since the retry, its question has another prompt."
             self._warn(event.name, "UnusedAnswer", message)
             return

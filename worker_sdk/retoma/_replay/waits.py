@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from retoma._replay.forking import Inheritance
 from retoma._replay.mailbox import Mailbox
 from retoma._replay.specs import SignalSpec
 from retoma._replay.state import State
@@ -28,7 +29,8 @@ class _Wait(NamedTuple):
 class Waits:
     """Remembers what the server was last told, so that a turn reports only the changed pages."""
 
-    def __init__(self, state: State, mailbox: Mailbox) -> None:
+    def __init__(self, state: State, mailbox: Mailbox, inheritance: Inheritance | None) -> None:
+        self._inheritance = inheritance
         self._state = state
         self._mailbox = mailbox
         self._told: dict[_Key, _Wait] = {}
@@ -41,6 +43,8 @@ class Waits:
         if self._state.ended:
             if unread := self._mailbox.unread():
                 turn.unread.extend(unread)
+            if self._inheritance is not None:
+                turn.unread.extend(self._inheritance.held_signals())
             return
         waits = self._current()
         if waits == self._told and not self._inherited:

@@ -669,6 +669,8 @@ class Event(_message.Message):
     CAUSES_FIELD_NUMBER: _builtins.int
     UNANSWERED_FIELD_NUMBER: _builtins.int
     EMITTED_FIELD_NUMBER: _builtins.int
+    IF_ASKED_AGAIN_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
     kind: Global___Kind.ValueType
     step: _builtins.int
     """Steps count from 1, in the order in which the code issued them."""
@@ -678,7 +680,7 @@ class Event(_message.Message):
     """When the server accepted an input or wrote a note."""
     digest: _builtins.bytes
     """Stand for a command's arguments, which are kept only while it is pending. A signal's `digest`
-    stands for the prompt that it answered, and binds it to that prompt once it is inherited.
+    stands for the prompt that it answered.
     """
     preview: _builtins.str
     seconds: _builtins.float
@@ -723,6 +725,10 @@ class Event(_message.Message):
     """On `KIND_FAIL`: how many chunks the code has emitted since its last input. On an input that a
     retry inherits: how many of the chunks that follow from it are stored already, unless all are.
     """
+    if_asked_again: _builtins.bool
+    """On a signal that a retry inherits: it counts only for a wait with the prompt of its `digest`."""
+    task: _builtins.bytes
+    """On an inline step: stands for the task that issued it. Empty for the run's main task."""
     @_builtins.property
     def payload(self) -> Global___Payload: ...
     @_builtins.property
@@ -778,10 +784,12 @@ class Event(_message.Message):
         causes: _abc.Iterable[_builtins.int] | None = ...,
         unanswered: _abc.Iterable[_builtins.int] | None = ...,
         emitted: _builtins.int | None = ...,
+        if_asked_again: _builtins.bool = ...,
+        task: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "emitted", b"emitted", "failure", b"failure", "options", b"options", "payload", b"payload", "seconds", b"seconds", "start", b"start", "steps_before", b"steps_before"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "actor", b"actor", "at", b"at", "attempt", b"attempt", "causes", b"causes", "claim", b"claim", "digest", b"digest", "draws", b"draws", "emitted", b"emitted", "failure", b"failure", "inherited", b"inherited", "input_chain", b"input_chain", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "steps_before", b"steps_before", "unanswered", b"unanswered", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "actor", b"actor", "at", b"at", "attempt", b"attempt", "causes", b"causes", "claim", b"claim", "digest", b"digest", "draws", b"draws", "emitted", b"emitted", "failure", b"failure", "if_asked_again", b"if_asked_again", "inherited", b"inherited", "input_chain", b"input_chain", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "steps_before", b"steps_before", "task", b"task", "unanswered", b"unanswered", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__emitted: _TypeAlias = _typing.Literal["emitted"]  # noqa: Y015
     _WhichOneofArgType__emitted: _TypeAlias = _typing.Literal["_emitted", b"_emitted"]  # noqa: Y015
@@ -1013,6 +1021,8 @@ class Fork(_message.Message):
     RESUMED_FIELD_NUMBER: _builtins.int
     EMITTED_FIELD_NUMBER: _builtins.int
     EXACT_FROM_FIELD_NUMBER: _builtins.int
+    INLINE_FIELD_NUMBER: _builtins.int
+    SPARE_EVENTS_FIELD_NUMBER: _builtins.int
     source_id: _builtins.str
     step: _builtins.int
     """The first step that runs afresh."""
@@ -1038,6 +1048,16 @@ class Fork(_message.Message):
     def resumed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
         """For a retry: the children that go on, each with the seed of its keys as its `digest`."""
 
+    @_builtins.property
+    def inline(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
+        """The inline steps whose names several tasks may share, each with its task and its occurrence."""
+
+    @_builtins.property
+    def spare_events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
+        """For a retry: the events that ended waits which are not reused. The run cannot find them again,
+        so a wait with the same name and match takes one, as its command's `payload`.
+        """
+
     def __init__(
         self,
         *,
@@ -1050,10 +1070,12 @@ class Fork(_message.Message):
         resumed: _abc.Iterable[Global___Event] | None = ...,
         emitted: _builtins.int | None = ...,
         exact_from: _builtins.int = ...,
+        inline: _abc.Iterable[Global___Event] | None = ...,
+        spare_events: _abc.Iterable[Global___Event] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "emitted", b"emitted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "emitted", b"emitted", "exact_from", b"exact_from", "fixed", b"fixed", "resumed", b"resumed", "retry", b"retry", "reused", b"reused", "source_id", b"source_id", "started_at", b"started_at", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "emitted", b"emitted", "exact_from", b"exact_from", "fixed", b"fixed", "inline", b"inline", "resumed", b"resumed", "retry", b"retry", "reused", b"reused", "source_id", b"source_id", "spare_events", b"spare_events", "started_at", b"started_at", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__emitted: _TypeAlias = _typing.Literal["emitted"]  # noqa: Y015
     _WhichOneofArgType__emitted: _TypeAlias = _typing.Literal["_emitted", b"_emitted"]  # noqa: Y015

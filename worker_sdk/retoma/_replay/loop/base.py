@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from retoma._replay.loop.failing import Responses
+
 if TYPE_CHECKING:  # which cannot see the methods that are filled in below
     _EventLoop = asyncio.BaseEventLoop
 else:
@@ -67,6 +69,7 @@ class LoopWithoutIO(_EventLoop):
 class RepeatableLoop(LoopWithoutIO):
     """Declares what the patches of asyncio and anyio need of a workflow's loop."""
 
+    responses: Responses
     _ready: deque[Any]
     _future_numbers: Iterator[int]
 

@@ -47,6 +47,11 @@ class NumberedTask(asyncio.Task[Any]):
     def __hash__(self) -> int:
         return self.number
 
+    def exception(self) -> BaseException | None:
+        if (error := super().exception()) is not None:
+            self._loop.responses.inspected(error)
+        return error
+
     def cancel(self, msg: Any = None) -> bool:
         floor, waiter = self.cancelling(), self._fut_waiter
         if not super().cancel(msg):

@@ -11,7 +11,10 @@ import asyncio
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from hashlib import blake2b
 from typing import Any
+
+SHAPE_BYTES = 4
 
 _DATE = "_retoma_began"
 
@@ -21,31 +24,68 @@ class Branch:
     """Stands for a task, also after its end, and says when it last did anything."""
 
     parent: "Branch | None"
+    function: str
+    # How many tasks of the same function its parent had created before it.
+    index: int = 0
     acted_at: int = 0
+    _created: dict[str, int] | None = None
+
+    @classmethod
+    def below(cls, parent: "Branch | None", function: str) -> "Branch":
+        if parent is None:
+            return cls(None, function)
+        created = parent._created = parent._created or {}
+        created[function] = created.get(function, -1) + 1
+        return cls(parent, function, created[function])
+
+    def identity(self) -> bytes:
+        """Return a digest of the functions that led to it, and then one of their indexes."""
+        functions, indexes, branch = [], [], self
+        while branch.parent is not None:
+            functions.append(branch.function)
+            indexes.append(branch.index)
+            branch = branch.parent
+        if not functions:
+            return b""
+        shape = blake2b(repr(functions).encode(), digest_size=SHAPE_BYTES)
+        return shape.digest() + blake2b(repr(indexes).encode(), digest_size=8).digest()
 
 
 class Responses:
     """Finds the failed steps in response to which the code has done nothing.
 
-    A response is a step, a task or a wait, begun by the task in which the error was raised or by
-    one that created it. To be safe, all that is done while handling an error or a cancel counts.
+    A response is a step, a task or a wait, begun before the next input, or later by a task that saw
+    the error or one that created it. To be safe, all that is done while handling an error counts.
     """
 
     def __init__(self) -> None:
         self._clock = self._handled_at = 0
         # The failed steps whose errors nobody has asked for.
         self.unraised: set[int] = set()
-        self._raised: dict[int, tuple[int, Branch | None]] = {}
+        self._raised: list[tuple[int, int, Branch | None]] = []
+        # The steps whose errors were raised since the last input, and those acted on by then.
+        self.recent: list[int] = []
+        self._answered: set[int] = set()
 
     def raised(self, step: int) -> None:
         self.unraised.discard(step)
         self._clock += 1
-        self._raised.setdefault(step, (self._clock, current_branch()))
+        self._raised.append((step, self._clock, current_branch()))
+        self.recent.append(step)
+
+    def inspected(self, error: BaseException) -> None:
+        """Note that the current task has read the error with which another task ended."""
+        if current_branch() is not None:
+            for each in _chain(error):
+                if cause := vars(each).get(_DATE, (0, 0))[1]:
+                    self.raised(cause)
 
     def acted(self, *, is_handling: bool = False) -> None:
         if not self._raised:
             return
         self._clock += 1
+        self._answered.update(self.recent)
+        self.recent.clear()
         branch = current_branch()
         if is_handling or branch is None or sys.exception() or _is_cancelling():
             self._handled_at = self._clock
@@ -54,13 +94,13 @@ class Responses:
 
     def unanswered(self) -> list[int]:
         steps = set(self.unraised)
-        for step, (at, branch) in self._raised.items():
+        answered = set(self._answered)
+        for step, at, branch in self._raised:
             is_answered = branch is None or self._handled_at > at
             while branch is not None and not is_answered:
                 is_answered, branch = branch.acted_at > at, branch.parent
-            if not is_answered:
-                steps.add(step)
-        return sorted(steps)
+            (answered if is_answered else steps).add(step)
+        return sorted(steps - answered)
 
 
 def current_branch() -> Branch | None:

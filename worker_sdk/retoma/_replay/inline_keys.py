@@ -1,0 +1,56 @@
+"""Gives an inline step that runs again the idempotency key that it had in the source run.
+
+Such a step has no input, so its key comes from how often its name came before. Tasks that share a
+name may reach it in another order in a fork or a retry, so the task decides which key is whose.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterable
+
+from retoma._replay.loop.failing import SHAPE_BYTES
+from retoma.v1.history_pb2 import Event
+
+
+class InlineKeys:
+    """Holds the occurrences that the source's inline steps had, until each is claimed."""
+
+    def __init__(self) -> None:
+        self._by_task: dict[tuple[str, bytes], deque[int]] = {}
+        self._by_step: dict[tuple[str, int], int] = {}
+        self._shapes: set[tuple[str, bytes]] = set()
+        self._unclaimed: dict[str, dict[int, bytes]] = {}
+        self._next = Counter[str]()
+
+    def learn(self, earlier: Event) -> None:
+        name, occurrence = earlier.name, earlier.occurrence
+        self._by_task.setdefault((name, earlier.task), deque()).append(occurrence)
+        self._by_step[name, earlier.step] = occurrence
+        self._shapes.add((name, earlier.task[:SHAPE_BYTES]))
+        self._unclaimed.setdefault(name, {})[occurrence] = earlier.task
+        self._next[name] = max(self._next[name], occurrence + 1)
+
+    def knows(self, name: str) -> bool:
+        return name in self._unclaimed
+
+    def of_step(self, name: str, step: int) -> int | None:
+        return self._by_step.get((name, step))
+
+    def of_task(self, name: str, task: bytes, running: Iterable[bytes]) -> int | None:
+        """Return this task's next occurrence. None if changed code may have moved the step."""
+        own, unclaimed = self._by_task.get((name, task), deque()), self._unclaimed[name]
+        while own and own[0] not in unclaimed:
+            own.popleft()
+        if own:
+            return own[0]
+        if (shape := (name, task[:SHAPE_BYTES])) not in self._shapes:
+            if unclaimed and not set(running).issuperset(unclaimed.values()):
+                return None
+            self._shapes.add(shape)
+        return self.unused(name)
+
+    def unused(self, name: str) -> int:
+        return self._next[name]
+
+    def claim(self, name: str, occurrence: int) -> None:
+        self._unclaimed[name].pop(occurrence, None)
+        self._next[name] = max(self._next[name], occurrence + 1)
