@@ -48,8 +48,41 @@ async def payroll(inline: bool) -> list[list[str]]:
 async def test_a_semaphore_gives_no_call_another_s_result(env, inline):
     run = await failed(env.client, payroll, inline, at=["a1"])
     await retry_as_advised(run)
-    assert await run.result() == [["A1", "A2"], ["B1", "B2"]]
-    assert len(set(world.requests)) == len({key for _, key in world.requests}) == 4
+    if inline:
+        await until_status(run, "blocked")
+        assert "not clear which idempotency key" in (await run.describe()).explanation
+        assert world.done == ["b1", "b2", "a1"]
+    else:
+        assert await run.result() == [["A1", "A2"], ["B1", "B2"]]
+    assert len(set(world.requests)) == len({key for _, key in world.requests})
+
+
+@workflow
+async def pool() -> None:
+    names, finished = list("abcd"), asyncio.Event()
+
+    async def work(worker):
+        while names:
+            await paid(names.pop(0))
+            if f"slow {worker}" in world.hanging:
+                await finished.wait()
+        finished.set()
+
+    await asyncio.gather(work(0), work(1))
+    await charge_or_release()
+
+
+@pytest.mark.parametrize("how", ["retry", "fork"])
+async def test_tasks_that_share_a_queue_swap_no_keys(env, how):
+    world.hanging.add("slow 0")
+    run = await failed(env.client, pool, at=["charge"])
+    world.hanging = {"slow 1"}
+    if how == "fork":
+        await (await run.fork(1)).result()
+    else:
+        await run.retry(step=1)
+        await until_status(run, "blocked")
+    assert [len(world.keys_of(name)) for name in "abcd"] == [1] * 4
 
 
 @workflow

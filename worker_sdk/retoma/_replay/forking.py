@@ -71,14 +71,14 @@ class Inheritance:
             found = keys.of_step(name, command.step)
         if found is None:
             found = keys.of_task(name, command.task, self._running_tasks())
-        if found is None and not command.options.idempotency_key:
+        if found is None and state.start.fork.retry and not command.options.idempotency_key:
             state.loop.refuse(
-                f"Run {state.start.fork.source_id!r} ran the inline step {name!r} in a task of "
-                "another function, so it is not clear which idempotency key this one must have. "
-                "If it is the same step, run it in that function's task again. If not, give it "
-                "another name, or `idempotency_key=`."
+                f"Before the retry, another task had the inline step {name!r} in this place, so "
+                "it is not clear which idempotency key this one must have. If the step has moved "
+                "to another function's task, move it back. Otherwise check what it has done "
+                "already, and give it an `idempotency_key=` that is made from its item."
             )
-        keys.claim(name, found := keys.unused(name) if found is None else found)
+        keys.claim(name, found := keys.in_order(name) if found is None else found)
         return found
 
     def spare_event(self, wait: Event) -> Event | None:

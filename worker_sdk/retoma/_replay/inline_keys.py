@@ -2,9 +2,10 @@
 
 Such a step has no input, so its key comes from how often its name came before. Tasks that share a
 name may reach it in another order in a fork or a retry, so the task decides which key is whose.
+That is in doubt if a task ran the step more than once, since it may take its work from a queue.
 """
 
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable
 
 from retoma._replay.loop.failing import SHAPE_BYTES
@@ -18,15 +19,18 @@ class InlineKeys:
         self._by_task: dict[tuple[str, bytes], deque[int]] = {}
         self._by_step: dict[tuple[str, int], int] = {}
         self._shapes: set[tuple[str, bytes]] = set()
-        self._unclaimed: dict[str, dict[int, bytes]] = {}
+        self._unclaimed: dict[str, OrderedDict[int, bytes]] = {}
         self._next = Counter[str]()
+        self._repeated: set[str] = set()
 
     def learn(self, earlier: Event) -> None:
         name, occurrence = earlier.name, earlier.occurrence
+        if earlier.task and (name, earlier.task) in self._by_task:
+            self._repeated.add(name)
         self._by_task.setdefault((name, earlier.task), deque()).append(occurrence)
         self._by_step[name, earlier.step] = occurrence
         self._shapes.add((name, earlier.task[:SHAPE_BYTES]))
-        self._unclaimed.setdefault(name, {})[occurrence] = earlier.task
+        self._unclaimed.setdefault(name, OrderedDict())[occurrence] = earlier.task
         self._next[name] = max(self._next[name], occurrence + 1)
 
     def knows(self, name: str) -> bool:
@@ -36,20 +40,19 @@ class InlineKeys:
         return self._by_step.get((name, step))
 
     def of_task(self, name: str, task: bytes, running: Iterable[bytes]) -> int | None:
-        """Return this task's next occurrence. None if changed code may have moved the step."""
+        """Return this task's next occurrence. None if that is in doubt."""
         own, unclaimed = self._by_task.get((name, task), deque()), self._unclaimed[name]
         while own and own[0] not in unclaimed:
             own.popleft()
-        if own:
-            return own[0]
-        if (shape := (name, task[:SHAPE_BYTES])) not in self._shapes:
+        if not own and (shape := (name, task[:SHAPE_BYTES])) not in self._shapes:
             if unclaimed and not set(running).issuperset(unclaimed.values()):
-                return None
+                return None  # changed code may have moved the step to this task
             self._shapes.add(shape)
-        return self.unused(name)
+        found = own[0] if own else self._next[name]
+        return None if name in self._repeated and found != self.in_order(name) else found
 
-    def unused(self, name: str) -> int:
-        return self._next[name]
+    def in_order(self, name: str) -> int:
+        return next(iter(self._unclaimed[name]), self._next[name])
 
     def claim(self, name: str, occurrence: int) -> None:
         self._unclaimed[name].pop(occurrence, None)
