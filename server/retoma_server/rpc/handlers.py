@@ -96,6 +96,7 @@ async def _answer(api: Api, method: Method, caller: Caller, call: Any) -> Any:
 async def _stream(api: Api, method: Method, request: Any, context: Context) -> Any:
     try:
         caller = await _identify(api, context)
+        await _begin(context)
         responses = api.call(method.name, caller, request)
         async with caller.while_valid(), aclosing(responses):
             async for response in responses:
@@ -107,6 +108,7 @@ async def _stream(api: Api, method: Method, request: Any, context: Context) -> A
 async def _duplex(api: Api, method: Method, _: Any, context: Context) -> Any:
     try:
         caller = await _identify(api, context)
+        await _begin(context)
         channel = api.open(method.name, caller)
         writer = asyncio.create_task(_write_all(channel, context))
         try:
@@ -125,6 +127,18 @@ async def _duplex(api: Api, method: Method, _: Any, context: Context) -> Any:
             channel.close()
     except Exception as error:
         await _refuse(context, error)
+
+
+async def _begin(context: Context) -> None:
+    """Send the headers by themselves.
+
+    If they went with a write that is then cancelled, gRPC would try to send them again with the
+    refusal. That fails, and leaves the client waiting on a stream that nobody serves.
+    """
+    try:
+        await context.send_initial_metadata(())
+    except Exception:
+        raise asyncio.CancelledError from None  # the caller has gone
 
 
 async def _write_all(channel: Channel[Any], context: Context) -> None:
