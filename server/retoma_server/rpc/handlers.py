@@ -1,6 +1,7 @@
 """Builds a gRPC handler for every method, from the protos' own descriptions."""
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import partial
@@ -100,7 +101,7 @@ async def _stream(api: Api, method: Method, request: Any, context: Context) -> A
         responses = api.call(method.name, caller, request)
         async with caller.while_valid(), aclosing(responses):
             async for response in responses:
-                await _write(context, response)
+                await _send(context.write(response))
     except Exception as error:
         await _refuse(context, error)
 
@@ -135,20 +136,17 @@ async def _begin(context: Context) -> None:
     If they went with a write that is then cancelled, gRPC would try to send them again with the
     refusal. That fails, and leaves the client waiting on a stream that nobody serves.
     """
-    try:
-        await context.send_initial_metadata(())
-    except Exception:
-        raise asyncio.CancelledError from None  # the caller has gone
+    await _send(context.send_initial_metadata(()))
 
 
 async def _write_all(channel: Channel[Any], context: Context) -> None:
     while True:
-        await _write(context, await channel.next())
+        await _send(context.write(await channel.next()))
 
 
-async def _write(context: Context, message: Any) -> None:
+async def _send(sending: Awaitable[None]) -> None:
     try:
-        await context.write(message)
+        await sending
     except Exception:
         raise asyncio.CancelledError from None  # the caller has gone
 

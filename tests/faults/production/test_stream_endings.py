@@ -1,12 +1,17 @@
 """A stream that the server ends must end for its client too, whatever was being written."""
 
 import asyncio
+from contextlib import asynccontextmanager
 
+import grpc
 import pytest
 
-from retoma import Unavailable
-from retoma.v1.run_service_pb2 import Calls
+from retoma import Unauthenticated, Unavailable
+from retoma.v1.run_service_pb2 import Calls, StreamPage, StreamRequest
+from retoma.v1.run_service_pb2_grpc import RunServiceStub
+from retoma_server.api.caller import Caller
 from retoma_server.api.channels import CallChannel
+from retoma_server.api.router import Api
 from retoma_server.rpc import handlers
 
 
@@ -26,3 +31,27 @@ async def test_a_refusal_during_the_first_reply_reaches_the_client(served, monke
     await duplex.write(Calls())
     with pytest.raises(Unavailable, match="the database was lost"):
         await asyncio.wait_for(read_all(), 10)
+
+
+async def test_a_refusal_during_a_streams_first_page_reaches_the_client(served, monkeypatch):
+    @asynccontextmanager
+    async def revoked():
+        try:
+            async with asyncio.timeout(0):  # cancels the first write as soon as it waits
+                yield
+        except TimeoutError:
+            raise Unauthenticated("the token was revoked") from None
+
+    async def pages(*_):
+        while True:
+            yield StreamPage()
+
+    async def identify(*_):
+        return Caller("default", while_valid=revoked)
+
+    monkeypatch.setattr(Api, "identify", identify)
+    monkeypatch.setattr(Api, "call", pages)
+    async with grpc.aio.insecure_channel(served.main.address) as channel:
+        with pytest.raises(grpc.RpcError, match="the token was revoked"):
+            async for _ in RunServiceStub(channel).Stream(StreamRequest(id="r"), timeout=10):
+                pass
