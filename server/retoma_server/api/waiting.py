@@ -15,7 +15,7 @@ from retoma_server.api.caller import Caller
 from retoma_server.api.roles import VIEWER
 from retoma_server.core.attachments import Attach, Detach
 from retoma_server.core.reading import Inspect
-from retoma_server.core.run import FIRST_ATTACHMENT, Run
+from retoma_server.core.run import FIRST_ATTACHMENT
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.tasks import RETRY_PAUSE
 
@@ -64,11 +64,12 @@ def present(
 async def _detach(engine: Engine, key: bytes, detach: Detach) -> None:
     while True:
         try:
-            return await engine.apply(key, detach)
+            await engine.apply(key, detach)
+            return
         except Unavailable:
             await asyncio.sleep(RETRY_PAUSE)
         except RetomaError:
-            return None
+            return
 
 
 async def outcome(engine: Engine, key: bytes, *, fresh: bool = False) -> RunOutcome:
@@ -122,10 +123,8 @@ async def _outcome_within(engine: Engine, key: bytes, attach: Attach, budget: Bu
             return await outcome(engine, key)
     state, _ = await engine.apply(key, Inspect())
     if not 0 < state.deadline <= budget.due + budget.spare:
-        await engine.apply(key, Detach(attach.step, attach.call, _TRAVEL))
-        state, _ = await engine.apply(key, Inspect())
-        if not Run(key, state).settled:
-            fate = "is being cancelled" if state.cancel_stage else "goes on"
+        fate = await engine.apply(key, Detach(attach.step, attach.call, _TRAVEL))
+        if fate != "has ended":
             raise DeadlineExceeded(
                 f"run {state.id!r} had been started by an earlier call, and did not end within "
                 f"this call's deadline of {describe(budget.seconds)}: it {fate}"

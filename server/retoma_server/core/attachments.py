@@ -1,6 +1,7 @@
 """Tracks the callers who keep a run alive by waiting for it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from retoma._shared.durations import describe
 from retoma.v1.storage_pb2 import ITEM_KIND_ABANDON, ITEM_KIND_ATTACHMENT, Item
@@ -10,6 +11,8 @@ from retoma_server.core.run import ABANDON
 
 # A caller who starts a run in one call needs a moment to wait for it in the next.
 _FIRST_CALL_GRACE = 1.0
+
+Standing = Literal["has ended", "is being cancelled", "goes on"]
 
 
 @dataclass(slots=True)
@@ -53,8 +56,11 @@ class Attach(Operation[bool]):
 
 
 @dataclass(slots=True)
-class Detach(Operation[None]):
-    """Records that a caller has hung up, was killed or has gone silent."""
+class Detach(Operation[Standing]):
+    """Records that a caller has hung up, was killed or has gone silent.
+
+    It returns how the run stands at that moment, which a later look might no longer find.
+    """
 
     step: int
     call: int
@@ -63,11 +69,17 @@ class Detach(Operation[None]):
     # The server failed the call, so the caller will be back.
     lost: bool = False
 
-    def apply(self, decision: Decision) -> None:
+    def apply(self, decision: Decision) -> Standing:
+        run = decision.run
+        settled = run.settled
+        if (item := run.item(self.step)) is not None and item.claim == self.call:
+            self._leave(decision, item)
+        if settled:
+            return "has ended"
+        return "is being cancelled" if run.state.cancel_stage else "goes on"
+
+    def _leave(self, decision: Decision, item: Item) -> None:
         state = decision.state
-        item = decision.run.item(self.step)
-        if item is None or item.claim != self.call:
-            return
         if self.lost:
             lose(decision, item)
             return

@@ -22,6 +22,9 @@ from retoma.propagation import DeadlineMiddleware
 from retoma.v1.history_pb2 import STATUS_COMPLETED, Payload
 from retoma.v1.run_service_pb2 import StartRequest
 from retoma.v1.run_service_pb2_grpc import RunServiceStub
+from retoma_server.api.waiting import outcome as outcome_of
+from retoma_server.core.attachments import Detach
+from retoma_server.core.reading import Inspect
 from tests.features.deadlines import stage
 from tests.features.deadlines.stage import ended, hanging, opened, outcome, seen
 from tests.support.processes import free_port
@@ -232,12 +235,25 @@ async def test_a_call_that_joins_a_longer_run_says_that_it_goes_on(served, aband
     assert await run.result() == "work"
 
 
-async def test_the_last_caller_of_a_longer_run_says_that_it_is_cancelled(served):
+@pytest.mark.parametrize("ends_at_once", [False, True])
+async def test_the_last_caller_of_a_longer_run_says_that_it_is_cancelled(
+    served, monkeypatch, ends_at_once
+):
+    engine, apply = served.main.engine, served.main.engine.apply
+
+    async def let_the_run_end(key, operation, **options):
+        result = await apply(key, operation, **options)
+        if isinstance(operation, Detach) and (await apply(key, Inspect()))[0].cancel_stage:
+            await outcome_of(engine, key)
+        return result
+
+    if ends_at_once:
+        monkeypatch.setattr(engine, "apply", let_the_run_end)
     await served.worker(stage)
     first = asyncio.create_task(served.client.execute(hanging, "work", id="r"))
     await seen("work started")
     second = asyncio.create_task(served.client.execute(hanging, "work", id="r", deadline=1))
-    attached = served.main.engine.callers.attached
+    attached = engine.callers.attached
     await until(lambda: len(attached) == 2)
     first.cancel()
     with pytest.raises(DeadlineExceeded, match="is being cancelled"):
