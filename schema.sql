@@ -11,7 +11,7 @@ CREATE TABLE retoma.migrations (
 );
 
 -- Code that knows this schema or a later one may serve the database, even if that is newer.
-COMMENT ON TABLE retoma.migrations IS 'oldest schema: 10';
+COMMENT ON TABLE retoma.migrations IS 'oldest schema: 11';
 
 -- The database's clock, in seconds since the epoch.
 CREATE FUNCTION retoma.now() RETURNS double precision LANGUAGE sql VOLATILE
@@ -96,7 +96,18 @@ CREATE TABLE retoma.chunks (
     PRIMARY KEY (run, until)
 );
 
--- What runs wait for: turns, activities, timers, children, hooks and attached callers.
+-- What became of each update that has ended, by its number in the run and by its caller's key.
+CREATE TABLE retoma.replies (
+    number bigint NOT NULL,
+    run    bytea NOT NULL,
+    key    text COLLATE "C" NOT NULL,
+    body   bytea NOT NULL,
+    PRIMARY KEY (run, number)
+);
+
+CREATE INDEX replies_by_key ON retoma.replies (run, key);
+
+-- What runs wait for: turns, activities, timers, children, hooks, updates and attached callers.
 CREATE TABLE retoma.items (
     step     bigint NOT NULL,
     claim    bigint NOT NULL,
@@ -380,6 +391,7 @@ CREATE TYPE retoma.new_item AS (
 CREATE TYPE retoma.new_hook AS (run bytea, step bigint, namespace text, token text, ending text);
 CREATE TYPE retoma.new_receipt AS (run bytea, key text);
 CREATE TYPE retoma.new_step_input AS (run bytea, history bigint, step bigint, base bigint, body bytea);
+CREATE TYPE retoma.new_reply AS (run bytea, number bigint, key text, body bytea);
 CREATE TYPE retoma.run_number AS (run bytea, number bigint);
 CREATE TYPE retoma.run_row AS (run bytea, number bigint, body bytea);
 CREATE TYPE retoma.run_span AS (run bytea, after bigint, until bigint);
@@ -392,7 +404,7 @@ CREATE FUNCTION retoma.commit(
     consumed retoma.run_span[], new_inputs retoma.run_row[], new_messages retoma.run_row[],
     new_receipts retoma.new_receipt[], new_hooks retoma.new_hook[],
     new_generations retoma.run_number[], new_chunks retoma.run_row[],
-    new_step_inputs retoma.new_step_input[],
+    new_step_inputs retoma.new_step_input[], new_replies retoma.new_reply[],
 
     OUT lost bytea[], OUT taken_run bytea[], OUT taken_token text[], OUT taken_by text[],
     OUT now float8
@@ -470,6 +482,13 @@ BEGIN
         SELECT * FROM unnest(new_step_inputs) WHERE run <> ALL (lost);
     END IF;
 
+    -- A retry of the run takes on the updates that its end had cut off, and writes them again.
+    IF new_replies IS NOT NULL THEN
+        INSERT INTO retoma.replies (run, number, key, body)
+        SELECT * FROM unnest(new_replies) WHERE run <> ALL (lost)
+        ON CONFLICT (run, number) DO UPDATE SET body = excluded.body;
+    END IF;
+
     IF dropped_items IS NOT NULL THEN
         DELETE FROM retoma.items i USING unnest(dropped_items) d
         WHERE i.run = ANY (ARRAY[d.run]) AND i.step BETWEEN d.number AND d.number
@@ -541,7 +560,7 @@ CREATE FUNCTION retoma.commit_limited(
     consumed retoma.run_span[], new_inputs retoma.run_row[], new_messages retoma.run_row[],
     new_receipts retoma.new_receipt[], new_hooks retoma.new_hook[],
     new_generations retoma.run_number[], new_chunks retoma.run_row[],
-    new_step_inputs retoma.new_step_input[],
+    new_step_inputs retoma.new_step_input[], new_replies retoma.new_reply[],
     new_permits retoma.new_permit[], touched retoma.touched_limit[],
 
     OUT lost bytea[], OUT taken_run bytea[], OUT taken_token text[], OUT taken_by text[],
@@ -598,7 +617,7 @@ BEGIN
 
     SELECT * INTO lost, taken_run, taken_token, taken_by, now FROM retoma.commit(
         new_runs, changed_runs, read_runs, new_records, dropped_items, new_items, consumed, new_inputs,
-        new_messages, new_receipts, new_hooks, new_generations, new_chunks, new_step_inputs
+        new_messages, new_receipts, new_hooks, new_generations, new_chunks, new_step_inputs, new_replies
     );
 
     IF new_permits IS NOT NULL THEN
@@ -629,7 +648,7 @@ CREATE FUNCTION retoma.commit_linked(
     consumed retoma.run_span[], new_inputs retoma.run_row[], new_messages retoma.run_row[],
     new_receipts retoma.new_receipt[], new_hooks retoma.new_hook[],
     new_generations retoma.run_number[], new_chunks retoma.run_row[],
-    new_step_inputs retoma.new_step_input[],
+    new_step_inputs retoma.new_step_input[], new_replies retoma.new_reply[],
     new_permits retoma.new_permit[], touched retoma.touched_limit[],
     links retoma.new_link[], relabelled retoma.new_labels[],
 
@@ -665,7 +684,7 @@ BEGIN
     FROM retoma.commit_limited(
         new_runs, changed_runs, read_runs, new_records, dropped_items, new_items, consumed, new_inputs,
         new_messages, new_receipts, new_hooks, new_generations, new_chunks, new_step_inputs,
-        new_permits, touched
+        new_replies, new_permits, touched
     );
 
     FOREACH link IN ARRAY held LOOP
@@ -820,6 +839,7 @@ BEGIN
     DELETE FROM retoma.hooks WHERE run = ANY (gone);
     DELETE FROM retoma.chunks WHERE run = ANY (gone);
     DELETE FROM retoma.step_inputs WHERE run = ANY (gone);
+    DELETE FROM retoma.replies WHERE run = ANY (gone);
     RETURN gone;
 END
 $$;

@@ -8,13 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from retoma import Bulk, Client, Run, Schedule
+from retoma import Bulk, Client, Reply, Run, Schedule
 from retoma._client.blocking import public_methods
 
 TARGET = Path(__file__).resolve().parents[1] / "worker_sdk/retoma/_client/sync.pyi"
 
 TEMPLATE = '''\
-# Generated from Client, Run, Schedule and Bulk by scripts/sync_types.py: run `make proto`.
+# Generated from Client and its handles by scripts/sync_types.py: run `make proto`.
 
 from collections.abc import Generator, Iterable, Iterator
 from typing import Generic, Self
@@ -26,6 +26,11 @@ class SyncRun(Generic[R]):
     id: str
     created: bool
 {run}
+
+class SyncReply(Generic[R]):
+    """A `Reply` whose methods block. Made by a `SyncRun`."""
+    key: str
+{reply}
 
 class SyncSchedule(Generic[R]):
     """A `Schedule` whose methods block. Made by a `SyncClient`."""
@@ -60,7 +65,7 @@ def origins(module: ast.Module, name: str) -> dict[str, str]:
 def blocking(definition: ast.FunctionDef | ast.AsyncFunctionDef, doc: str | None) -> str:
     returns = ast.unparse(definition.returns).strip("'")
     returns = re.sub(r"\bAsync(Iter\w+|Generator)\b", r"\1", returns)
-    returns = re.sub(r"\b(Run|Schedule|Bulk)\b", r"Sync\1", returns)
+    returns = re.sub(r"\b(Run|Reply|Schedule|Bulk)\b", r"Sync\1", returns)
     decorators = "".join(f"    @{ast.unparse(each)}\n" for each in definition.decorator_list)
     body = f'\n        """{doc}"""' if doc else " ..."
     return (
@@ -92,13 +97,12 @@ def ruff(text: str, *arguments: str) -> str:
 
 def main() -> None:
     imports: dict[str, str] = {}
-    run = methods([*public_methods(Run).values()], imports)
+    handles = {
+        handle.__name__.lower(): methods([*public_methods(handle).values()], imports)
+        for handle in (Run, Reply, Schedule, Bulk)
+    }
     client = methods([Client.__init__, *public_methods(Client).values()], imports)
-    schedule = methods([*public_methods(Schedule).values()], imports)
-    bulk = methods([*public_methods(Bulk).values()], imports)
-    text = TEMPLATE.format(
-        imports="\n".join(imports.values()), run=run, schedule=schedule, bulk=bulk, client=client
-    )
+    text = TEMPLATE.format(imports="\n".join(imports.values()), client=client, **handles)
     text = ruff(ruff(text, "check", "--select", "I,F401,UP", "--fix-only"), "format")
     if "--check" not in sys.argv:
         TARGET.write_text(text)

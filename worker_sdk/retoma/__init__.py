@@ -24,13 +24,15 @@ from retoma._authoring.queries import Query
 from retoma._authoring.resources import resource
 from retoma._authoring.retry import Retry
 from retoma._authoring.signals import Signal
+from retoma._authoring.updates import Update, finish_handlers
 from retoma._authoring.workflows import Child, Workflow, other_run, workflow
 from retoma._client.bulk import Bulk, BulkDescription
 from retoma._client.client import Client
+from retoma._client.replies import Reply
 from retoma._client.run import Run
 from retoma._client.schedules import Schedule, ScheduleDescription
 from retoma._client.streams import Chunk
-from retoma._client.sync import SyncBulk, SyncClient, SyncRun, SyncSchedule
+from retoma._client.sync import SyncBulk, SyncClient, SyncReply, SyncRun, SyncSchedule
 from retoma._client.views import Approval, RunDescription, RunSummary
 from retoma._shared.enums import RunStatus
 from retoma._shared.errors import (
@@ -46,6 +48,7 @@ from retoma._shared.errors import (
     PayloadTooLarge,
     PermissionDenied,
     QueryFailed,
+    ReplyNotFound,
     RetomaError,
     RunCancelled,
     RunClosed,
@@ -55,6 +58,7 @@ from retoma._shared.errors import (
     ScheduleNotFound,
     Unauthenticated,
     Unavailable,
+    UpdateFailed,
 )
 from retoma._shared.retryable import RetryableError
 from retoma._worker.worker import Worker
@@ -83,6 +87,8 @@ __all__ = [
     "Query",
     "QueryFailed",
     "Rate",
+    "Reply",
+    "ReplyNotFound",
     "RetomaError",
     "Retry",
     "RetryableError",
@@ -101,10 +107,13 @@ __all__ = [
     "Signal",
     "SyncBulk",
     "SyncClient",
+    "SyncReply",
     "SyncRun",
     "SyncSchedule",
     "Unauthenticated",
     "Unavailable",
+    "Update",
+    "UpdateFailed",
     "Worker",
     "Workflow",
     "activity",
@@ -114,6 +123,7 @@ __all__ = [
     "deadline",
     "emit",
     "emit_sync",
+    "finish_handlers",
     "heartbeat",
     "log",
     "now",

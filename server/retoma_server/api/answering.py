@@ -1,14 +1,13 @@
 """Serves the Signal and Resume calls, which bring messages to a run's code."""
 
-import asyncio
-from collections.abc import Callable
 from secrets import token_hex
 
 from retoma._payloads import wire
-from retoma._shared.errors import HookClosed, RunClosed, RunNotFound
+from retoma._shared.errors import HookClosed, RetomaError, RunClosed, RunNotFound
 from retoma.v1.history_pb2 import Empty, Event, Payload
 from retoma.v1.run_service_pb2 import ResumeRequest, ResumeResponse, SignalRequest
 from retoma_server.api import past_answers
+from retoma_server.api.arrivals import Arrivals
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.api.roles import APPROVER, authorise
@@ -18,49 +17,49 @@ from retoma_server.core.reading import Addressee, Inspect
 from retoma_server.engine.engine import Engine
 from retoma_server.store.base import Found, Hook
 
-_RunName = tuple[str, str]
-
 
 class Answering:
     """Checks signals and answers to hooks, and stores them."""
 
-    def __init__(self, engine: Engine, checks: Checks, validating: Validating) -> None:
+    def __init__(
+        self, engine: Engine, checks: Checks, validating: Validating, arrivals: Arrivals
+    ) -> None:
         self._engine = engine
         self._checks = checks
         self._validating = validating
-        # For each run with signals on their way: resolves once the latest has been handed on.
-        self._latest: dict[_RunName, asyncio.Future[None]] = {}
+        self._arrivals = arrivals
 
     async def signal(self, caller: Caller, request: SignalRequest) -> Empty:
         engine, checks = self._engine, self._checks
         engine.admit()
         run_id = checks.name(request.id, "the run's id")
         send = self._send_of(caller, request)
-        earlier, make_way = self._line_up((caller.namespace, run_id))
+        with self._arrivals.place(caller.namespace, run_id) as place:
 
-        async def accept(found: Found) -> None:
-            try:
-                await self._validating.signal(caller.namespace, found, send)
-                if earlier is not None and not earlier.done():
-                    await asyncio.shield(earlier)
-                stored = engine.apply(found.key, send, size=request.ByteSize())
-                make_way()
-                await stored
-            except (signals.WaitOver, RunClosed) as closed:
-                make_way()
-                if not send.since:
-                    raise
-                fate = await past_answers.fate_of_wait(engine, found.key, send.name, send.since)
-                message = f"the wait of run {run_id!r} for signal {send.name!r} {fate}"
-                if isinstance(closed, RunClosed):
-                    raise RunClosed(f"{message}; {closed}") from None
-                raise HookClosed(message) from None
+            async def accept(found: Found) -> None:
+                try:
+                    await self._validating.signal(caller.namespace, found, send)
+                    await place.reached()
+                    stored = engine.apply(found.key, send, size=request.ByteSize())
+                    place.leave()
+                    await stored
+                except (signals.WaitOver, RunClosed) as closed:
+                    place.leave()
+                    if not send.since:
+                        raise
+                    raise await self._too_late(found.key, run_id, send, closed) from None
 
-        try:
             await engine.by_id(caller.namespace, run_id, accept)
-        finally:
-            make_way()
         return Empty()
+
+    async def _too_late(
+        self, key: bytes, run_id: str, send: signals.Send, closed: RetomaError
+    ) -> RetomaError:
+        """Build the refusal of an answer to a wait that is over, which says what became of it."""
+        fate = await past_answers.fate_of_wait(self._engine, key, send.name, send.since)
+        message = f"the wait of run {run_id!r} for signal {send.name!r} {fate}"
+        is_closed = isinstance(closed, RunClosed)
+        return RunClosed(f"{message}; {closed}") if is_closed else HookClosed(message)
 
     async def resume(self, caller: Caller, request: ResumeRequest) -> ResumeResponse:
         engine, checks, namespace = self._engine, self._checks, caller.namespace
@@ -138,24 +137,6 @@ class Answering:
             refuse_repeat=request.refuse_repeat,
             require_same=request.require_same,
         )
-
-    def _line_up(self, run: _RunName) -> tuple[asyncio.Future[None] | None, Callable[[], None]]:
-        """Keep a run's signals in their order of arrival, however long each takes to check.
-
-        Returns what to wait for before handing the signal on, and what to call after that.
-        """
-        earlier = self._latest.get(run)
-        mine = self._latest[run] = asyncio.get_running_loop().create_future()
-
-        def make_way(_: object = None) -> None:
-            if earlier is not None and not earlier.done():
-                earlier.add_done_callback(make_way)
-            elif not mine.done():
-                mine.set_result(None)
-                if self._latest.get(run) is mine:
-                    del self._latest[run]
-
-        return earlier, make_way
 
 
 def _payload_of(request: SignalRequest | ResumeRequest) -> Payload:

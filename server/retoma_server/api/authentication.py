@@ -14,7 +14,7 @@ from retoma_server.engine.engine import Engine
 # A token that was in use this recently is still taken while the database does not answer.
 _IN_USE = 60.0
 # The unary methods that wait. Any other is left to finish, so that a write is answered truly.
-WAITING_METHODS = frozenset({"Execute", "Result", "Query", "Poll"})
+WAITING_METHODS = frozenset({"Execute", "Result", "Update", "ReplyResult", "Query", "Poll"})
 
 
 class Authenticator:

@@ -1,7 +1,7 @@
 """Checks the names, durations and payloads of a request before anything is stored."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 
 from retoma._payloads import wire
@@ -72,6 +72,11 @@ class Checks:
             raise InvalidArgument(f"{what} is {value}: give seconds, from zero to 100 years")
         return value
 
+    def offset(self, after: int) -> int:
+        if after < 0:
+            raise InvalidArgument(f"after is {after}: give a chunk's offset, or zero")
+        return after
+
     def payload(self, payload: Payload, what: str, schema: str = "") -> None:
         """Check a payload that is known to be small."""
         if (body := self._json(payload, what)) is not None:
@@ -127,12 +132,17 @@ class Checks:
     def signal_name(self, name: str, known: Definition | None) -> None:
         """Check that the workflow declares this signal. One that declares no signals takes any."""
         self.name(name, "the signal's name")
-        if known is not None and known.signals and name not in known.signals:
-            raise InvalidPayload(
-                f"workflow {known.name} has no signal {name!r}. "
-                f"Its signals are {', '.join(sorted(known.signals))}."
-                + suggestion(name, known.signals)
-            )
+        if known is not None:
+            require_declared(known.name, "signal", name, known.signals)
+
+
+def require_declared(workflow: str, what: str, name: str, declared: Collection[str]) -> None:
+    """Refuse a signal or an update whose name the workflow does not list, unless it lists none."""
+    if declared and name not in declared:
+        raise InvalidPayload(
+            f"workflow {workflow} has no {what} {name!r}. "
+            f"Its {what}s are {', '.join(sorted(declared))}.{suggestion(name, declared)}"
+        )
 
 
 def _bind(args: Sequence[Payload], known: Definition, *, from_stub: bool) -> list[Parameter]:

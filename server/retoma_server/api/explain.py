@@ -44,7 +44,8 @@ def explain(
         more = len(phrases) - _MOST_NAMED + state.item_count - len(items)
         phrases[_MOST_NAMED:] = [f"{more:,} more"]
     if not phrases:
-        return stopping + "Waiting for a signal, or for a condition that only one can make true."
+        message = "a signal or an update" if state.updates else "a signal"
+        return stopping + f"Waiting for {message}, or for a condition that only one can make true."
     listed = ", ".join(phrases[:-1]) + " and " * (len(phrases) > 1) + phrases[-1]
     return f"{stopping}Waiting for {listed}."
 
@@ -75,6 +76,8 @@ def _phrases(item: stored.Item, now: float) -> list[str]:
             ]
         case stored.ITEM_KIND_WAITS:
             return [f"signal {wait.signal!r}{left(wait.until)}" for wait in item.waits]
+        case stored.ITEM_KIND_UPDATE if item.stage == stored.UPDATE_STAGE_QUEUED:
+            return [f"a free handler for update {item.name!r}{left(item.due)}"]
         case stored.ITEM_KIND_TIMER:
             return [f"a timer{left(item.due)}"]
         case stored.ITEM_KIND_HOOK:

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from retoma._shared.sizes import LARGE
 
 # The calls whose requests may be large.
-WITH_PAYLOADS = frozenset({"Start", "Execute", "Signal", "Resume", "Publish", "Schedule"})
+WITH_PAYLOADS = frozenset(
+    {"Start", "Execute", "Signal", "Update", "StartUpdate", "Resume", "Publish", "Schedule"}
+)
 
 _MOST_BYTES = 16 * 1024 * 1024
 # A request's size is known only once it is read, so only this many are being read at once.

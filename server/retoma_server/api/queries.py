@@ -38,6 +38,8 @@ class Queries:
         engine.admit()
         found = await engine.find(caller.namespace, checks.name(request.id, "the run's id"))
         name = checks.name(request.name, "the query's name")
+        if request.HasField("argument"):
+            await checks.any_payload(request.argument, f"the argument of query {name!r}")
         give_up_at = monotonic() + _PATIENCE
         while True:
             state, where = await self._caught_up(found.key)
@@ -47,6 +49,8 @@ class Queries:
                     "would run again: deploy a fix first"
                 )
             question = Question(name=name, state=where, holder=state.holder)
+            if request.HasField("argument"):
+                question.argument.CopyFrom(request.argument)
             lane = lanes.of_code(LaneKind.TURN, state)
             answer = await engine.query_relay.ask(caller.namespace, question, lane, _PATIENCE)
             if answer is None:

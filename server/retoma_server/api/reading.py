@@ -22,6 +22,7 @@ from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.api.explain import explain, first_unserved
 from retoma_server.api.outstanding import add_outstanding
+from retoma_server.core import replies
 from retoma_server.core.reading import Inspect
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.histories import find_execution
@@ -58,6 +59,7 @@ class Reading:
             run=summary(state, labels),
             pending=[_pending(item) for item in items if item.step > 0],
             waits=[wait for item in items for wait in item.waits],
+            updates=[replies.standing(state.id, it).described for it in items if it.stage],
             records=state.records,
             now=engine.clock.now(),
             execution=key.hex(),

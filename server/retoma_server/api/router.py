@@ -10,6 +10,7 @@ from retoma._shared.names import check_namespace
 from retoma.v1.worker_service_pb2 import Definition
 from retoma_server.api.answering import Answering
 from retoma_server.api.approvals import Approvals
+from retoma_server.api.arrivals import Arrivals
 from retoma_server.api.authentication import Authenticator
 from retoma_server.api.builds import Builds
 from retoma_server.api.bulk import BulkOperations
@@ -29,6 +30,7 @@ from retoma_server.api.scheduling import Scheduling
 from retoma_server.api.starting import Starting
 from retoma_server.api.step_inputs import StepInputReading
 from retoma_server.api.streaming import Streaming
+from retoma_server.api.updating import Updating
 from retoma_server.api.validating import Validating
 from retoma_server.api.workers import Workers
 from retoma_server.engine.catalog import WORKFLOW
@@ -53,9 +55,12 @@ class Api:
         checks = self.checks = Checks(engine.limits)
         self.validating = Validating(engine, checks)
         engine.outbox.check_signal = self.validating.signal_from_run
-        self.answering = Answering(engine, checks, self.validating)
+        arrivals = Arrivals()
+        self.answering = Answering(engine, checks, self.validating, arrivals)
+        updating = Updating(engine, checks, self.validating, arrivals)
         parts = (
-            Starting(engine, checks, self.validating),
+            Starting(engine, checks, self.validating, updating),
+            updating,
             RunControl(engine, checks),
             self.answering,
             Publishing(engine, checks, self.validating),

@@ -30,6 +30,7 @@ from retoma.v1.storage_pb2 import RunState
 from retoma_server.api import budgets, waiting
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
+from retoma_server.api.updating import Updating
 from retoma_server.api.validating import Validating
 from retoma_server.core import fairness, fork, repeats, signals
 from retoma_server.core.decision import Decision
@@ -37,6 +38,7 @@ from retoma_server.core.reading import Inspect
 from retoma_server.core.reopening import Look
 from retoma_server.core.run import Run
 from retoma_server.core.starting import Create
+from retoma_server.core.updates import SendUpdate
 from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.histories import read_history
@@ -77,7 +79,10 @@ class _Existing(NamedTuple):
 class Starting:
     """Creates a run for a call, or joins the run that has the same id and input."""
 
-    def __init__(self, engine: Engine, checks: Checks, validating: Validating) -> None:
+    def __init__(
+        self, engine: Engine, checks: Checks, validating: Validating, updating: Updating
+    ) -> None:
+        self._updating = updating
         self._engine = engine
         self._checks = checks
         self._validating = validating
@@ -86,11 +91,12 @@ class Starting:
         key = self._engine.new_key()
         create, misfit = await self._prepare(caller, request, key)
         existing = await self._create_or_join(key, create, misfit, request)
-        if existing is None:
-            return StartResponse(id=create.start.id, created=True)
-        # A caller who never heard the reply to its first try did create the run.
-        own = not request.id or existing.was_created_by(request.request_id)
-        return StartResponse(id=create.start.id, created=own and bool(request.retries))
+        response = StartResponse(id=create.start.id, created=True, updated=bool(request.update))
+        if existing is not None:
+            # A caller who never heard the reply to its first try did create the run.
+            own = not request.id or existing.was_created_by(request.request_id)
+            response.created = own and bool(request.retries)
+        return response
 
     async def execute(self, caller: Caller, request: StartRequest) -> RunOutcome:
         engine = self._engine
@@ -212,7 +218,7 @@ class Starting:
             create.abandon_after = checks.seconds(request.abandon_after, "abandon_after")
         if request.HasField("signal_payload") and not request.signal:
             raise InvalidArgument("there is a signal payload but no signal: name the signal")
-        if request.key and not (request.signal and request.id):
+        if request.key and not (request.update or (request.signal and request.id)):
             raise InvalidArgument("a key is that of a signal to an id: give both, or no key")
         if request.if_ended not in IfEnded.values():
             raise InvalidArgument(f"if_ended is {request.if_ended}: choose reuse or restart")
@@ -242,9 +248,22 @@ class Starting:
             )
             await self._validating.first_signal(start, create.signal)
             misfit = misfit or create.signal.refusal
+        if request.update or request.HasField("update_payload"):
+            create.update = await self._first_update(caller, request)
+            misfit = misfit or create.update.refusal
         if misfit is not None and not (request.id or request_id):
             raise misfit
         return create, misfit
+
+    async def _first_update(self, caller: Caller, request: StartRequest) -> SendUpdate:
+        if request.signal:
+            raise InvalidArgument("a start takes a signal or an update: send the other afterwards")
+        if not request.key:
+            raise InvalidArgument("the update has no key: give one, by which to find its reply")
+        payload = request.update_payload if request.HasField("update_payload") else None
+        send = self._updating.prepare(caller, request.update, payload, request.key)
+        await self._validating.update(caller.namespace, request.workflow, send)
+        return send
 
     async def _create_or_join(
         self,
@@ -260,8 +279,9 @@ class Starting:
             if request.if_ended != IF_ENDED_RESTART or not request.id:
                 return await self._join_existing(create, misfit)
             existing = await self._require_existing(start, misfit)
-            send = create.signal
-            keys = create.dedupe_key, send and send.dedupe_key, send and send.lasting_key
+            send, update = create.signal, create.update
+            keys = [create.dedupe_key, update and update.dedupe_key]
+            keys += [send.dedupe_key, send.lasting_key] if send else []
             seen = await engine.apply(existing.key, Look([it for it in keys if it]))
             if seen.is_repeat:
                 return existing
@@ -269,10 +289,10 @@ class Starting:
                 if misfit is not None:
                     raise misfit
                 create.take_over(existing.key, seen.state, seen.version or -1)
-            elif Run(existing.key, seen.state).settled:
+            elif Run(existing.key, seen.state).settled or (update and seen.state.cancel_stage):
                 raise Unavailable(f"run {start.id!r} is still cleaning up: try again shortly")
             else:
-                with suppress(RunClosed):  # it has just ended, so the signal is for the next
+                with suppress(RunClosed):  # it has just ended, so the message is for the next
                     return await self._join_existing(create, misfit)
         return None
 
@@ -293,6 +313,8 @@ class Starting:
             # This run may be waiting for another type than a new one would read.
             await self._validating.signal(start.namespace, existing.found, send)
             await self._engine.apply(existing.key, send)
+        if create.update is not None:
+            await self._updating.send(existing.key, create.update)
         return existing
 
     async def _require_existing(self, start: Start, misfit: RetomaError | None) -> _Existing:

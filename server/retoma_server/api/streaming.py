@@ -1,14 +1,19 @@
 """Serves the Stream call, which sends a run's chunks as they commit, and then its outcome."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from math import inf
+from typing import TypeVar
 
-from retoma._shared.errors import InvalidArgument
+from retoma.v1.history_pb2 import Chunk
 from retoma.v1.run_service_pb2 import StreamPage, StreamRequest
 from retoma_server.api import waiting
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.engine.engine import Engine
+
+T = TypeVar("T")
 
 
 class Streaming:
@@ -23,30 +28,54 @@ class Streaming:
     ) -> AsyncGenerator[StreamPage, None]:
         engine, checks = self._engine, self._checks
         name = checks.name(request.name or "default", "the stream's name")
-        if request.after < 0:
-            raise InvalidArgument(f"after is {request.after}: give a chunk's offset, or zero")
+        after = checks.offset(request.after)
         key = (await engine.find(caller.namespace, checks.name(request.id, "the run's id"))).key
-        with engine.streams.follow(key, request.after) as follower:
-            ending = asyncio.create_task(
-                waiting.outcome(engine, key)
-                if request.observe
-                else waiting.outcome_for(engine, key, caller, request)
-            )
-            try:
-                yield StreamPage()
-                ending.add_done_callback(lambda _: follower.fall_behind())
-                while True:
-                    # Whatever was committed before the ending is read after it is known.
-                    if ended := ending.done():
-                        follower.fall_behind()
-                    if chunks := await follower.take():
-                        if wanted := [it for it in chunks if request.all or it.stream == name]:
-                            yield StreamPage(chunks=wanted)
-                    elif ended:
-                        break
-                    else:
-                        await follower.wait()
-                yield StreamPage(outcome=ending.result())
-            finally:
-                if not ending.cancel() and not ending.cancelled():
-                    ending.exception()  # nobody is left to hear of it
+        ending = asyncio.create_task(
+            waiting.outcome(engine, key)
+            if request.observe
+            else waiting.outcome_for(engine, key, caller, request)
+        )
+        pages = chunks_until(
+            engine, key, after, ending, lambda it: request.all or it.stream == name
+        )
+        async with aclosing(pages):
+            async for chunks in pages:
+                yield StreamPage(chunks=chunks)
+        yield StreamPage(outcome=ending.result())
+
+
+async def chunks_until(
+    engine: Engine,
+    key: bytes,
+    after: int,
+    ending: "asyncio.Task[T]",
+    is_wanted: Callable[[Chunk], bool],
+    last_offset: Callable[[T], float] = lambda _: inf,
+) -> AsyncGenerator[list[Chunk], None]:
+    """Yield an empty page, and then a run's chunks until `ending` is done, which this then owns.
+
+    `last_offset` says from its result where the chunks end, in a run that goes on emitting.
+    """
+    try:
+        with engine.streams.follow(key, after) as follower:
+            yield []
+            ending.add_done_callback(lambda _: follower.fall_behind())
+            while True:
+                # Whatever was committed before the ending is read after it is known.
+                last = inf
+                if ended := ending.done():
+                    last = last if ending.exception() else last_offset(ending.result())
+                    if after >= last:
+                        return
+                    follower.fall_behind()
+                if chunks := await follower.take():
+                    after = chunks[-1].offset
+                    if wanted := [it for it in chunks if it.offset <= last and is_wanted(it)]:
+                        yield wanted
+                elif ended:
+                    return
+                else:
+                    await follower.wait()
+    finally:
+        if not ending.cancel() and not ending.cancelled():
+            ending.exception()  # nobody may be left to hear of it

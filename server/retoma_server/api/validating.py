@@ -1,4 +1,4 @@
-"""Refuses a signal, an answer or an event that the worker would drop.
+"""Refuses a signal, an update, an answer or an event that the worker would drop.
 
 The server checks the JSON Schema. What only the type's own validators can tell, it asks a live
 worker. Each payload is stamped with what it was found to fit.
@@ -10,11 +10,12 @@ from retoma._shared.errors import HookClosed, InvalidArgument, InvalidPayload
 from retoma.v1.history_pb2 import CHECK_NOTHING, CHECK_TYPE, Payload, Start
 from retoma.v1.worker_service_pb2 import Question, Validation
 from retoma_server.api.bodies import check_body
-from retoma_server.api.checks import Checks
+from retoma_server.api.checks import Checks, require_declared
 from retoma_server.api.schemas import in_doubt, needs_worker, stamp_for
 from retoma_server.core import events, hooks, lanes, signals
 from retoma_server.core.lanes import Lane, LaneKind
 from retoma_server.core.reading import Addressee
+from retoma_server.core.updates import SendUpdate
 from retoma_server.engine.catalog import SIGNAL, WORKFLOW
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.membership import KnownWorker
@@ -74,6 +75,21 @@ class Validating:
             self._checks.signal_name(send.name, known)
             body = await self._read(send.payload, f"the payload of signal {send.name!r}")
             await self._check_signal(namespace, send, body, to)
+        except InvalidArgument as refusal:
+            send.refusal = refusal
+
+    async def update(self, namespace: str, workflow: str, send: SendUpdate) -> None:
+        """Check an update against its declared type. The run's code judges the rest in its turn."""
+        known, payload = self._engine.catalog.get(namespace, WORKFLOW, workflow), send.payload
+        send.refusal, what = None, f"the payload of update {send.name!r}"
+        try:
+            body = await self._read(payload, what)
+            if known is None or self._has_builds(namespace):
+                return
+            require_declared(workflow, "update", send.name, known.updates)
+            if send.name in known.updates and (schema := known.updates[send.name].payload):
+                await parsing(check_body, body, schema, what, None)
+                payload.checked = stamp_for(payload, schema)
         except InvalidArgument as refusal:
             send.refusal = refusal
 

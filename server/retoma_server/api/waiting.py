@@ -1,8 +1,8 @@
 """Lets a caller wait for a run, and tells the run when that caller goes."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from hashlib import blake2b
 from random import getrandbits
 from typing import Any
@@ -104,16 +104,30 @@ async def attached_outcome(
 ) -> RunOutcome:
     """Wait as an attached caller. `budget` is that of an `Execute` which found the run there."""
     with present(engine, key, attach, rounded_timeout) as presence:
-        run = engine.cache.get(key)
-        may_abandon = run is None or run.state.HasField("abandon_after")
-        del run  # as in `outcome`
-        presence.kept = may_abandon and await engine.apply(key, attach)
+        presence.kept = _may_abandon(engine, key) and await engine.apply(key, attach)
         if budget is None:
             result = await outcome(engine, key)
         else:
             result = await _outcome_within(engine, key, attach, budget)
         presence.kept = False
         return result
+
+
+@asynccontextmanager
+async def attending(engine: Engine, key: bytes, caller: Caller) -> AsyncIterator[None]:
+    """Count a caller as waiting for the run during the block, unless it is a viewer."""
+    if caller.role == VIEWER or not _may_abandon(engine, key):
+        yield
+        return
+    attach = attachment(engine, caller, RunRequest())
+    with present(engine, key, attach) as presence:
+        presence.kept = await engine.apply(key, attach)
+        yield
+
+
+def _may_abandon(engine: Engine, key: bytes) -> bool:
+    run = engine.cache.get(key)
+    return run is None or run.state.HasField("abandon_after")
 
 
 async def _outcome_within(engine: Engine, key: bytes, attach: Attach, budget: Budget) -> RunOutcome:

@@ -27,6 +27,7 @@ _COMMANDS = (
     (_SERVE, "worker", "work:worker", "Run the workflows and activities of an app."),
     (_STEER, "start", "starting:start", "Start a run."),
     (_STEER, "signal", "run_control:signal", "Send a signal to a run."),
+    (_STEER, "update", "run_control:update", "Send an update to a run, and print its reply."),
     (_STEER, "resume", "run_control:resume", "Answer a hook."),
     (_STEER, "publish", "run_control:publish", "Publish an event."),
     (_STEER, "cancel", "steering:cancel", "Stop a run, and let it clean up."),

@@ -49,7 +49,7 @@ def read_environment(app: App, commands: tuple[str, ...], arguments: ArgumentCol
         value = os.environ.get(variable := variable_for(flag), "")
         if not value or (flag.endswith("port") and _SERVICE_LINK.fullmatch(value)):
             continue
-        if (commands, flag) == (("resume",), "--key"):
+        if commands in (("resume",), ("update",)) and flag == "--key":
             continue  # left set for `signal`, it would make a new answer pass for a repeat
         if commands and commands[0] in _DRASTIC and flag in _CHOOSING:
             continue

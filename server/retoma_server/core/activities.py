@@ -37,6 +37,8 @@ def schedule(decision: Decision, command: Event, arguments: bytes | None) -> Non
     state = decision.state
     item, step, name = stored.Item(), command.step, command.name
     item.step, item.name = step, name
+    if command.update:
+        item.update = command.update
     options = command.options if command.HasField("options") else None
     queue, key = "default", ""
     if options is not None:
@@ -314,7 +316,7 @@ class ReportChunks(Operation[bool]):
         if len(names) > len(known):
             item.streams[:] = sorted(names)
         decision.run.put(item)
-        streams.append(decision, streams.source_of(item), chunks)
+        streams.append(decision, streams.source_of(item), chunks, item.update)
         return True
 
 

@@ -74,7 +74,7 @@ def request(decision: Decision, why: Failure) -> None:
         elif item.step == TURN:
             if item.lane:
                 run.drop(TURN)  # it is offered again, as cleanup
-        elif item.kind not in _KEPT:
+        elif item.kind not in _KEPT and item.stage != stored.UPDATE_STAGE_BEGUN:
             steps.withdraw(decision, item, why)
     if not state.shielded:
         _deliver(decision)

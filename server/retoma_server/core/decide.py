@@ -5,7 +5,16 @@ from typing import TypeVar
 from retoma._shared.errors import RetomaError
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import KIND_TIMER_FIRED, Event
-from retoma_server.core import activities, attachments, blocking, cancel, events, hooks, placement
+from retoma_server.core import (
+    activities,
+    attachments,
+    blocking,
+    cancel,
+    events,
+    hooks,
+    placement,
+    updates,
+)
 from retoma_server.core.decision import Decision, Operation
 
 T = TypeVar("T")
@@ -48,6 +57,7 @@ _WHEN_DUE = {
     stored.ITEM_KIND_TIMER: _fire_timer,
     stored.ITEM_KIND_HOOK: hooks.expire,
     stored.ITEM_KIND_WAIT_EVENT: events.time_out,
+    stored.ITEM_KIND_UPDATE: updates.expire,
     stored.ITEM_KIND_DEADLINE: cancel.deadline_passed,
     stored.ITEM_KIND_CLEANUP: cancel.cleanup_over,
     stored.ITEM_KIND_ABANDON: attachments.abandon,

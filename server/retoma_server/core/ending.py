@@ -8,6 +8,7 @@ from retoma.v1.history_pb2 import (
     KIND_RESULT,
     KIND_SIGNAL,
     KIND_UNREAD,
+    KIND_UPDATE,
     REASON_DEADLINE,
     REASON_TERMINATED,
     STATUS_CANCELLED,
@@ -50,7 +51,8 @@ def end(
             why = steps.cancellation(f"run {state.id!r} ended", state.id)
         for item in run.all_items():
             steps.withdraw(decision, item, why, force=terminated or bool(state.cancel_stage))
-    left = run.drain_inbox()
+    # The callers of unread updates have just been told that those were never handled.
+    left = [it for it in run.drain_inbox() if it.kind != KIND_UPDATE or it.inherited]
     for event in (*unread, *left):
         is_answer = event.kind == KIND_RESULT and event.request_id
         if event.kind == KIND_SIGNAL or is_answer:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from retoma._shared.protocol import INPUTS, STEPS
+from retoma._shared.protocol import INPUTS, MESSAGES, STEPS
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Failure, Record
 from retoma_server.core import feeding
@@ -140,7 +140,8 @@ class Failed:
 
     def _is_answer(self, event: Event) -> bool:
         asked = event.step in self.issued and self.issued[event.step].kind in _QUESTIONS
-        return event.kind == history.KIND_SIGNAL or (asked and event.HasField("payload"))
+        is_told = event.kind in MESSAGES or event.kind == history.KIND_REPLY
+        return is_told or (asked and event.HasField("payload"))
 
     def _cuts_work(self, event: Event) -> bool:
         is_withdrawal = event.kind == history.KIND_WITHDRAW

@@ -5,12 +5,11 @@ That is how its code read its inputs, the order of its commands' parameters, and
 
 from collections.abc import Collection, Iterator, Sequence
 
-from retoma._shared.protocol import INPUTS, STEPS, ReadKey, read_key
+from retoma._shared.protocol import INPUTS, MESSAGES, STEPS, ReadKey, read_key
 from retoma.v1.history_pb2 import (
     KIND_INLINE,
     KIND_REJECTED,
     KIND_RESULT,
-    KIND_SIGNAL,
     KIND_STARTED,
     Event,
     Record,
@@ -31,11 +30,11 @@ def of(
     reads |= {read_key(read): read for record in records for read in record.reads}
     yield from _trace_rejections(before, reads)
     # The fork's inbox is numbered afresh.
-    numbers = {e.number: n for n, e in enumerate(inputs, first_number) if e.kind == KIND_SIGNAL}
+    numbers = {e.number: n for n, e in enumerate(inputs, first_number) if e.kind in MESSAGES}
     for read in reads.values():
         if read.kind == KIND_STARTED or (read.kind == KIND_RESULT and read.step in reused):
             yield read
-        elif read.kind == KIND_SIGNAL and read.number in numbers:
+        elif read.kind in MESSAGES and read.number in numbers:
             renumbered = Event()
             renumbered.CopyFrom(read)
             renumbered.number = numbers[read.number]

@@ -8,13 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 
 from retoma._shared.errors import InvalidArgument
-from retoma._shared.protocol import STEPS
+from retoma._shared.protocol import MESSAGES, OUTCOMES, STEPS
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Failure, Fork, Record, Start
 from retoma_server.core import feeding, fixed
 
 _SENDS = (history.KIND_SEND_SIGNAL, history.KIND_SEND_CANCEL)
-_OUTCOMES = (history.KIND_RESULT, history.KIND_TIMER_FIRED, history.KIND_CHILD_STARTED)
 
 
 def inherit(start: Start, source_id: str, records: Sequence[Record], step: int) -> list[Event]:
@@ -56,7 +55,7 @@ def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, li
     before, after = events[:reached], events[reached:]
     earlier = {number: command for number, command in commands.items() if number < step}
 
-    inputs = [e for e in before if e.kind == history.KIND_SIGNAL or _is_outcome(e, earlier)]
+    inputs = [e for e in before if e.kind in MESSAGES or _is_outcome(e, earlier)]
     inputs += [e for e in after if _is_outcome(e, earlier) and _is_progress(e, earlier[e.step])]
     inputs += _left_running(events, earlier)
     reused = {e.step for e in inputs if e.step and e.kind != history.KIND_CHILD_STARTED}
@@ -78,6 +77,8 @@ def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, li
     fork.fixed.extend(fixed.of(records, before, inputs, reused))
     for event in inputs:
         event.inherited = True
+        # A fork has replies and streams of its own.
+        event.reply_status, event.after = history.REPLY_STATUS_UNSPECIFIED, 0
     return fork, inputs
 
 
@@ -86,7 +87,7 @@ def _is_command(event: Event) -> bool:
 
 
 def _is_outcome(event: Event, commands: Mapping[int, Event]) -> bool:
-    return event.kind in _OUTCOMES and event.step in commands
+    return event.kind in OUTCOMES and event.step in commands
 
 
 def _is_progress(outcome: Event, command: Event) -> bool:
@@ -141,4 +142,4 @@ def _default_step(events: Sequence[Event], step_count: int) -> int:
 
 
 def _is_answered(events: Sequence[Event]) -> bool:
-    return any(e.kind == history.KIND_SIGNAL or e.HasField("payload") for e in events)
+    return any(e.kind in MESSAGES or e.HasField("payload") for e in events)

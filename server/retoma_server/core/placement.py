@@ -7,7 +7,7 @@ from retoma._shared.sizes import LARGE
 from retoma.v1.history_pb2 import Options
 from retoma.v1.storage_pb2 import ITEM_KIND_INLINE, ITEM_KIND_TURN, Item, RunState
 from retoma.v1.worker_service_pb2 import Activation, Task
-from retoma_server.core import fairness, lanes
+from retoma_server.core import fairness, lanes, updates
 from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.lanes import LaneKind
 from retoma_server.core.permits import is_limited, key_of
@@ -55,6 +55,7 @@ def activation(decision: Decision) -> Activation:
     mail.first_record, mail.records = state.first_record, state.records
     if run.inbox:
         mail.inputs.extend(run.inbox_page())
+        updates.hold_back(run, mail.inputs)
     if run.start is not None:
         mail.start.CopyFrom(run.start)
     else:

@@ -29,5 +29,7 @@ class Limits:
     """Signals are refused while this many inputs wait for a run's code."""
     inbox_bytes: int = 256 * MIB
     """Signals are refused while the inputs that wait are this large."""
+    open_updates: int = 1000
+    """Updates that wait, or are being handled, in one run."""
     tree_depth: int = 64
     """Levels of children below one run."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import ITEM_KIND_WAITS, Item, RunState
 from retoma.v1.worker_service_pb2 import Activation
-from retoma_server.core import lanes, repeats, suspects
+from retoma_server.core import lanes, repeats, replies, suspects, updates
 from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.lanes import LaneKind
 from retoma_server.core.run import PAGE_SIZE, TURN, NotLoaded, Wanted
@@ -21,7 +21,7 @@ _QUESTION_BYTES = 16 * 1024 * 1024
 
 @dataclass(slots=True)
 class Inspect(Operation[tuple[RunState, list[Item]]]):
-    """Copies the header and, if items are asked for, the waits and the first other items."""
+    """Copies the header and, if items are asked for, the waits, updates and first other items."""
 
     most_items: int = 0
 
@@ -29,7 +29,9 @@ class Inspect(Operation[tuple[RunState, list[Item]]]):
         items, steps = decision.run.items, []
         if self.most_items:
             pages = {step for step, item in items.items() if item.kind == ITEM_KIND_WAITS}
-            steps = sorted(pages, reverse=True) + sorted(items.keys() - pages)[: self.most_items]
+            opened = [item.step for item in replies.open_items(decision.run)]
+            others = sorted(items.keys() - pages - set(opened))[: self.most_items]
+            steps = sorted(pages, reverse=True) + others + opened
         return (
             RunState.FromString(decision.state.SerializeToString()),
             [Item.FromString(items[step].SerializeToString()) for step in steps],
@@ -83,6 +85,7 @@ class Backlog(Operation[Standing]):
             raise NotLoaded(Wanted(whole=len(numbers) > 1))
         where = position(run.key, state)
         where.inputs.extend(run.inbox[number] for number in numbers)
+        updates.hold_back(run, where.inputs)
         return Standing(state, where, stalled)
 
 
@@ -116,6 +119,7 @@ def addressee(
         where = position(decision.run.key, state)
         if few:
             where.inputs.extend(sorted(whole_inbox(decision), key=lambda event: event.number))
+            updates.hold_back(decision.run, where.inputs)
     lane = lanes.of_code(LaneKind.TURN, state)
     reader = state.workflow, lane, schema, state.holder, state.build
     return Addressee(*reader, where, step, wait, since, suspects.is_suspect(state))

@@ -11,14 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from retoma._shared.errors import InvalidArgument
-from retoma._shared.protocol import INPUTS
+from retoma._shared.protocol import INPUTS, MESSAGES, OUTCOMES
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Fork, Record
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.core import feeding, fixed, fork, steps
 from retoma_server.core.failed import Failed
-
-_OUTCOMES = (history.KIND_RESULT, history.KIND_TIMER_FIRED, history.KIND_CHILD_STARTED)
 
 
 class NeedsStep(InvalidArgument):
@@ -82,8 +80,12 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
             is_apart = command.options.detached and number not in past.causes
             children[number].options.detached = is_apart or number in settled
     planned.resumed.extend(children[number] for number in sorted(children.keys() - reused.keys()))
+    told = {it.update: it.reply_status for it in past.events if it.kind == history.KIND_REPLY}
     for event in inputs:
         event.inherited = True
+        status = told.get(event.update, history.REPLY_STATUS_RUN_ENDED)
+        if event.kind == history.KIND_UPDATE and status != history.REPLY_STATUS_RUN_ENDED:
+            event.reply_status = status
     return Plan(planned, inputs, first_afresh)
 
 
@@ -130,7 +132,7 @@ def _bind_answers(past: Failed, step: int) -> None:
         if event.kind == history.KIND_SIGNAL and event.digest:
             event.if_asked_again |= at >= place or (event.inherited and may_be_early)
         # The inputs that a fresh outcome released are listed before all the steps that they led to.
-        may_be_early |= event.kind in _OUTCOMES and not event.inherited
+        may_be_early |= event.kind in OUTCOMES and not event.inherited
 
 
 def _spare_events(past: Failed, reused: dict[int, Event]) -> list[Event]:
@@ -153,8 +155,8 @@ def _spare_events(past: Failed, reused: dict[int, Event]) -> list[Event]:
 
 def _settled_children(run_id: str, past: Failed, first_afresh: int) -> set[int]:
     """Return the children that must not go on: the code cancelled them, or learned of their end."""
-    ids = {it.run_id: it.step for it in past.events if it.kind in _OUTCOMES and it.run_id}
-    refused = {it.step for it in past.events if it.kind in _OUTCOMES and it.HasField("failure")}
+    ids = {it.run_id: it.step for it in past.events if it.kind in OUTCOMES and it.run_id}
+    refused = {it.step for it in past.events if it.kind in OUTCOMES and it.HasField("failure")}
     settled = set()
     for step, command in past.issued.items():
         if step >= first_afresh or (child := ids.get(command.run_id)) is None:
@@ -201,14 +203,14 @@ def _until(
     for at, event in enumerate(past.events):
         step, has_failed = event.step, event.HasField("failure")
         led = event if event.kind in INPUTS else led
-        if event.kind == history.KIND_SIGNAL:
+        if event.kind in MESSAGES:
             inputs.append(event)
         elif event.kind == history.KIND_WITHDRAW and (
             led.step in again or led.step >= first_afresh
         ):
             if step not in ended:
                 reused.pop(step, None)  # what cut it short runs again, and may not do so twice
-        elif event.kind not in _OUTCOMES:
+        elif event.kind not in OUTCOMES:
             if at < tail and step <= last and fork.is_over_without_result(event, past.issued):
                 reused[step] = past.command_to_reuse(step)
         elif feeding.is_mark(event, past.taken):
@@ -238,7 +240,7 @@ def _afresh_from(
 
     def is_answer(event: Event) -> bool:
         asked = event.step > step and reused.get(event.step, event).kind == history.KIND_HOOK
-        return event.kind == history.KIND_SIGNAL or (asked and event.HasField("payload"))
+        return event.kind in MESSAGES or (asked and event.HasField("payload"))
 
     last_answer = max((at for at, event in enumerate(inputs) if is_answer(event)), default=-1)
     kept, offered = [], {}

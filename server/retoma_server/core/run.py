@@ -13,7 +13,7 @@ from retoma.v1.history_pb2 import (
     Record,
     Start,
 )
-from retoma.v1.storage_pb2 import Item, Message, RunState
+from retoma.v1.storage_pb2 import Item, Message, RunState, StoredReply
 from retoma_server.core.permits import PermitChanges, is_limited
 
 # The server's own items. All items below 1 are loaded with the header.
@@ -23,6 +23,8 @@ CLEANUP = -2
 ABANDON = -3
 WAITS = -4
 FIRST_ATTACHMENT = -16
+# Updates count down from here, out of the way of attached callers.
+UPDATES = -(2**62 + 2**16)
 
 # An activity's input up to this size is loaded and cached with its item.
 SMALL_INPUT = 4096
@@ -71,6 +73,7 @@ class Changes:
         "permits",
         "records",
         "relabelled",
+        "replies",
         "source",
         "step_inputs",
         "stored_until",
@@ -98,6 +101,8 @@ class Changes:
         self.chunks: list[Chunk] = []
         # By the first record of their history and their step: the base, and a `StepInput`.
         self.step_inputs: dict[tuple[int, int], tuple[int, bytes]] = {}
+        # By the number of their update.
+        self.replies: dict[int, StoredReply] = {}
         self.permits: PermitChanges | None = None
         # Labels to set, or with None to remove.
         self.relabelled: dict[str, str | None] | None = None

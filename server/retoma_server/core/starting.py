@@ -8,6 +8,7 @@ from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import (
     KIND_CREATED,
     KIND_SIGNAL,
+    KIND_UPDATE,
     STATUS_RUNNING,
     Arguments,
     Event,
@@ -15,7 +16,7 @@ from retoma.v1.history_pb2 import (
     Record,
     Start,
 )
-from retoma_server.core import attachments, fairness, placement, signals, steps
+from retoma_server.core import attachments, fairness, placement, signals, steps, updates
 from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.run import DEADLINE, Run
 
@@ -37,6 +38,7 @@ class Create(Operation[bool]):
     abandon_after: float | None = None
     attach: "attachments.Attach | None" = None
     signal: "signals.Send | None" = None
+    update: "updates.SendUpdate | None" = None
     # A fork's inputs, taken from its source.
     inputs: Sequence[Event] = ()
     priority: int = 0
@@ -86,11 +88,11 @@ class Create(Operation[bool]):
         await_first_turn(decision, self.inputs, self.delay)
         if self.source:
             run.change().source = self.source, self.replaces
-        run.unseen.update(self.signal.wants().dedupe_keys if self.signal and self.replaces else ())
         if self.dedupe_key:
             run.remember(self.dedupe_key)
-        if self.signal is not None:
-            self.signal.apply(decision)
+        if (message := self.signal or self.update) is not None:
+            run.unseen.update(message.wants().dedupe_keys if self.replaces else ())
+            message.apply(decision)
         if self.abandon_after is not None:
             state.abandon_after = self.abandon_after
             if self.attach is not None:
@@ -110,16 +112,19 @@ def await_first_turn(decision: Decision, inputs: Iterable[Event], delay: float =
         run.put(stored.Item(kind=stored.ITEM_KIND_TURN, since=now, due=now + delay))
     for event in inputs:
         run.enqueue(_copy(event))
+        if event.kind == KIND_UPDATE:
+            updates.inherit(decision, event)
         state.barrier = state.accepted  # a result that overtook it would renumber the steps
 
 
 def continue_as_new(decision: Decision, arguments: bytes, unread: Iterable[Event]) -> None:
-    """Begin a fresh history. The run keeps its id, deadline, parent, callers and signals."""
+    """Begin a fresh history. The run keeps its id, deadline, parent, callers and messages."""
     run, state = decision.run, decision.state
     carried = [_copy(event) for event in unread] + run.drain_inbox()
     why = steps.cancellation(f"run {state.id!r} continued as new", state.id)
     for item in run.all_items():
-        if item.step > 0 or item.kind == stored.ITEM_KIND_WAITS:
+        is_handled = item.stage == stored.UPDATE_STAGE_BEGUN
+        if item.step > 0 or item.kind == stored.ITEM_KIND_WAITS or is_handled:
             steps.withdraw(decision, item, why)
     state.generation, state.resumable_until = state.generation + 1, 0
     given = Arguments.FromString(arguments)
@@ -138,6 +143,8 @@ def continue_as_new(decision: Decision, arguments: bytes, unread: Iterable[Event
     for event in carried:
         if event.kind == KIND_SIGNAL:
             run.enqueue(_copy(event))
+        elif event.kind == KIND_UPDATE:
+            updates.carry_over(decision, _copy(event))
 
 
 def begin_again(decision: Decision, start: Start) -> None:

@@ -12,10 +12,12 @@ from retoma.v1.history_pb2 import (
     REASON_DEADLINE,
     REASON_REFUSED,
     REASON_TERMINATED,
+    REPLY_STATUS_RUN_ENDED,
     Event,
     Failure,
 )
 from retoma.v1.worker_service_pb2 import Stop
+from retoma_server.core import replies
 from retoma_server.core.decision import Decision
 
 # A cancel is stored, and the code has not seen it yet.
@@ -120,6 +122,8 @@ def withdraw(decision: Decision, item: stored.Item, why: Failure, *, force: bool
                     retries=decision.state.retries,
                 )
             )
+    elif item.kind == stored.ITEM_KIND_UPDATE:
+        replies.give_up(decision, item, REPLY_STATUS_RUN_ENDED, why.message)
     elif item.kind == stored.ITEM_KIND_HOOK:
         end_hook(decision, item, f"was closed: {why.message}")
     decision.run.drop(item.step)

@@ -34,16 +34,18 @@ def source_of(item: Item) -> str:
     return f"{item.name}#{item.claim}"
 
 
-def append(decision: Decision, source: str, chunks: Iterable[Chunk]) -> None:
+def append(decision: Decision, source: str, chunks: Iterable[Chunk], update: int = 0) -> None:
     for chunk in chunks:
         decision.state.stream_bytes += chunk.ByteSize()
-        _add(decision, Chunk(stream=chunk.stream, value=chunk.value, source=source))
+        kept = Chunk(stream=chunk.stream, value=chunk.value, source=source)
+        kept.update = update or chunk.update
+        _add(decision, kept)
 
 
 def reset(decision: Decision, item: Item) -> None:
     """Withdraw what the item's attempt has emitted. The caller stores or drops the item."""
     for stream in item.streams:
-        _add(decision, Chunk(stream=stream, source=source_of(item), reset=True))
+        _add(decision, Chunk(stream=stream, source=source_of(item), reset=True, update=item.update))
     item.ClearField("streams")
     item.emitted = 0
 

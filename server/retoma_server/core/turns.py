@@ -26,6 +26,7 @@ from retoma_server.core import (
     starting,
     steps,
     streams,
+    updates,
     waits,
 )
 from retoma_server.core.decision import Decision, Operation
@@ -85,7 +86,7 @@ class ReportTurn(Operation[bool]):
         if is_closed(state.status):
             return False
         holds = turn.claim == state.claim and self.worker == state.holder
-        if holds and self.report == state.report and turn.record.turn == state.turns:
+        if holds and self.report == state.report and self._is_committed(state):
             return True  # a repeat, after a lost receipt
         blocked = turn.blocked if turn.HasField("blocked") else self._unknown_command()
         if holds and state.HasField("suspicion"):
@@ -126,7 +127,10 @@ class ReportTurn(Operation[bool]):
 
     def _may_commit(self, decision: Decision) -> bool:
         state = decision.state
-        if self.turn.record.turn != state.turns + 1 or self.taken:
+        is_next = self.turn.record.turn == state.turns + 1 or self._is_empty(state)
+        if not is_next or self.taken:
+            return False
+        if state.updates and not updates.are_in_order(decision.run, self.listed):
             return False
         if (ticket := self.turn.ticket) and not _has_ticket(decision, ticket):
             return False
@@ -145,6 +149,19 @@ class ReportTurn(Operation[bool]):
             ):
                 return False
         return True
+
+    def _is_committed(self, state: stored.RunState) -> bool:
+        # An empty turn has the last one's number, and another worker's report may have had its id.
+        is_read = all(event.number <= state.consumed for event in self.listed)
+        return is_read and self.turn.record.turn == state.turns
+
+    def _is_empty(self, state: stored.RunState) -> bool:
+        """Return whether the code saw nothing, since all that came was updates that it left."""
+        return (
+            self.turn.record.turn == state.turns > 0
+            and all(event.kind == history.KIND_UPDATE for event in self.listed)
+            and all(event.reply_status != history.REPLY_STATUS_RUNNING for event in self.listed)
+        )
 
     def _over_limit(self, decision: Decision) -> RetomaError | None:
         state, limits, listed = decision.state, decision.world.limits, self.listed
@@ -184,7 +201,9 @@ class ReportTurn(Operation[bool]):
         run, state, turn = decision.run, decision.state, self.turn
         record = Record()
         record.CopyFrom(turn.record)
-        run.append(record)
+        if is_recorded := record.turn > state.turns:
+            run.append(record)
+        run.change()
         consumed = state.consumed
         if not state.turns:
             run.drop(TURN)
@@ -195,7 +214,7 @@ class ReportTurn(Operation[bool]):
                 state.trace = turn.trace[:_TRACE_LENGTH]
         if state.status == history.STATUS_BLOCKED:
             blocking.unblock(decision)
-        state.turns += 1
+        state.turns = record.turn
         state.report, state.held_bytes = self.report, turn.held_bytes
         state.now = at = record.at
         if turn.chunks:
@@ -208,10 +227,14 @@ class ReportTurn(Operation[bool]):
             for step, (body, base, _) in self.step_inputs.items():
                 run.change().step_inputs[state.first_record, step] = base, body
         arguments = iter(turn.arguments[:])
-        last = None
-        for event in record.events[:]:
+        last, left_out = None, []
+        for place, event in enumerate(record.events[:]):
             kind = event.kind
-            if kind in INPUTS:
+            if kind == history.KIND_UPDATE:
+                event.CopyFrom(run.dequeue())
+                if not updates.consume(decision, self.listed[place], event):
+                    left_out.append(place)
+            elif kind in INPUTS:
                 _consume(decision, event, at)
             elif kind in STEPS:
                 _issue(decision, event, next(arguments) if kind in WITH_ARGUMENTS else None, at)
@@ -219,14 +242,22 @@ class ReportTurn(Operation[bool]):
                 last = event
             elif kind == history.KIND_WITHDRAW:
                 _withdraw(decision, event.step)
-        state.history_bytes += record.ByteSize()
+            elif kind == history.KIND_REPLY:
+                updates.answer(decision, event)
+        for place in reversed(left_out):
+            del record.events[place]
+        if is_recorded:
+            state.history_bytes += record.ByteSize()
         fairness.widen_children(run)
         if state.consumed > consumed:
             run.drop(TURN)
         if last is not None:
             _finish(decision, turn, last, arguments)
-        elif turn.HasField("waits") or WAITS in run.items:
+            return
+        if turn.HasField("waits") or WAITS in run.items:
             waits.set_waits(decision, turn)
+        if state.open_updates:
+            updates.offer(decision, turn.ready_for)
 
 
 def _has_ticket(decision: Decision, ticket: int) -> bool:

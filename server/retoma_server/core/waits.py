@@ -103,7 +103,8 @@ def _date(decision: Decision, items: list[stored.Item]) -> None:
     before = [w for item in items if (old := run.items.get(item.step)) for w in dated(old)]
     after = [wait for item in items for wait in item.waits]
     known: dict[_Identity, deque[float]] = defaultdict(deque)
-    for wait in _still_open(before, after, run.change().records[-1].events):
+    records = run.change().records
+    for wait in _still_open(before, after, records[-1].events if records else ()):
         known[_identity(wait)].append(wait.since)
     for wait in after:
         earlier = known.get(_identity(wait))

@@ -20,6 +20,7 @@ from retoma_server.engine.services.outbox import OutboxRelay
 from retoma_server.engine.services.outcomes import Outcomes
 from retoma_server.engine.services.permits import PermitGranter
 from retoma_server.engine.services.query_relay import QueryRelay
+from retoma_server.engine.services.replies import ReplyWaiters
 from retoma_server.engine.services.schedules import Scheduler
 from retoma_server.engine.services.short_histories import ShortHistories
 from retoma_server.engine.services.step_inputs import StepInputs
@@ -50,6 +51,7 @@ class Engine(Runtime):
         self.events = self.add(Events(self))
         self.outbox = self.add(OutboxRelay(self, self.events))
         self.outcomes = self.add(Outcomes(self))
+        self.replies = self.add(ReplyWaiters(self))
         self.schedules = self.add(Scheduler(self))
         self.bulks = self.add(Bulks(self))
         self.query_relay = self.add(QueryRelay(self))
@@ -84,6 +86,7 @@ class Engine(Runtime):
                 break
             await asyncio.sleep(0.005)
         self.outcomes.fail_all(STOPPING)
+        self.replies.fail_all(STOPPING)
 
     async def stop(self) -> None:
         self.stopping = True

@@ -13,6 +13,7 @@ from retoma_server.store.events import EventStore
 from retoma_server.store.listing import Listed
 from retoma_server.store.permits import PermitStore
 from retoma_server.store.query_relay import QueryRelayStore
+from retoma_server.store.replies import ReplyStore
 from retoma_server.store.retention import RetentionStore
 from retoma_server.store.schedules import ScheduleStore
 from retoma_server.store.stats import StatsStore
@@ -223,6 +224,9 @@ class Store(Protocol):
 
     @property
     def streams(self) -> StreamStore: ...
+
+    @property
+    def replies(self) -> ReplyStore: ...
 
     @property
     def tokens(self) -> TokenStore: ...

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from retoma.v1.storage_pb2 import Chunks
 from retoma_server.core.permits import Permit
+from retoma_server.core.replies import dedupe_key_of
 from retoma_server.core.run import Changes, Run
 
 
@@ -75,6 +76,15 @@ class NewStepInput(NamedTuple):
     history: int
     step: int
     base: int
+    body: bytes
+
+
+class NewReply(NamedTuple):
+    """Holds what became of an update, as a `StoredReply`."""
+
+    run: bytes
+    number: int
+    key: str
     body: bytes
 
 
@@ -150,6 +160,7 @@ class Rows(NamedTuple):
     generations: list[RunNumber]
     chunks: list[NumberedRow]
     step_inputs: list[NewStepInput]
+    replies: list[NewReply]
     permits: list[Permit]
     touched: list[TouchedLimit]
     links: list[NewLink]
@@ -208,6 +219,9 @@ def _add_parts(rows: Rows, run: Run, changes: Changes) -> None:
         rows.generations.append(RunNumber(key, until))
     for place, stored in changes.step_inputs.items():
         rows.step_inputs.append(NewStepInput(key, *place, *stored))
+    for number, reply in changes.replies.items():
+        found_as = dedupe_key_of(reply.described.key)
+        rows.replies.append(NewReply(key, number, found_as, reply.SerializeToString()))
     if changes.permits is not None:
         rows.permits.extend(changes.permits.permits)
         for limit, is_awaited in changes.permits.touched.items():

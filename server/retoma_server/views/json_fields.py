@@ -25,7 +25,7 @@ _TIMES = {
     "ApprovalPage": {"now"},
     "BulkDescription": {"created_at"},
     "BulkRequest": {"created_after", "created_before"},
-    "Event": {"at", "started_at"},
+    "Event": {"at", "started_at", "until"},
     "Fork": {"started_at"},
     "Lane": {"oldest"},
     "ListRequest": {"created_after", "created_before"},
@@ -50,6 +50,7 @@ _DURATIONS = {
     "RetryRequest": {"deadline"},
     "ScheduleRequest": {"deadline"},
     "StartRequest": {"deadline", "delay", "abandon_after"},
+    "UpdateRequest": {"deadline"},
 }
 _NUMBERS = {"BulkRequest": {"rate"}, "Limit": {"limit", "cost"}, "RetryPolicy": {"backoff"}}
 # Text that is a JSON Schema, and is embedded as JSON.
@@ -73,7 +74,9 @@ _HIDDEN = {
         "emitted",
         "if_asked_again",
         "task",
+        "after",
     },
+    "Chunk": {"update"},
     "BulkRequest": {"request_id"},
     "Fork": {"fixed", "resumed", "emitted", "exact_from", "inline", "spare_events"},
     "HistoryPage": {"inbox", "arguments"},

@@ -1,7 +1,7 @@
 """Folds a history into the rows that the command line and the console draw.
 
-There is a row for each step, with its attempts and its end, and one for each signal or note. Every
-text here may be a user's, and is not escaped.
+There is a row for each step or update, with its attempts and its end, and one for each signal or
+note. Every text here may be a user's, and is not escaped.
 """
 
 from collections.abc import Iterable
@@ -19,6 +19,7 @@ OPEN = "open"
 _LONGEST_VALUE = 2000
 _NOTES = (
     history.KIND_SIGNAL,
+    history.KIND_STOP_UPDATE,
     history.KIND_PATCH,
     history.KIND_REJECTED,
     history.KIND_WARNING,
@@ -33,10 +34,16 @@ _TITLES = {
     "wait_event": "event",
     "send_signal": "sent signal",
     "send_cancel": "sent cancel",
+    "stop_update": "stop of update",
     "unread": "unread signal",
     "rejected": "rejected payload of",
     "warning": "warning about",
     "cleanup_cut": "cleanup",
+}
+_REPLIED_AS = {
+    history.REPLY_STATUS_COMPLETED: "completed",
+    history.REPLY_STATUS_FAILED: "failed",
+    history.REPLY_STATUS_TIMED_OUT: "timed_out",
 }
 _STOPPED_AS = {history.REASON_DEADLINE: "timed_out", history.REASON_CANCELLED: "cancelled"}
 
@@ -56,7 +63,7 @@ class FailedAttempt:
 class Row:
     """Describes one step, signal or note of a timeline."""
 
-    # A `Kind` of history.proto in lower case: a command, "signal" or a note; or "retried".
+    # A `Kind` of history.proto in lower case: a command, a message or a note; or "retried".
     kind: str
     # A timer's is "timeout" for a wait's, "deadline" for a scope's, and else empty.
     name: str
@@ -82,6 +89,8 @@ class Row:
     # A hook's.
     token: str = ""
     prompt: str = ""
+    # An update's.
+    key: str = ""
     # The child, the run that was signalled, or the source of a fork.
     run_id: str = ""
     # Who started, signalled, answered or cancelled.
@@ -122,6 +131,8 @@ class Timeline:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.rows: list[Row] = []
         self._steps: dict[int, Row] = {}
+        # The rows of the updates that have no reply yet.
+        self._updates: dict[int, Row] = {}
         self._changed: dict[Row, None] = {}
         self.add(records)
 
@@ -139,6 +150,13 @@ class Timeline:
             self._create(event.start, at)
         elif kind in STEPS:
             self._begin(event, at)
+        elif kind == history.KIND_UPDATE:
+            self._begin_update(event, at)
+        elif kind == history.KIND_REPLY and (row := self._updates.pop(event.update, None)):
+            actor = row.actor
+            _take_outcome(row, event)
+            row.actor = actor
+            self._end(row, _REPLIED_AS.get(event.reply_status, "cancelled"), at)
         elif kind in _NOTES:
             if kind == history.KIND_STOPPING:
                 self._cancel_steps(at, timers=False)
@@ -180,6 +198,12 @@ class Timeline:
             row.failure = event.failure
             self._end(row, "failed", at)
 
+    def _begin_update(self, event: Event, at: float) -> None:
+        row = self._updates[event.update] = Row("update", event.name, at, state=OPEN, key=event.key)
+        row.preview, row.actor = payload_text(event.payload), event.actor
+        row.inherited = event.inherited
+        self._append(row)
+
     def _note(self, event: Event, at: float) -> Row:
         row = Row(kind_of(event.kind), event.name, at, at, inherited=event.inherited)
         _take_outcome(row, event)
@@ -210,6 +234,8 @@ class Timeline:
         for row in self._steps.values():
             if row.state == OPEN and (timers or row.kind != "timer"):
                 self._end(row, "detached" if row.detached else "cancelled", at)
+        while timers and self._updates:  # a handler that is cancelled still replies
+            self._end(self._updates.popitem()[1], "cancelled", at)
 
     def _end(self, row: Row, state: str, at: float) -> None:
         row.state, row.ended = state, max(at, row.began)

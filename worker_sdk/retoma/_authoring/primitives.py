@@ -54,8 +54,8 @@ async def condition(
     try:
         return bool(await wait_for(instance, future, limit))
     finally:
-        instance.conditions.remove(entry)
         instance.mailbox.end_condition(future)
+        instance.conditions.remove(entry)
 
 
 def now() -> datetime:
@@ -140,7 +140,10 @@ def set_labels(labels: Mapping[str, str | None]) -> None:
 
 
 def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
-    """Begin a fresh history under the same id, with these arguments. Unread signals carry over."""
+    """Begin a fresh history under the same id, with these arguments.
+
+    Unread signals and waiting updates carry over.
+    """
     instance = require_instance("continue_as_new()")
     instance.check_may_act()
     instance.commands.end(KIND_CONTINUE, instance.workflow._signature.encode_args(args, kwargs))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
 from retoma._authoring.signals import Signal, encode_signal
+from retoma._authoring.updates import Update
 from retoma._payloads.codec import codec_for
 from retoma._payloads.failures import clip
 from retoma._payloads.signature import Signature
@@ -44,6 +45,7 @@ class Workflow(Generic[P, R]):
         cleanup: Duration,
         pinned: bool,
         on_error: OnError | None = None,
+        updates: Iterable[Update[Any, Any]] = (),
     ) -> None:
         if not inspect.iscoroutinefunction(fn):
             raise InvalidArgument("@workflow needs an `async def`, and takes settings by keyword")
@@ -53,7 +55,8 @@ class Workflow(Generic[P, R]):
         self.queue = check_name(queue, "the queue")
         self._has_queue = queue != "default"
         self._origin = Origin(fn, self.name, bool(name))
-        self._signals = {signal.name: signal for signal in _only_signals(signals)}
+        self._signals = _by_name(signals, Signal, "signals=[approve]")
+        self._updates = _by_name(updates, Update, "updates=[ask]")
         self._cleanup = seconds(cleanup, "cleanup")
         self._pinned = pinned
         self._on_error = None if on_error is None else check_choice(on_error, OnError, "on_error")
@@ -224,6 +227,7 @@ def workflow(
     name: str | None = None,
     queue: str = "default",
     signals: Iterable[Signal[Any]] = (),
+    updates: Iterable[Update[Any, Any]] = (),
     cleanup: Duration = 60,
     pinned: bool = False,
     on_error: OnError | None = None,
@@ -235,22 +239,25 @@ def workflow(
     name: str | None = None,
     queue: str = "default",
     signals: Iterable[Signal[Any]] = (),
+    updates: Iterable[Update[Any, Any]] = (),
     cleanup: Duration = 60,
     pinned: bool = False,
     on_error: OnError | None = None,
 ) -> Any:
     """Mark an async function as a workflow.
 
-    The server refuses any signal that `signals` does not list, unless it lists none. `cleanup` is
-    the time that `finally` gets after a cancel. A `pinned` run stays on the build that began it.
+    The server refuses any signal that `signals` does not list, unless it lists none, and likewise
+    for `updates`. `cleanup` is the time that `finally` gets after a cancel. A `pinned` run stays on
+    the build that began it.
     With `on_error="block"`, a bug in the code blocks the run until mended code arrives.
     """
-    decorator = _Decorator(name, queue, signals, cleanup, pinned, on_error)
+    decorator = _Decorator(name, queue, signals, cleanup, pinned, on_error, updates)
     return decorator if fn is None else decorator(fn)
 
 
-def _only_signals(signals: Iterable[Any]) -> list[Signal[Any]]:
-    listed = [signals] if isinstance(signals, Signal | str) else list(signals)
-    if not all(isinstance(signal, Signal) for signal in listed):
-        raise InvalidArgument("signals must list Signal objects, as in signals=[approve]")
-    return listed  # type: ignore[return-value]
+def _by_name(given: Iterable[Any], kind: type[T], example: str) -> dict[str, T]:
+    listed: list[Any] = [given] if isinstance(given, kind | str) else list(given)
+    if not all(isinstance(each, kind) for each in listed):
+        setting = example.partition("=")[0]
+        raise InvalidArgument(f"{setting} must list {kind.__name__} objects, as in {example}")
+    return {each.name: each for each in listed}

@@ -7,6 +7,7 @@ from secrets import token_hex
 from typing import Any, Self, TypeVar, TypeVarTuple, overload
 
 from retoma._authoring.signals import Signal, encode_signal
+from retoma._authoring.updates import Update, encode_update
 from retoma._authoring.workflows import Workflow
 from retoma._client.bulk import Bulk, BulkDescription, Erased, bulk_of, bulk_request
 from retoma._client.connection import Connection
@@ -21,6 +22,7 @@ from retoma._payloads.wire import payload_of
 from retoma._shared.calls import request_id_for
 from retoma._shared.durations import Duration, seconds
 from retoma._shared.enums import Action, IfEnded, Overlap, RunStatus, check_choice, status_number
+from retoma._shared.errors import InvalidArgument
 from retoma._shared.names import check_name, checked_labels
 from retoma.v1 import run_service_pb2 as service
 from retoma.v1.history_pb2 import Empty
@@ -29,6 +31,7 @@ R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
 SignalWithStart = Signal[bool] | tuple[Signal[Any] | str, Any]
+UpdateWithStart = tuple[Update[Any, Any] | str, Any]
 
 
 class Client:
@@ -84,6 +87,7 @@ class Client:
         delay: Duration | None = None,
         labels: Mapping[str, str] | None = None,
         signal: SignalWithStart | None = None,
+        update: UpdateWithStart | None = None,
         abandon_after: Duration | None = None,
         queue: str | None = None,
         priority: int | None = None,
@@ -101,6 +105,7 @@ class Client:
         delay: Duration | None = None,
         labels: Mapping[str, str] | None = None,
         signal: SignalWithStart | None = None,
+        update: UpdateWithStart | None = None,
         abandon_after: Duration | None = None,
         queue: str | None = None,
         priority: int | None = None,
@@ -117,6 +122,7 @@ class Client:
         delay: Duration | None = None,
         labels: Mapping[str, str] | None = None,
         signal: SignalWithStart | None = None,
+        update: UpdateWithStart | None = None,
         abandon_after: Duration | None = None,
         queue: str | None = None,
         priority: int | None = None,
@@ -130,14 +136,15 @@ class Client:
         `priority` 1 goes first and 5 last, and backlogs with different `fairness_key`s take turns.
 
         With `if_ended="restart"`, a fresh run takes over the id of one that has ended. `key` is
-        that of the `signal`, which a repeat does not deliver again.
+        that of the `signal` or the `update`, which a repeat does not deliver again. An update needs
+        one, by which `run.reply` finds its reply.
         """
         request, codec = start_request(
             workflow, args, id, deadline, labels, queue, priority, fairness_key
         )
         request.if_ended = _if_ended(if_ended)
         if key is not None:
-            request.key = check_name(key, "the signal's key")
+            request.key = check_name(key, "the key")
         if delay is not None:
             request.delay = seconds(delay, "delay")
         if abandon_after is not None:
@@ -146,7 +153,14 @@ class Client:
             pair = signal if isinstance(signal, tuple) else (signal, True)
             request.signal, data = encode_signal(*pair)
             request.signal_payload.CopyFrom(payload_of(data))
+        if update is not None:
+            if not isinstance(update, tuple) or len(update) != 2:
+                raise InvalidArgument("update must be a pair, as in update=(ask, message)")
+            request.update, data = encode_update(*update)
+            request.update_payload.CopyFrom(payload_of(data))
         started = await self._connection.call("Start", request)
+        if update is not None and not started.updated:
+            raise InvalidArgument("this server has no updates, and dropped this one: upgrade it")
         return Run(self._connection, started.id, codec, created=started.created)
 
     @overload

@@ -143,10 +143,14 @@ class Connection:
         def attempt() -> Any:
             if (retries := next(tries)) and hasattr(request, "retries"):
                 request.retries = retries
-                return self._open().call(method, request.SerializeToString())
+                return self.once(method, request)
             return self._open().call(method, body)
 
         return METHODS[method].response.FromString(await self.repeat(attempt, forever=forever))
+
+    async def once(self, method: str, request: Any) -> bytes:
+        """Make one try at a call, and return its serialized response."""
+        return await self._open().call(method, request.SerializeToString())
 
     def stream(self, method: str, request: Any) -> AsyncGenerator[bytes, None]:
         """Make one try at a call that streams back. The caller closes it after the last page."""

@@ -4,12 +4,15 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import datetime
 from secrets import token_hex
-from typing import Any, Generic, TypeVar, cast, overload
+from typing import Any, Generic, Literal, TypeVar, cast, overload
 
 from retoma._authoring.queries import Query
 from retoma._authoring.signals import Signal, encode_signal
+from retoma._authoring.updates import Update
+from retoma._client import replies
 from retoma._client.connection import Connection
-from retoma._client.streams import Chunk, chunk_of, pages_of
+from retoma._client.replies import Reply
+from retoma._client.streams import Chunk, checked_offset, chunk_of, pages_of
 from retoma._client.views import HistoryEvent, RunDescription, description_of, events_of, since_of
 from retoma._payloads.codec import Codec, codec_for
 from retoma._payloads.failures import clip, exception_for, untyped
@@ -22,6 +25,7 @@ from retoma.v1.history_pb2 import STATUS_COMPLETED
 
 R = TypeVar("R")
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 def result_of(outcome: service.RunOutcome, codec: Codec | None) -> Any:
@@ -58,30 +62,30 @@ class Run(Generic[R]):
 
     @overload
     def stream(
-        self, name: str = "default", after: int | None = None, *, type: type[T]
+        self, name: str = "default", after: int | Literal["end"] | None = None, *, type: type[T]
     ) -> AsyncGenerator[Chunk[T], None]: ...
     @overload
     def stream(
-        self, name: str = "default", after: int | None = None, *, type: Any = Any
+        self, name: str = "default", after: int | Literal["end"] | None = None, *, type: Any = Any
     ) -> AsyncGenerator[Chunk[Any], None]: ...
     async def stream(
-        self, name: str = "default", after: int | None = None, *, type: Any = Any
+        self, name: str = "default", after: int | Literal["end"] | None = None, *, type: Any = Any
     ) -> AsyncGenerator[Chunk[Any], None]:
         """Yield the stream's chunks past the offset `after`, as they arrive.
 
-        It ends, or raises, as `result()` would.
+        With `after="end"`, it yields only what is emitted once the iteration has begun. It ends, or
+        raises, as `result()` would.
         """
-        after = 0 if after is None else after
-        if not isinstance(after, int) or not 0 <= after < 2**63:
-            raise InvalidArgument(f"after is {after!r:.40}: give a chunk's offset, as a number")
+        if after == "end":
+            after = (await self._connection.call("Describe", service.RunRequest(id=self.id))).chunks
         codec = codec_for(type)
         request = service.StreamRequest(
             id=self.id,
             name=check_name(name, "the stream's name"),
-            after=after,
+            after=checked_offset(after),
             request_id=token_hex(12),
         )
-        async with aclosing(pages_of(self._connection, request)) as pages:
+        async with aclosing(pages_of(self._connection, "Stream", request)) as pages:
             async for page in pages:
                 for chunk in page.chunks:
                     yield chunk_of(chunk, codec, self.id)
@@ -136,14 +140,91 @@ class Run(Generic[R]):
         await self._connection.call("Signal", request)
 
     @overload
-    async def query(self, query: Query[T]) -> T: ...
+    async def update(
+        self,
+        update: Update[T, U],
+        payload: T,
+        *,
+        key: str | None = None,
+        deadline: Duration | None = None,
+    ) -> U: ...
     @overload
-    async def query(self, query: str) -> Any: ...
-    async def query(self, query: Query[Any] | str) -> Any:
+    async def update(
+        self,
+        update: str,
+        payload: Any = True,
+        *,
+        key: str | None = None,
+        deadline: Duration | None = None,
+    ) -> Any: ...
+    async def update(
+        self,
+        update: Update[Any, Any] | str,
+        payload: Any = True,
+        *,
+        key: str | None = None,
+        deadline: Duration | None = None,
+    ) -> Any:
+        """Send the run an update, and return its handler's result.
+
+        A repeated `key` gets the same reply. `deadline` bounds the handler and all below it, and so
+        does the caller's time left. Raises `UpdateFailed` or `DeadlineExceeded`.
+        """
+        request = replies.update_request(self.id, update, payload, key)
+        return replies.result_of(await replies.ask(self._connection, request, deadline), update)
+
+    @overload
+    async def start_update(
+        self,
+        update: Update[T, U],
+        payload: T,
+        *,
+        key: str | None = None,
+        deadline: Duration | None = None,
+    ) -> Reply[U]: ...
+    @overload
+    async def start_update(
+        self,
+        update: str,
+        payload: Any = True,
+        *,
+        key: str | None = None,
+        deadline: Duration | None = None,
+    ) -> Reply[Any]: ...
+    async def start_update(
+        self,
+        update: Update[Any, Any] | str,
+        payload: Any = True,
+        *,
+        key: str | None = None,
+        deadline: Duration | None = None,
+    ) -> Reply[Any]:
+        """Send the run an update, and return a handle on its reply once it is durable.
+
+        Raises `RunClosed` if the run takes no more.
+        """
+        request = replies.update_request(self.id, update, payload, key)
+        await replies.begin(self._connection, request, deadline)
+        return self.reply(request.key, update if isinstance(update, Update) else None)
+
+    @overload
+    def reply(self, key: str, update: None = None) -> Reply[Any]: ...
+    @overload
+    def reply(self, key: str, update: Update[Any, U]) -> Reply[U]: ...
+    def reply(self, key: str, update: Update[Any, Any] | None = None) -> Reply[Any]:
+        """Return a handle on the reply with this key. With `update`, its result has that type."""
+        return Reply(self._connection, self.id, check_name(key, "the update's key"), update)
+
+    @overload
+    async def query(self, query: Query[T], argument: Any = ...) -> T: ...
+    @overload
+    async def query(self, query: str, argument: Any = ...) -> Any: ...
+    async def query(self, query: Query[Any] | str, argument: Any = ...) -> Any:
         """Read the run's state, as of all that it has accepted so far."""
         if isinstance(query, str):
             query = Query(query)
-        request = service.QueryRequest(id=self.id, name=query.name)
+        given = None if argument is ... else payload_of(query._encode(argument))
+        request = service.QueryRequest(id=self.id, name=query.name, argument=given)
         answer = (await self._connection.call("Query", request)).result
         return codec_for(query.type).decode(body_of(answer), f"the answer to query {query.name!r}")
 

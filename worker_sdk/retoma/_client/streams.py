@@ -9,9 +9,10 @@ from typing import Any, Generic, TypeVar
 from retoma._client.connection import Backoff, Connection
 from retoma._payloads.codec import Codec
 from retoma._payloads.wire import body_of
-from retoma._shared.errors import Unavailable
+from retoma._shared.errors import InvalidArgument, Unavailable
+from retoma._shared.methods import METHODS
 from retoma.v1 import history_pb2 as history
-from retoma.v1.run_service_pb2 import StreamPage, StreamRequest
+from retoma.v1.run_service_pb2 import ReplyStreamRequest, StreamRequest
 
 T = TypeVar("T")
 
@@ -36,9 +37,17 @@ def chunk_of(chunk: history.Chunk, codec: Codec, run_id: str) -> Chunk[Any]:
     return Chunk(chunk.offset, value, chunk.source, chunk.reset)
 
 
+def checked_offset(after: object) -> int:
+    if after is None:
+        return 0
+    if not isinstance(after, int) or not 0 <= after < 2**63:
+        raise InvalidArgument(f"after is {after!r:.40}: give a chunk's offset, as a number")
+    return after
+
+
 async def pages_of(
-    connection: Connection, request: StreamRequest
-) -> AsyncGenerator[StreamPage, None]:
+    connection: Connection, method: str, request: StreamRequest | ReplyStreamRequest
+) -> AsyncGenerator[Any, None]:
     """Yield a stream's pages, up to the one with the outcome.
 
     After an outage, it goes on from its last chunk.
@@ -46,8 +55,9 @@ async def pages_of(
     tries = count()
 
     async def connect() -> AsyncGenerator[bytes, None]:
-        request.retries = next(tries)
-        pages = connection.stream("Stream", request)
+        if isinstance(request, StreamRequest):
+            request.retries = next(tries)
+        pages = connection.stream(method, request)
         await anext(pages)  # an empty one, which says that the run is there
         return pages
 
@@ -55,7 +65,7 @@ async def pages_of(
         async with aclosing(await connection.repeat(connect, forever=True)) as pages:
             try:
                 async for body in pages:
-                    yield (page := StreamPage.FromString(body))
+                    yield (page := METHODS[method].response.FromString(body))
                     if page.HasField("outcome"):
                         return
                     request.after = page.chunks[-1].offset if page.chunks else request.after

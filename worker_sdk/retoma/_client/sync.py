@@ -5,6 +5,7 @@ import functools
 from retoma._client.blocking import Twin
 from retoma._client.bulk import Bulk
 from retoma._client.client import Client
+from retoma._client.replies import Reply
 from retoma._client.run import Run
 from retoma._client.schedules import Schedule
 
@@ -14,6 +15,13 @@ class SyncRun(Twin, of=Run):
 
     def __repr__(self):
         return f"<SyncRun {self.id}>"
+
+
+class SyncReply(Twin, of=Reply):
+    """Offers the methods of `Reply` as blocking calls. A `SyncRun` makes it."""
+
+    def __repr__(self):
+        return f"<SyncReply {self.key}>"
 
 
 class SyncSchedule(Twin, of=Schedule):

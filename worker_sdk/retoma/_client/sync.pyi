@@ -1,15 +1,16 @@
-# Generated from Client, Run, Schedule and Bulk by scripts/sync_types.py: run `make proto`.
+# Generated from Client and its handles by scripts/sync_types.py: run `make proto`.
 
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Mapping
 from datetime import datetime
-from typing import Any, Generic, Self, overload
+from typing import Any, Generic, Literal, Self, overload
 
 from retoma._authoring.queries import Query
 from retoma._authoring.signals import Signal
+from retoma._authoring.updates import Update
 from retoma._authoring.workflows import Workflow
 from retoma._client.bulk import BulkDescription, Erased
-from retoma._client.client import SignalWithStart, Ts
-from retoma._client.run import R, T
+from retoma._client.client import SignalWithStart, Ts, UpdateWithStart
+from retoma._client.run import R, T, U
 from retoma._client.schedules import ScheduleDescription
 from retoma._client.streams import Chunk
 from retoma._client.transport import Tls
@@ -44,11 +45,17 @@ class SyncRun(Generic[R]):
         `execution` picks an earlier one of this id, counted from 1.
         """
     @overload
-    def query(self, query: Query[T]) -> T:
+    def query(self, query: Query[T], argument: Any = ...) -> T:
         """Read the run's state, as of all that it has accepted so far."""
     @overload
-    def query(self, query: str) -> Any:
+    def query(self, query: str, argument: Any = ...) -> Any:
         """Read the run's state, as of all that it has accepted so far."""
+    @overload
+    def reply(self, key: str, update: None = None) -> SyncReply[Any]:
+        """Return a handle on the reply with this key. With `update`, its result has that type."""
+    @overload
+    def reply(self, key: str, update: Update[Any, U]) -> SyncReply[U]:
+        """Return a handle on the reply with this key. With `update`, its result has that type."""
     def result(self) -> R:
         """Wait for the run to end, through any outage, and return its result.
 
@@ -101,13 +108,99 @@ class SyncRun(Generic[R]):
 
         With an `Approval`'s `since`, it answers that very wait, or raises `HookClosed`.
         """
+    @overload
+    def start_update(
+        self,
+        update: Update[T, U],
+        payload: T,
+        *,
+        key: str | None = None,
+        deadline: Duration | None = None,
+    ) -> SyncReply[U]:
+        """Send the run an update, and return a handle on its reply once it is durable.
+
+        Raises `RunClosed` if the run takes no more.
+        """
+    @overload
+    def start_update(
+        self,
+        update: str,
+        payload: Any = True,
+        *,
+        key: str | None = None,
+        deadline: Duration | None = None,
+    ) -> SyncReply[Any]:
+        """Send the run an update, and return a handle on its reply once it is durable.
+
+        Raises `RunClosed` if the run takes no more.
+        """
     def step_input(self, step: int) -> list[Any]:
         """Return the arguments that the activity at this step was given, as plain JSON values."""
     @overload
     def stream(
-        self, name: str = "default", after: int | None = None, *, type: type[T]
+        self, name: str = "default", after: int | Literal["end"] | None = None, *, type: type[T]
     ) -> Generator[Chunk[T]]:
         """Yield the stream's chunks past the offset `after`, as they arrive.
+
+        With `after="end"`, it yields only what is emitted once the iteration has begun. It ends, or
+        raises, as `result()` would.
+        """
+    @overload
+    def stream(
+        self, name: str = "default", after: int | Literal["end"] | None = None, *, type: Any = Any
+    ) -> Generator[Chunk[Any]]:
+        """Yield the stream's chunks past the offset `after`, as they arrive.
+
+        With `after="end"`, it yields only what is emitted once the iteration has begun. It ends, or
+        raises, as `result()` would.
+        """
+    def terminate(self, reason: str = "") -> None:
+        """End the run and all below it at once, and cut any cleanup that is under way."""
+    @overload
+    def update(
+        self,
+        update: Update[T, U],
+        payload: T,
+        *,
+        key: str | None = None,
+        deadline: Duration | None = None,
+    ) -> U:
+        """Send the run an update, and return its handler's result.
+
+        A repeated `key` gets the same reply. `deadline` bounds the handler and all below it, and so
+        does the caller's time left. Raises `UpdateFailed` or `DeadlineExceeded`.
+        """
+    @overload
+    def update(
+        self,
+        update: str,
+        payload: Any = True,
+        *,
+        key: str | None = None,
+        deadline: Duration | None = None,
+    ) -> Any:
+        """Send the run an update, and return its handler's result.
+
+        A repeated `key` gets the same reply. `deadline` bounds the handler and all below it, and so
+        does the caller's time left. Raises `UpdateFailed` or `DeadlineExceeded`.
+        """
+
+class SyncReply(Generic[R]):
+    """A `Reply` whose methods block. Made by a `SyncRun`."""
+
+    key: str
+    def cancel(self) -> None:
+        """Stop the handler and all below it, unless it has ended. The run goes on."""
+    def result(self) -> R:
+        """Wait for the handler, through any outage, and return its result.
+
+        Raises `UpdateFailed` if there is none, or `DeadlineExceeded`.
+        """
+    @overload
+    def stream(
+        self, name: str = "default", after: int | None = None, *, type: type[T]
+    ) -> Generator[Chunk[T]]:
+        """Yield what the handler and its steps emit, past the offset `after`.
 
         It ends, or raises, as `result()` would.
         """
@@ -115,12 +208,10 @@ class SyncRun(Generic[R]):
     def stream(
         self, name: str = "default", after: int | None = None, *, type: Any = Any
     ) -> Generator[Chunk[Any]]:
-        """Yield the stream's chunks past the offset `after`, as they arrive.
+        """Yield what the handler and its steps emit, past the offset `after`.
 
         It ends, or raises, as `result()` would.
         """
-    def terminate(self, reason: str = "") -> None:
-        """End the run and all below it at once, and cut any cleanup that is under way."""
 
 class SyncSchedule(Generic[R]):
     """A `Schedule` whose methods block. Made by a `SyncClient`."""
@@ -334,6 +425,7 @@ class SyncClient:
         delay: Duration | None = None,
         labels: Mapping[str, str] | None = None,
         signal: SignalWithStart | None = None,
+        update: UpdateWithStart | None = None,
         abandon_after: Duration | None = None,
         queue: str | None = None,
         priority: int | None = None,
@@ -347,7 +439,8 @@ class SyncClient:
         `priority` 1 goes first and 5 last, and backlogs with different `fairness_key`s take turns.
 
         With `if_ended="restart"`, a fresh run takes over the id of one that has ended. `key` is
-        that of the `signal`, which a repeat does not deliver again.
+        that of the `signal` or the `update`, which a repeat does not deliver again. An update needs
+        one, by which `run.reply` finds its reply.
         """
     @overload
     def start(
@@ -359,6 +452,7 @@ class SyncClient:
         delay: Duration | None = None,
         labels: Mapping[str, str] | None = None,
         signal: SignalWithStart | None = None,
+        update: UpdateWithStart | None = None,
         abandon_after: Duration | None = None,
         queue: str | None = None,
         priority: int | None = None,
@@ -372,7 +466,8 @@ class SyncClient:
         `priority` 1 goes first and 5 last, and backlogs with different `fairness_key`s take turns.
 
         With `if_ended="restart"`, a fresh run takes over the id of one that has ended. `key` is
-        that of the `signal`, which a repeat does not deliver again.
+        that of the `signal` or the `update`, which a repeat does not deliver again. An update needs
+        one, by which `run.reply` finds its reply.
         """
     def __enter__(self) -> Self: ...
     def __exit__(self, *_: object) -> None: ...

@@ -1,12 +1,12 @@
 """Defines what a client is told about runs, and builds it from the server's messages."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 from retoma._payloads.failures import exception_for, untyped
-from retoma._shared.enums import RunStatus, kind_of, status_of
+from retoma._shared.enums import RunStatus, kind_of, reply_status_of, status_of
 from retoma._shared.errors import InvalidArgument, RemoteError, RetomaError, RunFailed
 from retoma._shared.priorities import DEFAULT_PRIORITY
 from retoma.v1 import history_pb2 as history
@@ -51,6 +51,16 @@ class PendingStep:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PendingUpdate:
+    """Describes an update that has no reply yet."""
+
+    name: str
+    key: str
+    # "waiting" or "running".
+    status: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunDescription(RunSummary):
     """Describes a run in full. Its arguments and result are plain JSON values."""
 
@@ -62,6 +72,7 @@ class RunDescription(RunSummary):
     pending: list[PendingStep]
     # How many executions its id has had. A retry or a restart begins another.
     executions: int = 1
+    updates: list[PendingUpdate] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +189,10 @@ def description_of(described: service.RunDescription) -> RunDescription:
         error=_error(described, "failure", RunFailed),
         explanation=described.explanation,
         executions=described.executions or 1,
+        updates=[
+            PendingUpdate(name=it.name, key=it.key, status=reply_status_of(it.status))
+            for it in described.updates
+        ],
         pending=[
             PendingStep(
                 step=step.step,

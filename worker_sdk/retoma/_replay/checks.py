@@ -7,7 +7,7 @@ from retoma._replay.turns import replay
 from retoma._shared.errors import QueryFailed
 
 
-def answer(instance: Instance, name: str) -> bytes:
+def answer(instance: Instance, name: str, argument: bytes | None = None) -> bytes:
     if name not in instance.queries:
         known = ", ".join(sorted(instance.queries)) or "none"
         raise QueryFailed(
@@ -18,7 +18,7 @@ def answer(instance: Instance, name: str) -> bytes:
 
     def ask() -> None:
         try:
-            results.append(codec.encode(handler(), f"the answer to query {name!r}"))
+            results.append(codec.encode(handler(argument), f"the answer to query {name!r}"))
         except Exception as error:
             results.append(error)
 

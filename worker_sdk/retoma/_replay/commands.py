@@ -9,6 +9,7 @@ from retoma._payloads.failures import clip, failure_of
 from retoma._payloads.signature import Call
 from retoma._replay.digests import Orders, digest_of, packed, preview_of
 from retoma._replay.forking import Inheritance
+from retoma._replay.handling import current_handling
 from retoma._replay.loop import failing
 from retoma._replay.loop.frames import calling_frames, format_user_frames
 from retoma._replay.mailbox import Mailbox
@@ -26,6 +27,7 @@ from retoma.v1.history_pb2 import Chunk, Event, Failure, Kind, Options
 LARGEST_TURN = 128 * 1024 * 1024
 
 _KEYED = (history.KIND_ACTIVITY, history.KIND_INLINE, history.KIND_CHILD)
+_ATTEMPTED = (history.KIND_ACTIVITY, history.KIND_INLINE)
 _WITHOUT_INPUT = (history.KIND_INLINE, history.KIND_WAIT_EVENT)
 
 
@@ -101,6 +103,11 @@ class Commands:
         elif kind == history.KIND_HOOK:
             state.reads.hooks.add(step)
         turn = state.turn
+        if (handling := current_handling.get()) is not None:
+            if kind in _ATTEMPTED:
+                fields["update"] = handling.number
+            elif options is None or not options.detached:
+                handling.steps.append(step)
         if kind == history.KIND_INLINE and (branch := failing.current_branch()) and branch.parent:
             fields["task"] = branch.identity()
         if self._inheritance is not None and kind in _WITHOUT_INPUT:
@@ -181,6 +188,8 @@ class Commands:
         state.check_may_act()
         state.emitted += 1
         if state.turn is not None and not state.is_emitted_already:
+            if (handling := current_handling.get()) is not None:
+                chunk.update = handling.number
             self.turn_bytes += chunk.ByteSize()
             if self.turn_bytes <= LARGEST_TURN:
                 state.turn.chunks.append(chunk)

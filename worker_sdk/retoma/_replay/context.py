@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
+from retoma._replay.handling import current_handling
 from retoma._replay.instance import Instance
 from retoma._replay.loop.event_loop import WorkflowLoop
 from retoma._replay.scopes import current_scope
@@ -13,7 +14,7 @@ from retoma._shared.errors import RetomaError
 R = TypeVar("R")
 
 # The context variables that a step does not inherit, since they are about the workflow's own loop.
-WORKFLOW_ONLY: set[ContextVar[Any]] = {current_scope}
+WORKFLOW_ONLY: set[ContextVar[Any]] = {current_scope, current_handling}
 
 
 def running_instance() -> Instance | None:

@@ -86,6 +86,11 @@ class Inheritance:
         spares = self._spare_events.get(_question(wait))
         return spares.popleft() if spares and wait.step not in self._state.reused else None
 
+    @property
+    def is_holding(self) -> bool:
+        """Whether an input that came now would have to wait for a step that runs again."""
+        return any(event.step <= self._state.steps for event in self._inherited)
+
     def held_signals(self) -> list[Event]:
         """Return the signals that were never fed, but for answers to the source's questions."""
         held = [it for it in self._inherited if not (it.digest or it.wait)] + self._fresh

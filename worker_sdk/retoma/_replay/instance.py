@@ -21,6 +21,7 @@ from retoma._replay.refusals import at_definition
 from retoma._replay.scopes import Scope
 from retoma._replay.specs import Served, WorkflowSpec
 from retoma._replay.state import State
+from retoma._replay.updates import Updates
 from retoma._replay.waits import Waits
 from retoma._shared.errors import InvalidPayload, RetomaError
 from retoma._shared.groups import leaves
@@ -41,6 +42,8 @@ class Instance(State):
         self.mailbox = Mailbox(self)
         self.commands = Commands(self, self.mailbox, orders, self.inheritance)
         self.waits = Waits(self, self.mailbox, self.inheritance)
+        # Made when the code first has a use for it.
+        self.updates: Updates | None = None
         self.main: asyncio.Task[Any] | None = None
         # The steps whose changed inputs have been logged, by name.
         self.warned: set[str] = set()
@@ -56,6 +59,7 @@ class Instance(State):
         if is_over:
             # These refer back to it, and would leave each finished run to the cycle collector.
             del self.mailbox, self.commands, self.waits, self.reads, self.loop.host
+            self.updates = None
 
     def start_timer(
         self, delay: float, fire: Callable[[], None], name: str = ""
@@ -68,6 +72,15 @@ class Instance(State):
     def open_scope(self, seconds: float) -> Scope:
         """Begin a `deadline()` block in the current task."""
         return Scope(self, self._scopes, self.start_timer, seconds)
+
+    def with_updates(self) -> Updates:
+        if self.updates is None:
+            self.updates = Updates(self, self.open_scope)
+        return self.updates
+
+    @property
+    def takes_updates(self) -> bool:
+        return self.inheritance is None or not self.inheritance.is_holding
 
     def feed(self, event: Event, cleanup: float = 0.0) -> None:
         """Give the code one input, and run it until it waits again."""
@@ -99,6 +112,10 @@ class Instance(State):
                 fire()
         elif kind == history.KIND_SIGNAL:
             self.loop.call_soon(self.mailbox.deliver, event, context=self._context)
+        elif kind == history.KIND_UPDATE:
+            self.loop.call_soon(self.with_updates().begin, event, context=self._context)
+        elif kind == history.KIND_STOP_UPDATE:
+            self.with_updates().stop(event)
         elif kind == history.KIND_STARTED:
             self.follow(max(event.semantics, self.semantics))
             self.now = self.began = self.start.fork.started_at or self.turn_at
@@ -118,6 +135,8 @@ class Instance(State):
         # what that did not reach is cancelled after it.
         stopped, self.pending = self.pending, {}
         self.main.cancel(event.failure.message)
+        if self.updates is not None:
+            self.updates.stop_all(event.failure.message)
         self._settle()
         for step, future in stopped.items():
             future.cancel()
@@ -184,13 +203,23 @@ class Instance(State):
     async def _run(self) -> bytes:
         workflow = self.workflow
         args, kwargs = read_input(self)
-        value = await workflow.fn(*args, **kwargs)
+        try:
+            value = await workflow.fn(*args, **kwargs)
+        except (Exception, asyncio.CancelledError):
+            await self._let_handlers_clean_up()
+            raise
         if self.cancelled:
+            await self._let_handlers_clean_up()
             return b"null"
         try:
             return workflow._signature.result.encode(value, workflow._result)
         except InvalidPayload as error:
             raise at_definition(error, workflow.fn) from None
+
+    async def _let_handlers_clean_up(self) -> None:
+        is_stopping = self.cancelled and not (self.ended or self.loop.sealed)
+        if is_stopping and self.updates is not None and (tasks := self.updates.tasks()):
+            await asyncio.wait(tasks)
 
     def _cancel_timer(self, step: int) -> None:
         if self.timers.pop(step, None) is not None:

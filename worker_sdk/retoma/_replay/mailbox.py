@@ -88,21 +88,29 @@ class Mailbox:
         if not self._handling or state.cancelled:
             return
         ending = "continued as new" if kind == KIND_CONTINUE else "ended"
-        current = asyncio.current_task(state.loop)
         cut: dict[str, list[asyncio.Future[Any]]] = {}
-        for work, name in self._handling.items():
-            if work is not current and not work.done():
-                cut.setdefault(name, []).append(work)
+        for work in self.tasks():
+            cut.setdefault(self._handling[work], []).append(work)
         for name, calls in cut.items():
             count = "a call" if len(calls) == 1 else f"{len(calls):,} calls"
             self._warn(
                 name,
                 "UnfinishedHandler",
                 f"The run {ending} during {count} of the handler of signal {name!r}, whose "
-                "remaining work is lost. Count the calls under way, and first "
-                "`await condition(lambda: not under_way)`.",
+                "remaining work is lost. First `await finish_handlers()`.",
                 _where_it_waits(calls[0]),
             )
+
+    def tasks(self) -> "list[asyncio.Future[Any]]":
+        """Return the unfinished calls of async handlers, but for the one that is asking."""
+        current = asyncio.current_task(self._state.loop)
+        return [work for work in self._handling if work is not current and not work.done()]
+
+    def drop_async_handlers(self) -> None:
+        """Have signals be buffered from now on, where their handlers could be cut off."""
+        for name, handler in list(self.handlers.items()):
+            if inspect.iscoroutinefunction(handler.call):
+                del self.handlers[name]
 
     # Signals
 
@@ -131,7 +139,7 @@ class Mailbox:
         waits = self.open_receivers(event.name)
         prompts = [it.prompt for it in waits if event.wait in (0, it.number)][:1]
         if not prompts and event.name in self.handlers:
-            prompts = [it.prompt for it in self._state.conditions[:1]]
+            prompts = [shown.prompt] if (shown := self._state.shown_condition) else []
         return event.digest in map(prompt_digest, prompts)
 
     def open_receivers(self, name: str) -> list[Receiver]:
@@ -202,7 +210,7 @@ class Mailbox:
         self.conditions[future] = -self._next_number(_CONDITIONS)
 
     def end_condition(self, future: "asyncio.Future[Any]") -> None:
-        if next(iter(self.conditions)) is future:  # the one that approvers were shown
+        if (shown := self._state.shown_condition) is not None and shown.future is future:
             for handler in self.handlers.values():
                 handler.rejection = None
         del self.conditions[future]

@@ -17,10 +17,10 @@ from retoma._replay import drift
 from retoma._replay.filling import Unrepeatable, agrees, complete, filled, may_fill
 from retoma._replay.loop.event_loop import WorkflowFault
 from retoma._replay.rejections import rejection_for
-from retoma._replay.specs import SignalSpec
+from retoma._replay.specs import SignalSpec, UpdateSpec
 from retoma._replay.state import State
 from retoma._shared.errors import InvalidPayload
-from retoma._shared.protocol import STUB, ReadKey, read_key
+from retoma._shared.protocol import MESSAGES, STUB, ReadKey, read_key
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import (
     KIND_RESULT,
@@ -148,6 +148,18 @@ def _reject(state: State, signal: SignalSpec, rejection: Rejection) -> NoReturn:
     error = InvalidPayload(rejection.reason)
     error._problems = tuple((tuple(each.path), each.reason) for each in rejection.problems)
     raise error
+
+
+# An update
+
+
+def read_update(state: State, update: UpdateSpec, event: Event) -> Any:
+    """Decode an update that has been accepted, or block the run."""
+    try:
+        read = state.reads.find(key := read_key(event), inherited=event.inherited)
+        return _read(state, key, read, body_of(event.payload), update._codec, update._what)
+    except InvalidPayload as error:
+        _block(state, f"This run has been given an update {update.name!r}", error)
 
 
 # The run's input
@@ -313,7 +325,7 @@ def _read_filled(
 
 def _read_of(key: ReadKey) -> Event:
     kind: Any = key[0]
-    return Event(kind=kind, number=key[1]) if kind == KIND_SIGNAL else Event(kind=kind, step=key[1])
+    return Event(kind=kind, number=key[1]) if kind in MESSAGES else Event(kind=kind, step=key[1])
 
 
 def _block(state: State, subject: str, error: InvalidPayload) -> NoReturn:

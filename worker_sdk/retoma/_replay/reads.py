@@ -2,7 +2,8 @@
 
 A *read* is an `Event` in `Record.reads`. It has the kind of the input that it is about, and then:
 
-- a signal's `number` or a result's `step`, with a filling as `payload`, or `options.rejection`;
+- a signal's or an update's `number`, or a result's `step`, with a filling as `payload`, or
+  `options.rejection`;
 - for the run's own input: an argument's place from 1 as `step`, with a filling; a parameter's
   `name`, with the default that it had; or only `parameters`, the names of unnamed arguments.
 

@@ -28,6 +28,21 @@ class SignalSpec(Protocol):
     def _decode(self, data: bytes) -> Any: ...
 
 
+class UpdateSpec(Protocol):
+    """Gives replay an update's name and types."""
+
+    name: str
+    # What messages call its payload.
+    _what: str
+
+    @property
+    def _codec(self) -> Codec: ...
+
+    def _decode(self, data: bytes) -> Any: ...
+
+    def _encode_result(self, value: Any) -> bytes: ...
+
+
 class WorkflowSpec(Protocol):
     """Gives replay a workflow's function, and the settings that bear on it."""
 

@@ -70,7 +70,7 @@ class State:
         self.shielded: set[int] = set()
         self.conditions: list[Condition] = []
         self.closures: dict[int, tuple[Callable[[], Any], Codec, Context]] = {}
-        self.queries: dict[str, tuple[Codec, Callable[[], Any]]] = {}
+        self.queries: dict[str, tuple[Codec, Callable[[bytes | None], Any]]] = {}
         # The tokens of this run's open hooks, and those that other runs are known to own.
         self.tokens: set[str] = set()
         self.taken: dict[str, str] = {}
@@ -98,6 +98,12 @@ class State:
     @property
     def is_emitted_already(self) -> bool:
         return self.emitted <= self.stored_chunks if self.start.fork.retry else self.catching_up
+
+    @property
+    def shown_condition(self) -> Condition | None:
+        """Return the condition that approvers see: the first with a prompt, or else the first."""
+        prompted = (each for each in self.conditions if each.prompt)
+        return next(prompted, self.conditions[0] if self.conditions else None)
 
     def follow(self, semantics: int) -> None:
         """Adopt a version of the replay rules, or block the run if this SDK is too old for it."""
@@ -127,7 +133,8 @@ class State:
     def check_may_act(self) -> None:
         if self.turn is None and self.script is None:
             raise QueryFailed(
-                "a query's handler may only read: it cannot start steps or draw values"
+                "a query's handler or a validator may only read: it cannot start steps or "
+                "draw values"
             )
         if self.ended:
             raise GeneratorExit  # a task that runs on after continue_as_new

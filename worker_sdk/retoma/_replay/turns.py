@@ -27,8 +27,12 @@ def take_turn(
     record.at, record.turn = instance.turn_at, instance.turns
     instance.turn, instance.commands.turn_bytes = turn, 0
     unused = []
+    # The names of the updates that are left waiting, and how many updates were not begun.
+    waiting, passed_over = set[str](), 0
     try:
         instance.reads.add_late()
+        if instance.updates is not None:
+            instance.updates.add_unreported(turn)
         if instance.main is None:
             started = record.events.add(kind=history.KIND_STARTED)
             if not instance.start.HasField("fork"):  # which keeps the rules of its source
@@ -39,7 +43,10 @@ def take_turn(
                 stub = record.events.add(kind=event.kind, number=event.number)
                 if event.kind == history.KIND_CANCEL:
                     stub.seconds = instance.workflow._cleanup
-                instance.feed(event, stub.seconds)
+                if event.kind != history.KIND_UPDATE or event.inherited:
+                    instance.feed(event, stub.seconds)
+                elif not _offer_update(instance, event, stub, waiting):
+                    passed_over += 1
         for event in results:
             if instance.ended or event.step not in instance.pending:
                 unused.append(event)
@@ -52,10 +59,32 @@ def take_turn(
         record.draws = instance.draws = instance.rng.digest
         if instance.transcript is not None:
             instance.transcript[-1].draws = record.draws
+    if passed_over and passed_over == len(record.events) and not record.reads:
+        record.turn = instance.turns = instance.turns - 1  # the code saw nothing
+        if instance.transcript is not None:
+            instance.transcript.pop()
     instance.waits.report(turn)
+    if instance.updates is not None and instance.takes_updates:
+        instance.updates.report(turn)
     if instance.ended and turn.unread:
         instance.reads.carry(turn.unread)
     return unused
+
+
+def _offer_update(instance: Instance, update: Event, stub: Event, waiting: set[str]) -> bool:
+    """Feed an update if the code takes it now, and return whether it did. `stub` says why not."""
+    instance.consumed, stub.name, stub.update = update.number, update.name, update.update
+    if update.reply_status == history.REPLY_STATUS_WAITING:
+        return False
+    if instance.takes_updates and update.name not in waiting:
+        instance.with_updates().judge(update, stub)
+    if stub.reply_status == history.REPLY_STATUS_RUNNING:
+        update.busy = stub.busy
+        instance.feed(update)
+        return True
+    if not stub.reply_status:
+        waiting.add(update.name)
+    return False
 
 
 def replay(instance: Instance, record: Record, *, strict: bool = False) -> None:
@@ -71,7 +100,7 @@ def replay(instance: Instance, record: Record, *, strict: bool = False) -> None:
     events = record.events[:]
     script = instance.script = Script(events, strict, instance.warned)
     try:
-        fed = None
+        fed, replies = None, []
         for event in events:
             kind = event.kind
             if kind in INPUTS:
@@ -82,12 +111,16 @@ def replay(instance: Instance, record: Record, *, strict: bool = False) -> None:
                 script.expected.append(event)
             elif kind == history.KIND_WITHDRAW:
                 script.withdrawn.append(event.step)
+            elif kind == history.KIND_REPLY:
+                replies.append(event)
             elif kind == history.KIND_PATCH:
                 instance.patches[event.name] = True
             elif kind == history.KIND_REJECTED and not traced:
                 script.rejections.append(event)
         if fed is not None:
             _replay_input(instance, fed, script)
+        for reply in replies:
+            instance.with_updates().replayed(reply)
         for step in script.withdrawn:
             if step in instance.timers or (
                 step in instance.pending and step not in instance.shielded

@@ -72,7 +72,8 @@ class Waits:
             )
             for it in mailbox.receivers
         }
-        for _, future, prompt, until in state.conditions[:1]:
+        if mailbox.handlers and (shown := state.shown_condition) is not None:
+            _, future, prompt, until = shown
             number = mailbox.conditions[future]
             for name, handler in mailbox.handlers.items():
                 waits[name, number] = _Wait(handler.signal, prompt, until, handler.rejection)

@@ -10,6 +10,7 @@ from retoma.v1 import run_service_pb2 as service
 Overlap = Literal["skip", "allow", "replace"]
 OnError = Literal["fail", "block"]
 IfEnded = Literal["reuse", "restart"]
+Busy = Literal["queue", "interrupt", "refuse", "parallel"]
 Action = Literal["retry", "cancel", "terminate", "delete"]
 
 T = TypeVar("T")
@@ -41,6 +42,10 @@ def status_of(number: "history.Status.ValueType") -> RunStatus:
 def kind_of(number: "history.Kind.ValueType") -> str:
     known = number in history.Kind.values()
     return history.Kind.Name(number).removeprefix("KIND_").lower() if known else f"kind_{number}"
+
+
+def reply_status_of(number: "history.ReplyStatus.ValueType") -> str:
+    return history.ReplyStatus.Name(number).removeprefix("REPLY_STATUS_").lower()
 
 
 def status_number(status: str) -> "history.Status.ValueType":

@@ -55,6 +55,13 @@ class RunFailed(RemoteError):
     """An exception escaped the workflow's code."""
 
 
+class UpdateFailed(RemoteError):
+    """An update gave no result. The run itself goes on, unless `status` is "run_ended"."""
+
+    # "failed", "refused", "interrupted", "cancelled" or "run_ended".
+    status = "failed"
+
+
 class DeadlineExceeded(RetomaError, TimeoutError):
     """A time budget ran out. `cause` is the last error seen before it did, if any."""
 
@@ -82,6 +89,10 @@ class RunNotFound(NotFound):
 
 class ScheduleNotFound(NotFound):
     """No schedule has that id."""
+
+
+class ReplyNotFound(NotFound):
+    """The run has had no update with that key."""
 
 
 class RunClosed(RetomaError):

@@ -3,7 +3,7 @@
 from hashlib import blake2b
 
 from retoma.v1 import history_pb2 as history
-from retoma.v1.history_pb2 import KIND_SIGNAL, KIND_STARTED, Event
+from retoma.v1.history_pb2 import KIND_STARTED, Event
 
 # The revision of the worker protocol that this release speaks. That of 0.1.0 is zero.
 PROTOCOL = 2
@@ -17,6 +17,10 @@ STUB = "?"
 # that a kind of a later release is still known for what it is.
 # What a run's code is fed.
 INPUTS = frozenset(range(history.KIND_ACTIVITY))
+# The inputs that come from callers, and belong to no step.
+MESSAGES = frozenset({history.KIND_SIGNAL, history.KIND_UPDATE, history.KIND_STOP_UPDATE})
+# The inputs that say how a step stands.
+OUTCOMES = frozenset({history.KIND_RESULT, history.KIND_TIMER_FIRED, history.KIND_CHILD_STARTED})
 # The commands that begin a step, and those that end the code.
 STEPS = frozenset(range(history.KIND_ACTIVITY, history.KIND_COMPLETE))
 ENDINGS = frozenset({history.KIND_COMPLETE, history.KIND_FAIL, history.KIND_CONTINUE})
@@ -31,11 +35,16 @@ def is_closed(status: int) -> bool:
     return status >= history.STATUS_COMPLETED
 
 
+def has_ended(reply_status: int) -> bool:
+    """Return whether an update with this status has its final reply."""
+    return reply_status >= history.REPLY_STATUS_COMPLETED
+
+
 def read_key(event: Event) -> ReadKey:
     """Return what an input has in common with its entry in `Record.reads`."""
     if event.kind == KIND_STARTED:
         return KIND_STARTED, event.step, event.name
-    return event.kind, event.number if event.kind == KIND_SIGNAL else event.step, ""
+    return event.kind, event.number if event.kind in MESSAGES else event.step, ""
 
 
 # A command's preview ends with this if it does not hold the whole input.

@@ -71,7 +71,8 @@ class Questions:
     async def _query(self, question: Question) -> bytes:
         async with self._as_of(question.state) as instance:
             try:
-                return answer(instance, question.name)
+                given = wire.body_of(question.argument) if question.HasField("argument") else None
+                return answer(instance, question.name, given)
             except WorkflowFault as fault:
                 self._runs.evict(instance)  # its loop has stopped for good
                 raise QueryFailed(f"query {question.name!r} was stopped. {fault}") from None

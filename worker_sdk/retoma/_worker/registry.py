@@ -85,6 +85,12 @@ class Registry:
                 described.parameters.add(name=name, schema=schema_text(schema), required=required)
             for signal in workflow._signals.values():
                 described.signals[signal.name] = info.signals[signal.name] = signal._schema
+            for update in workflow._updates.values():
+                types = described.updates[update.name]
+                types.payload, types.result = map(
+                    schema_text, (update._codec, update._result_codec)
+                )
+            described.result = schema_text(workflow._signature.result)
         for activity in self.activities.values():
             _ = activity._signature.result
             info.activities.add(name=activity.name, queue=queue or activity.queue)

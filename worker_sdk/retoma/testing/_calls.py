@@ -12,7 +12,7 @@ from retoma_server.api.caller import Caller
 from retoma_server.api.router import Api
 from retoma_server.engine.engine import Engine
 
-_WAITS = frozenset({"Execute", "Result"})
+_WAITS = frozenset({"Execute", "Result", "Update", "ReplyResult"})
 # A worker makes these whether or not anything happens.
 _ROUTINE = frozenset({"Poll", "Renew"})
 

@@ -126,6 +126,10 @@ class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Kind.ValueType],
     KIND_CANCEL: _Kind.ValueType  # 6
     KIND_WAKE: _Kind.ValueType  # 7
     """Asks for a turn and tells the code nothing."""
+    KIND_UPDATE: _Kind.ValueType  # 8
+    """The handler of an update begins. One that waits its turn, or is refused, is in no history."""
+    KIND_STOP_UPDATE: _Kind.ValueType  # 9
+    """A caller has stopped an update whose handler has begun."""
     KIND_ACTIVITY: _Kind.ValueType  # 20
     """Commands: each begins a numbered step, and replay must issue it again."""
     KIND_INLINE: _Kind.ValueType  # 21
@@ -148,6 +152,8 @@ class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Kind.ValueType],
     """The worker's validators refused a signal, an answer or an event."""
     KIND_WARNING: _Kind.ValueType  # 43
     """`failure` describes something that the code probably did not mean to do."""
+    KIND_REPLY: _Kind.ValueType  # 44
+    """An update's handler has ended, with `payload` or with `failure`."""
     KIND_CREATED: _Kind.ValueType  # 60
     """Notes: written by the server, never shown to the code."""
     KIND_ATTEMPT_FAILED: _Kind.ValueType  # 61
@@ -173,6 +179,10 @@ KIND_CHILD_STARTED: Kind.ValueType  # 5
 KIND_CANCEL: Kind.ValueType  # 6
 KIND_WAKE: Kind.ValueType  # 7
 """Asks for a turn and tells the code nothing."""
+KIND_UPDATE: Kind.ValueType  # 8
+"""The handler of an update begins. One that waits its turn, or is refused, is in no history."""
+KIND_STOP_UPDATE: Kind.ValueType  # 9
+"""A caller has stopped an update whose handler has begun."""
 KIND_ACTIVITY: Kind.ValueType  # 20
 """Commands: each begins a numbered step, and replay must issue it again."""
 KIND_INLINE: Kind.ValueType  # 21
@@ -195,6 +205,8 @@ KIND_REJECTED: Kind.ValueType  # 42
 """The worker's validators refused a signal, an answer or an event."""
 KIND_WARNING: Kind.ValueType  # 43
 """`failure` describes something that the code probably did not mean to do."""
+KIND_REPLY: Kind.ValueType  # 44
+"""An update's handler has ended, with `payload` or with `failure`."""
 KIND_CREATED: Kind.ValueType  # 60
 """Notes: written by the server, never shown to the code."""
 KIND_ATTEMPT_FAILED: Kind.ValueType  # 61
@@ -207,6 +219,72 @@ KIND_CLEANUP_CUT: Kind.ValueType  # 65
 """`failure` says why cleanup was skipped or cut short."""
 KIND_CLOSED: Kind.ValueType  # 66
 Global___Kind: _TypeAlias = Kind  # noqa: Y015
+
+class _ReplyStatus:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ReplyStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReplyStatus.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    REPLY_STATUS_UNSPECIFIED: _ReplyStatus.ValueType  # 0
+    REPLY_STATUS_WAITING: _ReplyStatus.ValueType  # 1
+    """It is durable, and its handler has not begun."""
+    REPLY_STATUS_RUNNING: _ReplyStatus.ValueType  # 2
+    REPLY_STATUS_COMPLETED: _ReplyStatus.ValueType  # 3
+    REPLY_STATUS_FAILED: _ReplyStatus.ValueType  # 4
+    """Its handler raised."""
+    REPLY_STATUS_REFUSED: _ReplyStatus.ValueType  # 5
+    """Its validator raised, or its handler was busy and refuses then. It had no effect."""
+    REPLY_STATUS_INTERRUPTED: _ReplyStatus.ValueType  # 6
+    """A later update took its place."""
+    REPLY_STATUS_CANCELLED: _ReplyStatus.ValueType  # 7
+    REPLY_STATUS_TIMED_OUT: _ReplyStatus.ValueType  # 8
+    REPLY_STATUS_RUN_ENDED: _ReplyStatus.ValueType  # 9
+    """The run ended first, or continued as new while the handler ran."""
+
+class ReplyStatus(_ReplyStatus, metaclass=_ReplyStatusEnumTypeWrapper):
+    """How far an update has got."""
+
+REPLY_STATUS_UNSPECIFIED: ReplyStatus.ValueType  # 0
+REPLY_STATUS_WAITING: ReplyStatus.ValueType  # 1
+"""It is durable, and its handler has not begun."""
+REPLY_STATUS_RUNNING: ReplyStatus.ValueType  # 2
+REPLY_STATUS_COMPLETED: ReplyStatus.ValueType  # 3
+REPLY_STATUS_FAILED: ReplyStatus.ValueType  # 4
+"""Its handler raised."""
+REPLY_STATUS_REFUSED: ReplyStatus.ValueType  # 5
+"""Its validator raised, or its handler was busy and refuses then. It had no effect."""
+REPLY_STATUS_INTERRUPTED: ReplyStatus.ValueType  # 6
+"""A later update took its place."""
+REPLY_STATUS_CANCELLED: ReplyStatus.ValueType  # 7
+REPLY_STATUS_TIMED_OUT: ReplyStatus.ValueType  # 8
+REPLY_STATUS_RUN_ENDED: ReplyStatus.ValueType  # 9
+"""The run ended first, or continued as new while the handler ran."""
+Global___ReplyStatus: _TypeAlias = ReplyStatus  # noqa: Y015
+
+class _Busy:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _BusyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Busy.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    BUSY_UNSPECIFIED: _Busy.ValueType  # 0
+    """The same as `BUSY_QUEUE`."""
+    BUSY_QUEUE: _Busy.ValueType  # 1
+    BUSY_INTERRUPT: _Busy.ValueType  # 2
+    BUSY_REFUSE: _Busy.ValueType  # 3
+    BUSY_PARALLEL: _Busy.ValueType  # 4
+
+class Busy(_Busy, metaclass=_BusyEnumTypeWrapper):
+    """What an update does while an earlier one of its name is being handled."""
+
+BUSY_UNSPECIFIED: Busy.ValueType  # 0
+"""The same as `BUSY_QUEUE`."""
+BUSY_QUEUE: Busy.ValueType  # 1
+BUSY_INTERRUPT: Busy.ValueType  # 2
+BUSY_REFUSE: Busy.ValueType  # 3
+BUSY_PARALLEL: Busy.ValueType  # 4
+Global___Busy: _TypeAlias = Busy  # noqa: Y015
 
 @_typing.final
 class Payload(_message.Message):
@@ -671,6 +749,12 @@ class Event(_message.Message):
     EMITTED_FIELD_NUMBER: _builtins.int
     IF_ASKED_AGAIN_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    REPLY_STATUS_FIELD_NUMBER: _builtins.int
+    BUSY_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
     kind: Global___Kind.ValueType
     step: _builtins.int
     """Steps count from 1, in the order in which the code issued them."""
@@ -729,6 +813,19 @@ class Event(_message.Message):
     """On a signal that a retry inherits: it counts only for a wait with the prompt of its `digest`."""
     task: _builtins.bytes
     """On an inline step: stands for the task that issued it. Empty for the run's main task."""
+    update: _builtins.int
+    """The update that this is about, or whose handler issued this activity. Updates count from 1."""
+    key: _builtins.str
+    """An update's key, and its deadline if it has one."""
+    until: _builtins.float
+    reply_status: Global___ReplyStatus.ValueType
+    """On `KIND_REPLY`: how the handler ended. On `KIND_UPDATE`, a worker is sent `WAITING` for one that
+    may not begin, and reports `RUNNING` or `REFUSED` unless it leaves the update waiting. On one
+    that a retry inherits: how it ended, if its caller has been told.
+    """
+    busy: Global___Busy.ValueType
+    """On `KIND_UPDATE`: its handler's rule at the time, and the last offset in the run's streams then."""
+    after: _builtins.int
     @_builtins.property
     def payload(self) -> Global___Payload: ...
     @_builtins.property
@@ -786,10 +883,16 @@ class Event(_message.Message):
         emitted: _builtins.int | None = ...,
         if_asked_again: _builtins.bool = ...,
         task: _builtins.bytes = ...,
+        update: _builtins.int = ...,
+        key: _builtins.str = ...,
+        until: _builtins.float = ...,
+        reply_status: Global___ReplyStatus.ValueType = ...,
+        busy: Global___Busy.ValueType = ...,
+        after: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "emitted", b"emitted", "failure", b"failure", "options", b"options", "payload", b"payload", "seconds", b"seconds", "start", b"start", "steps_before", b"steps_before"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "actor", b"actor", "at", b"at", "attempt", b"attempt", "causes", b"causes", "claim", b"claim", "digest", b"digest", "draws", b"draws", "emitted", b"emitted", "failure", b"failure", "if_asked_again", b"if_asked_again", "inherited", b"inherited", "input_chain", b"input_chain", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "steps_before", b"steps_before", "task", b"task", "unanswered", b"unanswered", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "actor", b"actor", "after", b"after", "at", b"at", "attempt", b"attempt", "busy", b"busy", "causes", b"causes", "claim", b"claim", "digest", b"digest", "draws", b"draws", "emitted", b"emitted", "failure", b"failure", "if_asked_again", b"if_asked_again", "inherited", b"inherited", "input_chain", b"input_chain", "key", b"key", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "reply_status", b"reply_status", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "steps_before", b"steps_before", "task", b"task", "unanswered", b"unanswered", "until", b"until", "update", b"update", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__emitted: _TypeAlias = _typing.Literal["emitted"]  # noqa: Y015
     _WhichOneofArgType__emitted: _TypeAlias = _typing.Literal["_emitted", b"_emitted"]  # noqa: Y015
@@ -1192,6 +1295,7 @@ class Chunk(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     RESET_FIELD_NUMBER: _builtins.int
     STREAM_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
     """Counts from 1 across all of the run's streams, so one stream's offsets may have gaps."""
     source: _builtins.str
@@ -1199,6 +1303,8 @@ class Chunk(_message.Message):
     reset: _builtins.bool
     """Withdraws all that `source` has emitted to this stream."""
     stream: _builtins.str
+    update: _builtins.int
+    """The update whose handler emitted it, or began the step that did."""
     @_builtins.property
     def value(self) -> Global___Payload:
         """Unset in a reset."""
@@ -1211,10 +1317,11 @@ class Chunk(_message.Message):
         source: _builtins.str = ...,
         reset: _builtins.bool = ...,
         stream: _builtins.str = ...,
+        update: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "reset", b"reset", "source", b"source", "stream", b"stream", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "reset", b"reset", "source", b"source", "stream", b"stream", "update", b"update", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

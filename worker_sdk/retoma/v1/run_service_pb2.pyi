@@ -162,6 +162,8 @@ class StartRequest(_message.Message):
     FAIRNESS_KEY_FIELD_NUMBER: _builtins.int
     IF_ENDED_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
+    UPDATE_PAYLOAD_FIELD_NUMBER: _builtins.int
     workflow: _builtins.str
     id: _builtins.str
     """The same id and input gives the same run; another input is refused. Generated if empty."""
@@ -191,13 +193,17 @@ class StartRequest(_message.Message):
     """Backlogs with different keys take turns. Children and activities inherit it."""
     if_ended: Global___IfEnded.ValueType
     key: _builtins.str
-    """With `signal`: a call whose key the id has seen does nothing, also after a restart."""
+    """With `signal` or `update`: a call whose key the id has seen does nothing, also after a restart."""
+    update: _builtins.str
+    """An update to send in the same commit, whether or not the run exists already. It needs a `key`."""
     @_builtins.property
     def args(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Payload]: ...
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def signal_payload(self) -> _history_pb2.Payload: ...
+    @_builtins.property
+    def update_payload(self) -> _history_pb2.Payload: ...
     def __init__(
         self,
         *,
@@ -219,10 +225,12 @@ class StartRequest(_message.Message):
         fairness_key: _builtins.str = ...,
         if_ended: Global___IfEnded.ValueType = ...,
         key: _builtins.str = ...,
+        update: _builtins.str = ...,
+        update_payload: _history_pb2.Payload | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "deadline", b"deadline", "signal_payload", b"signal_payload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "deadline", b"deadline", "signal_payload", b"signal_payload", "update_payload", b"update_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "args", b"args", "deadline", b"deadline", "delay", b"delay", "fairness_key", b"fairness_key", "id", b"id", "if_ended", b"if_ended", "key", b"key", "labels", b"labels", "origin", b"origin", "priority", b"priority", "queue", b"queue", "request_id", b"request_id", "retries", b"retries", "signal", b"signal", "signal_payload", b"signal_payload", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "args", b"args", "deadline", b"deadline", "delay", b"delay", "fairness_key", b"fairness_key", "id", b"id", "if_ended", b"if_ended", "key", b"key", "labels", b"labels", "origin", b"origin", "priority", b"priority", "queue", b"queue", "request_id", b"request_id", "retries", b"retries", "signal", b"signal", "signal_payload", b"signal_payload", "trace", b"trace", "update", b"update", "update_payload", b"update_payload", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015
@@ -241,18 +249,22 @@ class StartResponse(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     CREATED_FIELD_NUMBER: _builtins.int
+    UPDATED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     created: _builtins.bool
     """False if the run existed already."""
+    updated: _builtins.bool
+    """The run has the call's update. A server that is too old for updates does not set it."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         created: _builtins.bool = ...,
+        updated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "id", b"id", "updated", b"updated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -437,6 +449,172 @@ class SignalRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SignalRequest: _TypeAlias = SignalRequest  # noqa: Y015
+
+@_typing.final
+class UpdateRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    PAYLOAD_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    REQUIRE_SAME_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    name: _builtins.str
+    key: _builtins.str
+    """Names the reply. An update whose key the run has seen gets that reply. Generated if empty."""
+    deadline: _builtins.float
+    """Seconds for the handler and all below it, including the time that the update waits its turn."""
+    require_same: _builtins.bool
+    """Refuse the call as `AlreadySent` if its key was used for another payload."""
+    @_builtins.property
+    def payload(self) -> _history_pb2.Payload:
+        """`true` if unset."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        payload: _history_pb2.Payload | None = ...,
+        key: _builtins.str = ...,
+        deadline: _builtins.float | None = ...,
+        require_same: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline", "payload", b"payload"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline", b"_deadline", "deadline", b"deadline", "id", b"id", "key", b"key", "name", b"name", "payload", b"payload", "require_same", b"require_same"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__deadline: _TypeAlias = _typing.Literal["deadline"]  # noqa: Y015
+    _WhichOneofArgType__deadline: _TypeAlias = _typing.Literal["_deadline", b"_deadline"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline) -> _WhichOneofReturnType__deadline | None: ...
+
+Global___UpdateRequest: _TypeAlias = UpdateRequest  # noqa: Y015
+
+@_typing.final
+class ReplyRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    key: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "key", b"key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplyRequest: _TypeAlias = ReplyRequest  # noqa: Y015
+
+@_typing.final
+class ReplyDescription(_message.Message):
+    """How an update stands. One that failed or was refused is an answer, not a gRPC error."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The run's."""
+    key: _builtins.str
+    name: _builtins.str
+    """The update's."""
+    status: _history_pb2.ReplyStatus.ValueType
+    @_builtins.property
+    def result(self) -> _history_pb2.Payload: ...
+    @_builtins.property
+    def failure(self) -> _history_pb2.Failure: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        key: _builtins.str = ...,
+        name: _builtins.str = ...,
+        status: _history_pb2.ReplyStatus.ValueType = ...,
+        result: _history_pb2.Payload | None = ...,
+        failure: _history_pb2.Failure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id", "key", b"key", "name", b"name", "result", b"result", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplyDescription: _TypeAlias = ReplyDescription  # noqa: Y015
+
+@_typing.final
+class ReplyStreamRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    ALL_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    key: _builtins.str
+    name: _builtins.str
+    """`default` if empty."""
+    after: _builtins.int
+    """The offset of the last chunk that the reader has."""
+    all: _builtins.bool
+    """Follow all of the reply's streams, whatever `name` is."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        key: _builtins.str = ...,
+        name: _builtins.str = ...,
+        after: _builtins.int = ...,
+        all: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "all", b"all", "id", b"id", "key", b"key", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplyStreamRequest: _TypeAlias = ReplyStreamRequest  # noqa: Y015
+
+@_typing.final
+class ReplyPage(_message.Message):
+    """The first page is empty, and says that the update was found."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHUNKS_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def chunks(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Chunk]: ...
+    @_builtins.property
+    def outcome(self) -> Global___ReplyDescription:
+        """Set on the last page."""
+
+    def __init__(
+        self,
+        *,
+        chunks: _abc.Iterable[_history_pb2.Chunk] | None = ...,
+        outcome: Global___ReplyDescription | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "outcome", b"outcome"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplyPage: _TypeAlias = ReplyPage  # noqa: Y015
 
 @_typing.final
 class ResumeRequest(_message.Message):
@@ -953,17 +1131,23 @@ class QueryRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    ARGUMENT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
+    @_builtins.property
+    def argument(self) -> _history_pb2.Payload:
+        """For a query that takes one."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         name: _builtins.str = ...,
+        argument: _history_pb2.Payload | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["argument", b"argument"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argument", b"argument", "id", b"id", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1186,6 +1370,7 @@ class RunDescription(_message.Message):
     CHUNKS_FIELD_NUMBER: _builtins.int
     UNSERVED_FIELD_NUMBER: _builtins.int
     EXECUTIONS_FIELD_NUMBER: _builtins.int
+    UPDATES_FIELD_NUMBER: _builtins.int
     explanation: _builtins.str
     """One sentence on what the run waits for, or why it is blocked or has ended."""
     records: _builtins.int
@@ -1217,6 +1402,10 @@ class RunDescription(_message.Message):
 
     @_builtins.property
     def waits(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Wait]: ...
+    @_builtins.property
+    def updates(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplyDescription]:
+        """The updates that wait or are being handled, oldest first."""
+
     def __init__(
         self,
         *,
@@ -1235,10 +1424,11 @@ class RunDescription(_message.Message):
         chunks: _builtins.int = ...,
         unserved: _builtins.bool = ...,
         executions: _builtins.int = ...,
+        updates: _abc.Iterable[Global___ReplyDescription] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "result", b"result", "run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["args", b"args", "chunks", b"chunks", "execution", b"execution", "executions", b"executions", "explanation", b"explanation", "failure", b"failure", "first_record", b"first_record", "generation", b"generation", "now", b"now", "pending", b"pending", "records", b"records", "result", b"result", "run", b"run", "unserved", b"unserved", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["args", b"args", "chunks", b"chunks", "execution", b"execution", "executions", b"executions", "explanation", b"explanation", "failure", b"failure", "first_record", b"first_record", "generation", b"generation", "now", b"now", "pending", b"pending", "records", b"records", "result", b"result", "run", b"run", "unserved", b"unserved", "updates", b"updates", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

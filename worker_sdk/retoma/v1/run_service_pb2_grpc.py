@@ -60,6 +60,31 @@ class RunServiceStub(object):
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.SignalRequest.SerializeToString,
                 response_deserializer=retoma_dot_v1_dot_history__pb2.Empty.FromString,
                 _registered_method=True)
+        self.Update = channel.unary_unary(
+                '/retoma.v1.RunService/Update',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.UpdateRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.ReplyDescription.FromString,
+                _registered_method=True)
+        self.StartUpdate = channel.unary_unary(
+                '/retoma.v1.RunService/StartUpdate',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.UpdateRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.ReplyDescription.FromString,
+                _registered_method=True)
+        self.ReplyResult = channel.unary_unary(
+                '/retoma.v1.RunService/ReplyResult',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.ReplyRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.ReplyDescription.FromString,
+                _registered_method=True)
+        self.ReplyStream = channel.unary_stream(
+                '/retoma.v1.RunService/ReplyStream',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.ReplyStreamRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_run__service__pb2.ReplyPage.FromString,
+                _registered_method=True)
+        self.CancelReply = channel.unary_unary(
+                '/retoma.v1.RunService/CancelReply',
+                request_serializer=retoma_dot_v1_dot_run__service__pb2.ReplyRequest.SerializeToString,
+                response_deserializer=retoma_dot_v1_dot_history__pb2.Empty.FromString,
+                _registered_method=True)
         self.Resume = channel.unary_unary(
                 '/retoma.v1.RunService/Resume',
                 request_serializer=retoma_dot_v1_dot_run__service__pb2.ResumeRequest.SerializeToString,
@@ -241,6 +266,42 @@ class RunServiceServicer(object):
 
     def Signal(self, request, context):
         """Stores a signal. Signals reach the code once each, in the order in which they were accepted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Update(self, request, context):
+        """Sends a run an update and waits for its reply. The call's deadline bounds the update's handler.
+        Hanging up does not stop it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StartUpdate(self, request, context):
+        """Returns once the update is durable. The call's deadline bounds only the call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReplyResult(self, request, context):
+        """Waits until an update has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReplyStream(self, request, context):
+        """Follows what an update's handler emits, until it has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelReply(self, request, context):
+        """Stops an update and all below it, and lets the run go on. Does nothing to one that has ended.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -475,6 +536,31 @@ def add_RunServiceServicer_to_server(servicer, server):
             'Signal': grpc.unary_unary_rpc_method_handler(
                     servicer.Signal,
                     request_deserializer=retoma_dot_v1_dot_run__service__pb2.SignalRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_history__pb2.Empty.SerializeToString,
+            ),
+            'Update': grpc.unary_unary_rpc_method_handler(
+                    servicer.Update,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.UpdateRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.ReplyDescription.SerializeToString,
+            ),
+            'StartUpdate': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartUpdate,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.UpdateRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.ReplyDescription.SerializeToString,
+            ),
+            'ReplyResult': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReplyResult,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.ReplyRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.ReplyDescription.SerializeToString,
+            ),
+            'ReplyStream': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReplyStream,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.ReplyStreamRequest.FromString,
+                    response_serializer=retoma_dot_v1_dot_run__service__pb2.ReplyPage.SerializeToString,
+            ),
+            'CancelReply': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelReply,
+                    request_deserializer=retoma_dot_v1_dot_run__service__pb2.ReplyRequest.FromString,
                     response_serializer=retoma_dot_v1_dot_history__pb2.Empty.SerializeToString,
             ),
             'Resume': grpc.unary_unary_rpc_method_handler(
@@ -757,6 +843,141 @@ class RunService(object):
             target,
             '/retoma.v1.RunService/Signal',
             retoma_dot_v1_dot_run__service__pb2.SignalRequest.SerializeToString,
+            retoma_dot_v1_dot_history__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Update(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/Update',
+            retoma_dot_v1_dot_run__service__pb2.UpdateRequest.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.ReplyDescription.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartUpdate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/StartUpdate',
+            retoma_dot_v1_dot_run__service__pb2.UpdateRequest.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.ReplyDescription.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReplyResult(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/ReplyResult',
+            retoma_dot_v1_dot_run__service__pb2.ReplyRequest.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.ReplyDescription.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReplyStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/retoma.v1.RunService/ReplyStream',
+            retoma_dot_v1_dot_run__service__pb2.ReplyStreamRequest.SerializeToString,
+            retoma_dot_v1_dot_run__service__pb2.ReplyPage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelReply(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retoma.v1.RunService/CancelReply',
+            retoma_dot_v1_dot_run__service__pb2.ReplyRequest.SerializeToString,
             retoma_dot_v1_dot_history__pb2.Empty.FromString,
             options,
             channel_credentials,

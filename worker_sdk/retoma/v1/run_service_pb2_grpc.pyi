@@ -46,6 +46,18 @@ class RunServiceStub:
     """Follows one of a run's streams until the run ends. A reader counts as waiting for the run."""
     Signal: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.SignalRequest, _history_pb2.Empty]
     """Stores a signal. Signals reach the code once each, in the order in which they were accepted."""
+    Update: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.UpdateRequest, _run_service_pb2.ReplyDescription]
+    """Sends a run an update and waits for its reply. The call's deadline bounds the update's handler.
+    Hanging up does not stop it.
+    """
+    StartUpdate: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.UpdateRequest, _run_service_pb2.ReplyDescription]
+    """Returns once the update is durable. The call's deadline bounds only the call."""
+    ReplyResult: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ReplyRequest, _run_service_pb2.ReplyDescription]
+    """Waits until an update has ended."""
+    ReplyStream: _grpc.UnaryStreamMultiCallable[_run_service_pb2.ReplyStreamRequest, _run_service_pb2.ReplyPage]
+    """Follows what an update's handler emits, until it has ended."""
+    CancelReply: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ReplyRequest, _history_pb2.Empty]
+    """Stops an update and all below it, and lets the run go on. Does nothing to one that has ended."""
     Resume: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ResumeRequest, _run_service_pb2.ResumeResponse]
     """Answers a hook. The first valid answer wins."""
     Publish: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.PublishRequest, _run_service_pb2.PublishResponse]
@@ -124,6 +136,18 @@ class RunServiceAsyncStub(RunServiceStub):
     """Follows one of a run's streams until the run ends. A reader counts as waiting for the run."""
     Signal: _aio.UnaryUnaryMultiCallable[_run_service_pb2.SignalRequest, _history_pb2.Empty]  # type: ignore[assignment]
     """Stores a signal. Signals reach the code once each, in the order in which they were accepted."""
+    Update: _aio.UnaryUnaryMultiCallable[_run_service_pb2.UpdateRequest, _run_service_pb2.ReplyDescription]  # type: ignore[assignment]
+    """Sends a run an update and waits for its reply. The call's deadline bounds the update's handler.
+    Hanging up does not stop it.
+    """
+    StartUpdate: _aio.UnaryUnaryMultiCallable[_run_service_pb2.UpdateRequest, _run_service_pb2.ReplyDescription]  # type: ignore[assignment]
+    """Returns once the update is durable. The call's deadline bounds only the call."""
+    ReplyResult: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ReplyRequest, _run_service_pb2.ReplyDescription]  # type: ignore[assignment]
+    """Waits until an update has ended."""
+    ReplyStream: _aio.UnaryStreamMultiCallable[_run_service_pb2.ReplyStreamRequest, _run_service_pb2.ReplyPage]  # type: ignore[assignment]
+    """Follows what an update's handler emits, until it has ended."""
+    CancelReply: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ReplyRequest, _history_pb2.Empty]  # type: ignore[assignment]
+    """Stops an update and all below it, and lets the run go on. Does nothing to one that has ended."""
     Resume: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ResumeRequest, _run_service_pb2.ResumeResponse]  # type: ignore[assignment]
     """Answers a hook. The first valid answer wins."""
     Publish: _aio.UnaryUnaryMultiCallable[_run_service_pb2.PublishRequest, _run_service_pb2.PublishResponse]  # type: ignore[assignment]
@@ -229,6 +253,48 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_history_pb2.Empty, _abc.Awaitable[_history_pb2.Empty]]:
         """Stores a signal. Signals reach the code once each, in the order in which they were accepted."""
+
+    @_abc_1.abstractmethod
+    def Update(
+        self,
+        request: _run_service_pb2.UpdateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.ReplyDescription, _abc.Awaitable[_run_service_pb2.ReplyDescription]]:
+        """Sends a run an update and waits for its reply. The call's deadline bounds the update's handler.
+        Hanging up does not stop it.
+        """
+
+    @_abc_1.abstractmethod
+    def StartUpdate(
+        self,
+        request: _run_service_pb2.UpdateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.ReplyDescription, _abc.Awaitable[_run_service_pb2.ReplyDescription]]:
+        """Returns once the update is durable. The call's deadline bounds only the call."""
+
+    @_abc_1.abstractmethod
+    def ReplyResult(
+        self,
+        request: _run_service_pb2.ReplyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.ReplyDescription, _abc.Awaitable[_run_service_pb2.ReplyDescription]]:
+        """Waits until an update has ended."""
+
+    @_abc_1.abstractmethod
+    def ReplyStream(
+        self,
+        request: _run_service_pb2.ReplyStreamRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_run_service_pb2.ReplyPage], _abc.AsyncIterator[_run_service_pb2.ReplyPage]]:
+        """Follows what an update's handler emits, until it has ended."""
+
+    @_abc_1.abstractmethod
+    def CancelReply(
+        self,
+        request: _run_service_pb2.ReplyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_history_pb2.Empty, _abc.Awaitable[_history_pb2.Empty]]:
+        """Stops an update and all below it, and lets the run go on. Does nothing to one that has ended."""
 
     @_abc_1.abstractmethod
     def Resume(

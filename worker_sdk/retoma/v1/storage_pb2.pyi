@@ -67,6 +67,7 @@ class _ItemKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ItemKind.Val
     ITEM_KIND_WAITS: _ItemKind.ValueType  # 13
     ITEM_KIND_RESUMABLE: _ItemKind.ValueType  # 14
     """A child of the execution that was retried. It goes on if the code asks for it again."""
+    ITEM_KIND_UPDATE: _ItemKind.ValueType  # 15
 
 class ItemKind(_ItemKind, metaclass=_ItemKindEnumTypeWrapper): ...
 
@@ -86,7 +87,29 @@ ITEM_KIND_ATTACHMENT: ItemKind.ValueType  # 12
 ITEM_KIND_WAITS: ItemKind.ValueType  # 13
 ITEM_KIND_RESUMABLE: ItemKind.ValueType  # 14
 """A child of the execution that was retried. It goes on if the code asks for it again."""
+ITEM_KIND_UPDATE: ItemKind.ValueType  # 15
 Global___ItemKind: _TypeAlias = ItemKind  # noqa: Y015
+
+class _UpdateStage:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _UpdateStageEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_UpdateStage.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    UPDATE_STAGE_UNSPECIFIED: _UpdateStage.ValueType  # 0
+    UPDATE_STAGE_IN_INBOX: _UpdateStage.ValueType  # 1
+    UPDATE_STAGE_QUEUED: _UpdateStage.ValueType  # 2
+    """The code was not ready for it. Its event is the item's input, until the code is."""
+    UPDATE_STAGE_BEGUN: _UpdateStage.ValueType  # 3
+
+class UpdateStage(_UpdateStage, metaclass=_UpdateStageEnumTypeWrapper): ...
+
+UPDATE_STAGE_UNSPECIFIED: UpdateStage.ValueType  # 0
+UPDATE_STAGE_IN_INBOX: UpdateStage.ValueType  # 1
+UPDATE_STAGE_QUEUED: UpdateStage.ValueType  # 2
+"""The code was not ready for it. Its event is the item's input, until the code is."""
+UPDATE_STAGE_BEGUN: UpdateStage.ValueType  # 3
+Global___UpdateStage: _TypeAlias = UpdateStage  # noqa: Y015
 
 @_typing.final
 class RunState(_message.Message):
@@ -156,6 +179,8 @@ class RunState(_message.Message):
     LABEL_NAMES_FIELD_NUMBER: _builtins.int
     RESUMABLE_UNTIL_FIELD_NUMBER: _builtins.int
     PREDECESSOR_FIELD_NUMBER: _builtins.int
+    UPDATES_FIELD_NUMBER: _builtins.int
+    OPEN_UPDATES_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     id: _builtins.str
     workflow: _builtins.str
@@ -234,6 +259,8 @@ class RunState(_message.Message):
     """No step past this has an item of the kind `RESUMABLE`."""
     predecessor: _builtins.bytes
     """The run that had its id before a restart."""
+    updates: _builtins.int
+    """How many updates it has accepted, and the numbers of those that have not ended, in order."""
     @_builtins.property
     def expiry(self) -> _history_pb2.Failure:
         """What running out of `deadline` is reported as."""
@@ -254,6 +281,8 @@ class RunState(_message.Message):
     def previous(self) -> _history_pb2.Execution: ...
     @_builtins.property
     def label_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def open_updates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -319,10 +348,12 @@ class RunState(_message.Message):
         label_names: _abc.Iterable[_builtins.str] | None = ...,
         resumable_until: _builtins.int = ...,
         predecessor: _builtins.bytes = ...,
+        updates: _builtins.int = ...,
+        open_updates: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "blocked", b"blocked", "cancel", b"cancel", "expiry", b"expiry", "previous", b"previous", "suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "asked_at", b"asked_at", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "breadth", b"breadth", "budget", b"budget", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleans_up", b"cleans_up", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "earlier", b"earlier", "expiry", b"expiry", "fairness_key", b"fairness_key", "first_record", b"first_record", "generation", b"generation", "held_bytes", b"held_bytes", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "label_names", b"label_names", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "parent", b"parent", "parent_id", b"parent_id", "parent_retries", b"parent_retries", "parent_step", b"parent_step", "predecessor", b"predecessor", "previous", b"previous", "priority", b"priority", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "rerun_at", b"rerun_at", "resumable_until", b"resumable_until", "retries", b"retries", "semantics", b"semantics", "shielded", b"shielded", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "trace", b"trace", "tree", b"tree", "turns", b"turns", "unfit", b"unfit", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "asked_at", b"asked_at", "attachments", b"attachments", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "breadth", b"breadth", "budget", b"budget", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleans_up", b"cleans_up", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "earlier", b"earlier", "expiry", b"expiry", "fairness_key", b"fairness_key", "first_record", b"first_record", "generation", b"generation", "held_bytes", b"held_bytes", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "label_names", b"label_names", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "open_updates", b"open_updates", "parent", b"parent", "parent_id", b"parent_id", "parent_retries", b"parent_retries", "parent_step", b"parent_step", "predecessor", b"predecessor", "previous", b"previous", "priority", b"priority", "queue", b"queue", "receipt_count", b"receipt_count", "records", b"records", "report", b"report", "rerun_at", b"rerun_at", "resumable_until", b"resumable_until", "retries", b"retries", "semantics", b"semantics", "shielded", b"shielded", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "trace", b"trace", "tree", b"tree", "turns", b"turns", "unfit", b"unfit", "updates", b"updates", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015
@@ -413,6 +444,10 @@ class Item(_message.Message):
     PARKED_FIELD_NUMBER: _builtins.int
     RESERVED_KEYS_FIELD_NUMBER: _builtins.int
     LAPSES_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     kind: Global___ItemKind.ValueType
     name: _builtins.str
@@ -457,6 +492,14 @@ class Item(_message.Message):
     parked: _builtins.bool
     """Its attempts are used up, and it waits for a retry of its run."""
     lapses: _builtins.int
+    update: _builtins.int
+    """An update's number, or that of the update whose handler issued this step."""
+    stage: Global___UpdateStage.ValueType
+    """For an update: where it is, the last offset in the run's streams before it began, and what
+    stands for its payload.
+    """
+    after: _builtins.int
+    fingerprint: _builtins.str
     @_builtins.property
     def options(self) -> _history_pb2.Options: ...
     @_builtins.property
@@ -528,14 +571,53 @@ class Item(_message.Message):
         parked: _builtins.bool = ...,
         reserved_keys: _abc.Iterable[_builtins.str] | None = ...,
         lapses: _builtins.int = ...,
+        update: _builtins.int = ...,
+        stage: Global___UpdateStage.ValueType = ...,
+        after: _builtins.int = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "expiry", b"expiry", "last_failure", b"last_failure", "options", b"options", "progress", b"progress", "suspicion", b"suspicion"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "blocked", b"blocked", "child", b"child", "claim", b"claim", "cleared", b"cleared", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "excused", b"excused", "expiry", b"expiry", "flow", b"flow", "gate", b"gate", "home", b"home", "input_bytes", b"input_bytes", "key", b"key", "kind", b"kind", "lane", b"lane", "lapses", b"lapses", "last_failure", b"last_failure", "missed_starts", b"missed_starts", "name", b"name", "options", b"options", "parked", b"parked", "permitted", b"permitted", "progress", b"progress", "reserved_keys", b"reserved_keys", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "start_by", b"start_by", "step", b"step", "stopping", b"stopping", "stored_input", b"stored_input", "streams", b"streams", "suspicion", b"suspicion", "ticket", b"ticket", "unfit", b"unfit", "waiting_since", b"waiting_since", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "attempt", b"attempt", "blocked", b"blocked", "child", b"child", "claim", b"claim", "cleared", b"cleared", "deadline", b"deadline", "due", b"due", "emitted", b"emitted", "excused", b"excused", "expiry", b"expiry", "fingerprint", b"fingerprint", "flow", b"flow", "gate", b"gate", "home", b"home", "input_bytes", b"input_bytes", "key", b"key", "kind", b"kind", "lane", b"lane", "lapses", b"lapses", "last_failure", b"last_failure", "missed_starts", b"missed_starts", "name", b"name", "options", b"options", "parked", b"parked", "permitted", b"permitted", "progress", b"progress", "reserved_keys", b"reserved_keys", "run_id", b"run_id", "seconds", b"seconds", "since", b"since", "stage", b"stage", "start_by", b"start_by", "step", b"step", "stopping", b"stopping", "stored_input", b"stored_input", "streams", b"streams", "suspicion", b"suspicion", "ticket", b"ticket", "unfit", b"unfit", "update", b"update", "waiting_since", b"waiting_since", "waits", b"waits", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Item: _TypeAlias = Item  # noqa: Y015
+
+@_typing.final
+class StoredReply(_message.Message):
+    """What became of an update. It outlasts the history in which the update was handled."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DESCRIBED_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    after: _builtins.int
+    """Its chunks have offsets above `after`, and once it has ended, up to `until`."""
+    until: _builtins.int
+    fingerprint: _builtins.str
+    @_builtins.property
+    def described(self) -> _run_service_pb2.ReplyDescription: ...
+    def __init__(
+        self,
+        *,
+        described: _run_service_pb2.ReplyDescription | None = ...,
+        number: _builtins.int = ...,
+        after: _builtins.int = ...,
+        until: _builtins.int = ...,
+        fingerprint: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["described", b"described"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "described", b"described", "fingerprint", b"fingerprint", "number", b"number", "until", b"until"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredReply: _TypeAlias = StoredReply  # noqa: Y015
 
 @_typing.final
 class Message(_message.Message):
@@ -804,6 +886,7 @@ class Hints(_message.Message):
     ANSWERED_FIELD_NUMBER: _builtins.int
     STREAMED_FIELD_NUMBER: _builtins.int
     SCHEDULES_FIELD_NUMBER: _builtins.int
+    REPLIED_FIELD_NUMBER: _builtins.int
     server: _builtins.str
     members: _builtins.bool
     """A server or a worker came or went."""
@@ -826,6 +909,10 @@ class Hints(_message.Message):
     def streamed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Runs that have new chunks."""
 
+    @_builtins.property
+    def replied(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Runs in which an update has ended."""
+
     def __init__(
         self,
         *,
@@ -838,10 +925,11 @@ class Hints(_message.Message):
         answered: _builtins.bool = ...,
         streamed: _abc.Iterable[_builtins.bytes] | None = ...,
         schedules: _builtins.bool = ...,
+        replied: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "asked", b"asked", "lanes", b"lanes", "mail", b"mail", "members", b"members", "schedules", b"schedules", "server", b"server", "settled", b"settled", "streamed", b"streamed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "asked", b"asked", "lanes", b"lanes", "mail", b"mail", "members", b"members", "replied", b"replied", "schedules", b"schedules", "server", b"server", "settled", b"settled", "streamed", b"streamed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

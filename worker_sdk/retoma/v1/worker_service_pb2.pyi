@@ -73,20 +73,49 @@ class Definition(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class UpdatesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___UpdateTypes: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___UpdateTypes | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
     PARAMETERS_FIELD_NUMBER: _builtins.int
     VARIADIC_FIELD_NUMBER: _builtins.int
     SIGNALS_FIELD_NUMBER: _builtins.int
+    UPDATES_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     queue: _builtins.str
     variadic: _builtins.bool
     """It takes any number of further arguments."""
+    result: _builtins.str
+    """The JSON Schema of the workflow's result."""
     @_builtins.property
     def parameters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Parameter]: ...
     @_builtins.property
     def signals(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The JSON Schema of each signal that the workflow declares."""
+
+    @_builtins.property
+    def updates(self) -> _containers.MessageMap[_builtins.str, Global___UpdateTypes]:
+        """The updates that the workflow declares."""
 
     def __init__(
         self,
@@ -96,14 +125,40 @@ class Definition(_message.Message):
         parameters: _abc.Iterable[Global___Parameter] | None = ...,
         variadic: _builtins.bool = ...,
         signals: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        updates: _abc.Mapping[_builtins.str, Global___UpdateTypes] | None = ...,
+        result: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "parameters", b"parameters", "queue", b"queue", "signals", b"signals", "variadic", b"variadic"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "parameters", b"parameters", "queue", b"queue", "result", b"result", "signals", b"signals", "updates", b"updates", "variadic", b"variadic"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Definition: _TypeAlias = Definition  # noqa: Y015
+
+@_typing.final
+class UpdateTypes(_message.Message):
+    """The JSON Schemas of an update's payload and of its result."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAYLOAD_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    payload: _builtins.str
+    result: _builtins.str
+    def __init__(
+        self,
+        *,
+        payload: _builtins.str = ...,
+        result: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["payload", b"payload", "result", b"result"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateTypes: _TypeAlias = UpdateTypes  # noqa: Y015
 
 @_typing.final
 class WorkerInfo(_message.Message):
@@ -513,6 +568,7 @@ class Question(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     HOLDER_FIELD_NUMBER: _builtins.int
     VALIDATION_FIELD_NUMBER: _builtins.int
+    ARGUMENT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     holder: _builtins.str
@@ -523,6 +579,8 @@ class Question(_message.Message):
     def validation(self) -> Global___Validation:
         """If set, the question is whether this payload is valid, and `name` is that of its signal."""
 
+    @_builtins.property
+    def argument(self) -> _history_pb2.Payload: ...
     def __init__(
         self,
         *,
@@ -531,10 +589,11 @@ class Question(_message.Message):
         state: Global___Activation | None = ...,
         holder: _builtins.str = ...,
         validation: Global___Validation | None = ...,
+        argument: _history_pb2.Payload | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state", "validation", b"validation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["argument", b"argument", "state", b"state", "validation", b"validation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "id", b"id", "name", b"name", "state", b"state", "validation", b"validation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argument", b"argument", "holder", b"holder", "id", b"id", "name", b"name", "state", b"state", "validation", b"validation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -678,6 +737,7 @@ class Turn(_message.Message):
     HELD_BYTES_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     REMOVED_LABELS_FIELD_NUMBER: _builtins.int
+    READY_FOR_FIELD_NUMBER: _builtins.int
     claim: _builtins.int
     build: _builtins.str
     """Set on the first turn of a pinned workflow."""
@@ -690,7 +750,8 @@ class Turn(_message.Message):
     @_builtins.property
     def record(self) -> _history_pb2.Record:
         """An input from the inbox has only its kind and number. A result with a claim instead of a
-        number rides with the turn.
+        number rides with the turn. A turn in which the code saw nothing, since it began none of the
+        updates that it was sent, has the number of the last turn and is left out of the history.
         """
 
     @_builtins.property
@@ -723,6 +784,10 @@ class Turn(_message.Message):
 
     @_builtins.property
     def removed_labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def ready_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the updates that the code would take now."""
+
     def __init__(
         self,
         *,
@@ -740,10 +805,11 @@ class Turn(_message.Message):
         held_bytes: _builtins.int = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         removed_labels: _abc.Iterable[_builtins.str] | None = ...,
+        ready_for: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocked", b"blocked", "record", b"record", "waits", b"waits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "blocked", b"blocked", "build", b"build", "chunks", b"chunks", "claim", b"claim", "held_bytes", b"held_bytes", "labels", b"labels", "record", b"record", "removed_labels", b"removed_labels", "step_inputs", b"step_inputs", "ticket", b"ticket", "trace", b"trace", "unread", b"unread", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "blocked", b"blocked", "build", b"build", "chunks", b"chunks", "claim", b"claim", "held_bytes", b"held_bytes", "labels", b"labels", "ready_for", b"ready_for", "record", b"record", "removed_labels", b"removed_labels", "step_inputs", b"step_inputs", "ticket", b"ticket", "trace", b"trace", "unread", b"unread", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,10 +1,11 @@
-"""Implements `retoma signal`, `resume`, `publish` and `query`."""
+"""Implements `retoma signal`, `update`, `resume`, `publish` and `query`."""
 
 from secrets import token_hex
 from typing import Annotated
 
 from cyclopts import Parameter
 
+from retoma._client import replies
 from retoma._client.client import answer_id
 from retoma._shared.errors import AlreadySent
 from retoma.v1 import run_service_pb2 as service
@@ -43,6 +44,37 @@ async def signal(
         say(f"Dropped signal {name!r}: run {id!r} has had a signal with {_used(key)}")
     else:
         say(f"Sent signal {name!r} to run {id!r}.")
+
+
+async def update(
+    id: RunId,
+    name: str,
+    payload: Value = "true",
+    /,
+    *,
+    key: str | None = None,
+    deadline: str | None = None,
+    connect: Connect = LOCAL,
+) -> None:
+    """Send an update to a run, and print its reply as JSON.
+
+    Parameters
+    ----------
+    name
+        The update's name.
+    key
+        A repeat with the same key gets the first reply. RETOMA_KEY does not set it.
+    deadline
+        The time that its handler gets, such as 30s.
+    """
+    given = read_payload(payload, "the payload")
+    request = service.UpdateRequest(
+        id=id, name=name, payload=given, key=key or token_hex(12), require_same=True
+    )
+    async with connect.client() as client:
+        described = await replies.ask(client._connection, request, deadline)
+    replies.require_completed(described)
+    print_json(described.result)
 
 
 async def resume(
@@ -125,12 +157,24 @@ def _used(key: str) -> str:
     return f"the key {key!r} already. It came from {source}: to send a new one, {remedy}."
 
 
-async def query(id: RunId, name: str, /, *, json: Json = False, connect: Connect = LOCAL) -> None:
+async def query(
+    id: RunId,
+    name: str,
+    argument: str | None = None,
+    /,
+    *,
+    json: Json = False,
+    connect: Connect = LOCAL,
+) -> None:
     """Read a run's state through one of its query handlers. The answer is always JSON.
 
     Parameters
     ----------
     name
         The query's name.
+    argument
+        For a query that takes one: JSON, @FILE, or - for standard input.
     """
-    print_json((await connect.call("Query", service.QueryRequest(id=id, name=name))).result)
+    given = None if argument is None else read_payload(argument, "the argument")
+    request = service.QueryRequest(id=id, name=name, argument=given)
+    print_json((await connect.call("Query", request)).result)

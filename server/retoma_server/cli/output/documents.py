@@ -71,6 +71,7 @@ def of_row(row: Row) -> Document:
             }
             for attempt in row.failed_attempts
         ],
+        "key": row.key,
         "token": row.token,
         "prompt": row.prompt,
         "run_id": row.run_id,

@@ -142,12 +142,12 @@ class Report:
             yield self._attempt_line(row, attempt, _INDENT)
 
     def _line(self, row: Row, at: float) -> list[Cell]:
-        took = describe(row.ended - row.began) if row.step and row.ended else ""
+        took = describe(row.ended - row.began) if (row.step or row.key) and row.ended else ""
         return [
             self._offset(at),
             (f"#{row.step}" if row.step else "", "dim"),
             state(row.state) if row.kind == "closed" else row.title,
-            state(row.state) if row.step else "",
+            state(row.state) if row.step or row.key else "",
             (took, "dim"),
             self._detail(row),
         ]

@@ -23,7 +23,7 @@ from retoma_server.store.encryption.cipher import (
 )
 from retoma_server.store.encryption.keys import ID_LENGTH, Key
 from retoma_server.store.errors import Rejected
-from retoma_server.store.rows import NewKey, NumberedRow, Rows
+from retoma_server.store.rows import NewKey, NewReply, NumberedRow, Rows
 
 # A value is the mark, the key's id, one of these, the nonce, and the ciphertext with its tag.
 _WHOLE, _COMPRESSED = b"w", b"z"
@@ -106,6 +106,10 @@ class AesCipher(Cipher):
         rows.step_inputs[:] = [
             it._replace(body=encrypt(it.body, it.run, f"step_inputs {it.history} {it.step}"))
             for it in rows.step_inputs
+        ]
+        rows.replies[:] = [
+            NewReply(run, number, self.hash_key(key), encrypt(body, run, f"replies {number}"))
+            for run, number, key, body in rows.replies
         ]
         rows.hooks[:] = [
             it._replace(

@@ -14,6 +14,7 @@ from retoma_server.store.memory.members import MemoryMembers
 from retoma_server.store.memory.permits import MemoryPermits
 from retoma_server.store.memory.query_relay import MemoryQueryRelay
 from retoma_server.store.memory.refusals import check_arguments
+from retoma_server.store.memory.replies import MemoryReplies
 from retoma_server.store.memory.retention import MemoryRetention
 from retoma_server.store.memory.runs import MemoryRuns
 from retoma_server.store.memory.schedules import MemorySchedules
@@ -28,6 +29,7 @@ check_arguments(
     MemoryStats,
     MemoryPermits,
     MemoryQueryRelay,
+    MemoryReplies,
     MemoryRuns,
     MemorySchedules,
     MemoryTokens,
@@ -41,6 +43,7 @@ class MemoryStore:
         self.clock = clock = clock or SkippableClock()
         self.runs = MemoryRuns(clock)
         self.streams = MemoryStreams(self.runs.tables)
+        self.replies = MemoryReplies(self.runs.tables)
         self.events = MemoryEvents(self.runs.tables, clock)
         self.permits = MemoryPermits(self.runs, clock)
         self.members = MemoryMembers(clock)

@@ -53,6 +53,8 @@ class RunRow:
     generations: dict[int, float] = field(default_factory=dict)
     # By history and step: the base, and the body.
     step_inputs: dict[tuple[int, int], tuple[int, bytes]] = field(default_factory=dict)
+    # By number: the key, and the body.
+    replies: dict[int, tuple[str, bytes]] = field(default_factory=dict)
 
 
 class Tables:
@@ -157,6 +159,9 @@ class Tables:
         for key, history, step, base, body in rows.step_inputs:
             if key in runs:
                 runs[key].step_inputs[history, step] = base, body
+        for key, number, reply_key, body in rows.replies:
+            if key in runs:
+                runs[key].replies[number] = reply_key, body
         for key, step in rows.dropped:
             if key in runs:
                 runs[key].items.pop(step, None)

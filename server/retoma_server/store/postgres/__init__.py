@@ -9,6 +9,7 @@ from retoma_server.store.postgres.events import PostgresEvents
 from retoma_server.store.postgres.members import PostgresMembers
 from retoma_server.store.postgres.permits import PostgresPermits
 from retoma_server.store.postgres.query_relay import PostgresQueryRelay
+from retoma_server.store.postgres.replies import PostgresReplies
 from retoma_server.store.postgres.retention import PostgresRetention
 from retoma_server.store.postgres.runs import PostgresRuns
 from retoma_server.store.postgres.schedules import PostgresSchedules
@@ -26,6 +27,7 @@ class PostgresStore:
         self.database = database
         self.runs = PostgresRuns(database)
         self.streams = PostgresStreams(database)
+        self.replies = PostgresReplies(database)
         self.events = PostgresEvents(database)
         self.permits = PostgresPermits(database)
         self.members = PostgresMembers(database)

@@ -49,6 +49,8 @@ COLUMNS = (
     _of_run("history", "number", type="integer"),
     _of_run("step_inputs", "history", "step"),
     _of_run("chunks", "until"),
+    _of_run("replies", "number"),
+    _of_run("replies", "number")._replace(name="key", form="hash"),
     _of_run("items", "step"),
     _of_run("items", "step")._replace(name="input", place="input {step}"),
     _of_run("inbox", "number"),

@@ -64,7 +64,8 @@ class Chart:
         state, style = row.state.replace("_", " "), row.state
         if row.state == OPEN:
             state = pending.state if pending else "pending" if row.step else "waiting"
-            style = "running" if row.kind in (*_ATTEMPTED, "child") else "waiting"
+            state = "running" if row.kind == "update" else state
+            style = "running" if row.kind in (*_ATTEMPTED, "child", "update") else "waiting"
         elif row.kind in _WARNINGS:
             style = "blocked"
         elif row.kind == "signal" or (row.kind in ("hook", "wait_event") and style == "completed"):
@@ -73,7 +74,11 @@ class Chart:
             state = "not needed"
         if row.inherited:
             state, style = "reused", "reused"
-        took = max(0.0, (row.ended or self._now) - row.began) if row.step or not row.ended else None
+        took = (
+            max(0.0, (row.ended or self._now) - row.began)
+            if row.step or row.key or not row.ended
+            else None
+        )
         return Line(row, pending, state, style, took, list(self._spans(row, pending, style)))
 
     def _spans(self, row: Row, pending: PendingStep | None, style: str) -> Iterator[Span]:

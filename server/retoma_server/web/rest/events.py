@@ -1,4 +1,4 @@
-"""Serves a run's stream as server-sent events."""
+"""Serves the stream of a run or a reply as server-sent events."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 from aiohttp import web
 
 from retoma._shared.errors import Unavailable
-from retoma.v1.run_service_pb2 import StreamPage
+from retoma.v1.run_service_pb2 import ReplyPage, StreamPage
 from retoma_server.api.caller import Caller
 from retoma_server.api.channels import as_refusal
 from retoma_server.views.json_output import error_json, to_json
@@ -17,7 +17,7 @@ _KEEP_ALIVE = 15.0
 
 
 async def serve_events(
-    request: web.Request, caller: Caller, pages: AsyncGenerator[StreamPage]
+    request: web.Request, caller: Caller, pages: AsyncGenerator[StreamPage | ReplyPage]
 ) -> web.StreamResponse:
     async with aclosing(pages):
         # Until the first page has come, a refusal can still have its own status.
@@ -49,7 +49,7 @@ async def _keep_alive(response: web.StreamResponse) -> None:
             await response.write(b":\n\n")
 
 
-def _events(page: StreamPage) -> bytes:
+def _events(page: StreamPage | ReplyPage) -> bytes:
     events = [
         b"id: %d\n" % chunk.offset + _event("reset" if chunk.reset else "chunk", to_json(chunk))
         for chunk in page.chunks

@@ -32,7 +32,7 @@ def add_routes(router: web.UrlDispatcher) -> None:
     for route in ROUTES:
         # Only a name that ends the path may hold a bare slash, and never a run's id.
         patterns = {
-            name: f"{{{name}:.+}}" if name not in ("id", "step") else f"{{{name}:[^/]+}}"
+            name: f"{{{name}:.+}}" if name not in ("id", "step", "key") else f"{{{name}:[^/]+}}"
             for name in route.in_path
         }
         router.add_route(route.verb, PREFIX + route.path.format(**patterns), partial(_serve, route))
@@ -89,10 +89,9 @@ async def _answer(
     if METHODS[route.method].streams_back:
         return await serve_events(request, caller, call)
     budget, waits = caller.timeout, route.method in WAITING_METHODS
-    # `Execute` outlasts its budget, so that it can answer with the run's own outcome.
-    limit = asyncio.timeout(
-        None if budget is None else budget + OUTCOME_GRACE * (route.method == "Execute")
-    )
+    # These outlast their budget, so that they can answer with the true outcome.
+    grace = OUTCOME_GRACE * (route.method in ("Execute", "Update"))
+    limit = asyncio.timeout(None if budget is None else budget + grace)
     try:
         async with limit, caller.while_valid() if waits else nullcontext():
             reply = await call

@@ -46,7 +46,7 @@ async def read_request(route: Route, request: web.Request, body: bytes) -> Any:
     trace = request.headers.get("traceparent", "")
     if "trace" in route.fields and _TRACEPARENT.fullmatch(trace):
         values["trace"] = trace
-    if route.method == "Stream" and (last := request.headers.get("Last-Event-ID")):
+    if METHODS[route.method].streams_back and (last := request.headers.get("Last-Event-ID")):
         values["after"] = _scalar(route.fields["after"], last, "Last-Event-ID")
     try:
         return METHODS[route.method].request(**values)
@@ -173,6 +173,8 @@ def _scalar(field: Any, text: str, name: str) -> Any:
     match field_kind(field):
         case "duration":
             return seconds(text, name)
+        case "payload":
+            return wire.of_text(text)
         case "time":
             return read_time(text, name)
         case "integer":

@@ -59,7 +59,7 @@ class Route:
     @property
     def takes_key(self) -> bool:
         """Return whether it reads `Idempotency-Key`."""
-        return self.verb != "GET" and ("key" in self.fields or "request_id" in self.fields)
+        return self.verb != "GET" and (self.has_own_key or "request_id" in self.fields)
 
     def _rest(self) -> dict[str, Any]:
         taken = (*self.in_path, *_NOT_GIVEN, "payload")
@@ -67,6 +67,7 @@ class Route:
 
 
 _RUN = "/runs/{id}"
+_REPLY = "/runs/{id}/replies/{key}"
 _BULK = "/bulks/{id}"
 _SCHEDULE = "/schedules/{id}"
 
@@ -81,6 +82,11 @@ ROUTES = (
     Route("GET", f"{_RUN}/queries/{{name}}", "Query", "Read a run's state through a query"),
     Route("GET", f"{_RUN}/streams/{{name}}", "Stream", "Follow a stream as server-sent events"),
     Route("POST", f"{_RUN}/signals/{{name}}", "Signal", "Send a signal", "payload"),
+    Route("POST", f"{_RUN}/updates/{{name}}", "Update", "Send an update and wait", "payload"),
+    Route("POST", f"{_RUN}/start-update/{{name}}", "StartUpdate", "Send an update", "payload"),
+    Route("GET", _REPLY, "ReplyResult", "Wait until an update has its reply"),
+    Route("GET", f"{_REPLY}/streams/{{name}}", "ReplyStream", "Follow what its handler emits"),
+    Route("POST", f"{_REPLY}/cancel", "CancelReply", "Stop an update, and let the run go on"),
     Route("POST", f"{_RUN}/cancel", "Cancel", "Stop a run and let it clean up", "fields"),
     Route("POST", f"{_RUN}/terminate", "Terminate", "End a run without cleanup", "fields"),
     Route("POST", f"{_RUN}/fork", "Fork", "Start a new run from a step of this one", "fields"),

@@ -1,0 +1,202 @@
+"""What handlers, validators and queries may do in a workflow's code, on skipped time."""
+
+import asyncio
+from uuid import UUID
+
+import pytest
+from pydantic import BaseModel, Field
+
+from retoma import (
+    DeadlineExceeded,
+    Query,
+    QueryFailed,
+    Signal,
+    Update,
+    UpdateFailed,
+    condition,
+    continue_as_new,
+    emit,
+    finish_handlers,
+    now,
+    random,
+    sleep,
+    uuid4,
+    workflow,
+)
+from retoma.testing import Environment
+from tests.features.updates import app as desk
+from tests.features.updates.app import Message, ask, chat, chunks, ending, send
+
+withdraw = Update("withdraw", int, int)
+approve = Update("approve", bool, None)
+close = Signal("close")
+slowly = Signal("slowly", int)
+
+
+async def test_a_handler_may_wait_for_days_and_no_longer_than_its_deadline():
+    async with Environment(desk) as env:
+        run = await env.client.start(chat)
+        reply = await send(run, "approval")
+        await env.advance("3d")
+        await env.client.resume("may I")
+        assert await reply.result() == "True"
+        late, behind = await send(run, "approval", key="late", deadline="1d"), await send(run, "a")
+        with pytest.raises(DeadlineExceeded, match="was cut off: its deadline ran out"):
+            await late.result()
+        assert await behind.result() == "A"
+        assert [it async for it in env.client.approvals() if it.token] == []
+
+
+async def test_time_in_the_queue_counts_against_the_deadline():
+    async with Environment(desk) as env:
+        run = await env.client.start(chat)
+        await send(run, "approval")
+        with pytest.raises(DeadlineExceeded, match="was never handled"):
+            await run.update(ask, Message(text="a"), deadline="1h")
+        assert desk.log == []
+
+
+@workflow
+async def account(balance: int) -> int:
+    async def pay(amount: int) -> int:
+        nonlocal balance
+        await sleep("1h")
+        balance -= amount
+        return balance
+
+    await sleep("1h")
+    withdraw.on(pay, validate=lambda amount: amount <= balance)
+    await close.receive()
+    return balance
+
+
+async def test_a_validator_sees_what_the_updates_before_it_have_done():
+    async with Environment(account) as env:
+        run = await env.client.start(account, 100)
+        replies = [await run.start_update(withdraw, amount) for amount in (500, 80, 80, 20)]
+        assert [await ending(reply) for reply in replies] == ["refused", 20, "refused", 0]
+        assert [it.payload for it in await run.history() if it.kind == "update"] == [80, 20]
+
+
+class Note(BaseModel):
+    text: str
+    id: UUID = Field(default_factory=uuid4)
+
+
+note = Update("note", Note, str)
+
+
+@workflow
+async def notes() -> str:
+    def validate(given: Note) -> None:
+        if given.text == "act":
+            random().random()
+        if given.text == "no":
+            raise ValueError("no")
+
+    note.on(lambda given: 5 if given.text == "number" else str(given.id), validate=validate)
+    await close.receive()
+    return str(uuid4())
+
+
+async def test_a_refusal_draws_nothing_and_a_default_is_made_once(app):
+    await app.worker(notes)
+    run = await app.client.start(notes)
+    for text, problem in ("no", "no"), ("act", "may only read"), ("number", "result of update"):
+        with pytest.raises(UpdateFailed, match=problem):
+            await run.update("note", {"text": text})
+    made = await run.update("note", {"text": "a"})
+    await run.signal(close)
+    assert await run.result() != made
+
+
+@workflow
+async def gated(paid: list[int]) -> list[int]:
+    approvals = []
+
+    async def pay(amount: int) -> int:
+        await emit("asking")
+        await condition(lambda: approvals, prompt="Pay?")
+        paid.append(amount)
+        return amount
+
+    async def pay_slowly(amount: int) -> None:
+        await sleep("1h")
+        paid.append(amount)
+
+    withdraw.on(pay)
+    approve.on(approvals.append)
+    slowly.on(pay_slowly)
+    again = await close.receive()
+    await finish_handlers()
+    await sleep("1m")
+    if again:
+        continue_as_new(paid)
+    return paid
+
+
+async def test_finish_handlers_waits_for_both_kinds_and_lets_their_answers_through():
+    async with Environment(gated) as env:
+        run = await env.client.start(gated, [])
+        reply = await run.start_update(withdraw, 1)
+        await run.signal(slowly, 2)
+        await run.signal(close)
+        await env.advance("1s")
+        assert [it.prompt async for it in env.client.approvals()] == ["Pay?"]
+        await run.update(approve, True)
+        assert await chunks(reply.stream()) == ["asking"]
+        await env.advance("1h 30s")
+        # The handlers have finished, and these two would be cut off.
+        await run.signal(slowly, 3)
+        later = await run.start_update(withdraw, 4)
+        await env.advance("2h")
+        await run.update(approve, True)
+        await run.signal(close, False)
+        assert (await later.result(), await run.result()) == (4, [1, 2, 3, 4])
+
+
+@workflow
+async def stubborn() -> None:
+    async def pay(amount: int) -> int:
+        try:
+            await sleep("1d")
+        except asyncio.CancelledError:
+            await sleep("1h")
+        return amount
+
+    withdraw.on(pay, busy="interrupt")
+    await close.receive()
+
+
+async def test_a_handler_that_outlives_its_stop_replies_with_what_it_did():
+    async with Environment(stubborn) as env:
+        run = await env.client.start(stubborn)
+        reply = await run.start_update(withdraw, 1)
+        await env.advance("1m")
+        await reply.cancel()
+        await run.start_update(withdraw, 2)  # a second cancel would cut its cleanup short
+        assert await reply.result() == 1
+
+
+letter = Query("letter", str, argument=int)
+year = Query("year", int)
+
+
+@workflow
+async def alphabet() -> None:
+    letter.on(lambda place: "abc"[place])
+    year.on(lambda: now().year)
+    await close.receive()
+
+
+async def test_a_query_takes_an_argument():
+    async with Environment(alphabet) as env:
+        run = await env.client.start(alphabet)
+        assert (await run.query(letter, 1), await run.query("letter", 2)) == ("b", "c")
+        for call, problem in (
+            (lambda: run.query(letter), "needs an argument"),
+            (lambda: run.query("letter", "x"), "the argument of query 'letter'"),
+            (lambda: run.query(year, None), "takes no argument"),
+        ):
+            with pytest.raises(QueryFailed, match=problem):
+                await call()

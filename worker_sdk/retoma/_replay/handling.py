@@ -1,0 +1,105 @@
+"""Runs the handler of one update, and says how it ended."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from retoma._payloads.failures import failure_of
+from retoma._payloads.wire import payload_of
+from retoma._replay.loop.cancels import NumberedTask
+from retoma._replay.loop.failing import Branch
+from retoma._replay.scopes import Scope
+from retoma._replay.specs import UpdateSpec
+from retoma._replay.state import State
+from retoma._shared.errors import DeadlineExceeded
+from retoma.v1 import history_pb2 as history
+from retoma.v1.history_pb2 import Event, Failure, ReplyStatus
+
+current_handling: ContextVar["Handling | None"] = ContextVar("retoma_handling", default=None)
+
+
+class Handling:
+    """Stands for one call of an update's handler, with the tasks and steps that it has begun."""
+
+    task: "asyncio.Task[None]"
+
+    def __init__(self, state: State, spec: UpdateSpec, update: Event) -> None:
+        self._state = state
+        self._spec = spec
+        self.name, self.number = update.name, update.update
+        self._key, self._until = update.key, update.until
+        # Its tasks are known by its number, in whatever order updates come.
+        self.branch = Branch(Branch(None, ""), f"update {self.name}", self.number)
+        # The steps that end with it if it is stopped.
+        self.steps: list[int] = []
+        # Set once it has been told to stop: how its reply ends, and why.
+        self.stopped: tuple[ReplyStatus.ValueType, str] | None = None
+
+    def stop(self, status: "ReplyStatus.ValueType", why: str) -> None:
+        """Cancel the handler. A second cancel would cut its cleanup short, so only one counts."""
+        if self.stopped is None:
+            self.stopped = status, why
+            self.task.cancel(why)
+
+    async def run(
+        self,
+        call: Callable[[], object],
+        earlier: Sequence["Handling"],
+        open_scope: Callable[[float], Scope],
+    ) -> Event:
+        """Call the handler once the `earlier` ones have ended, and return its reply."""
+        reply = Event(kind=history.KIND_REPLY, name=self.name, update=self.number, key=self._key)
+        current_handling.set(self)
+        scope = open_scope(max(0.0, self._until - self._state.now)) if self._until else None
+        try:
+            if earlier:
+                await asyncio.wait([each.task for each in earlier])
+            if inspect.isawaitable(value := call()):
+                value = await value
+            reply.payload.CopyFrom(payload_of(self._spec._encode_result(value)))
+            reply.reply_status = history.REPLY_STATUS_COMPLETED
+        except (Exception, asyncio.CancelledError, BaseExceptionGroup) as error:
+            if self._state.ended or self._state.loop.sealed:
+                raise
+            is_late = scope is not None and (scope.expired or scope.until <= self._state.turn_at)
+            reply.reply_status, failure = self._ending(error, is_late)
+            reply.failure.CopyFrom(failure)
+        if scope is not None:
+            scope.disarm()
+        if reply.reply_status not in (history.REPLY_STATUS_COMPLETED, history.REPLY_STATUS_FAILED):
+            await self._stop_the_rest()
+        return reply
+
+    def _ending(
+        self, error: BaseException, is_late: bool
+    ) -> tuple["ReplyStatus.ValueType", Failure]:
+        is_cancel = isinstance(error, asyncio.CancelledError)
+        if is_cancel and self.stopped is not None:
+            status, why = self.stopped
+        elif is_late and (is_cancel or isinstance(error, DeadlineExceeded)):
+            status, why = history.REPLY_STATUS_TIMED_OUT, "its deadline ran out"
+        else:
+            return history.REPLY_STATUS_FAILED, failure_of(error)
+        return status, Failure(message=f"update {self.name!r} was cut off: {why}")
+
+    async def _stop_the_rest(self) -> None:
+        """Stop what the handler had begun and was not waiting for: tasks, hooks and children."""
+        state = self._state
+        self.stopped = self.stopped or (history.REPLY_STATUS_TIMED_OUT, "")
+        if tasks := [it for it in state.loop.tasks() if it is not self.task and self._owns(it)]:
+            for task in tasks:
+                if not task.cancelling():
+                    task.cancel()
+            await asyncio.wait(tasks)
+        for step in self.steps:
+            if (future := state.pending.get(step)) is not None:
+                state.withdraw(step)
+                future.cancel()
+
+    def _owns(self, task: "asyncio.Task[Any]") -> bool:
+        branch = task.branch if isinstance(task, NumberedTask) else None
+        while branch is not None and branch is not self.branch:
+            branch = branch.parent
+        return branch is not None

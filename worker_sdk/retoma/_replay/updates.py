@@ -1,0 +1,199 @@
+"""Decides which updates a run's code begins, and keeps track of their handlers.
+
+An update is judged before it is fed, and only on a live turn. One that must wait, or is refused,
+changes nothing and is left out of the history. So replay begins every update that it finds, under
+the rule that was recorded with it, and never runs a validator.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextvars import Context, copy_context
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+from retoma._payloads.failures import failure_of
+from retoma._payloads.wire import body_of
+from retoma._replay.handling import Handling, current_handling
+from retoma._replay.loop.cancels import NumberedTask
+from retoma._replay.reading import once_fitted, read_update, unreadable
+from retoma._replay.scopes import Scope, current_scope
+from retoma._replay.script import REMEDY, Mismatch
+from retoma._replay.specs import UpdateSpec
+from retoma._replay.state import State
+from retoma._shared.errors import InvalidPayload
+from retoma.v1 import history_pb2 as history
+from retoma.v1.history_pb2 import Busy, Event, Failure
+from retoma.v1.worker_service_pb2 import Turn
+
+
+@dataclass(slots=True)
+class _Handler:
+    """Holds what `Update.on` was given."""
+
+    spec: UpdateSpec
+    call: Callable[[Any], object]
+    busy: "Busy.ValueType"
+    validate: Callable[[Any], object] | None
+    # Each call gets a copy.
+    context: Context
+
+
+class Updates:
+    """Holds the handlers of a run's updates, and the calls of those that have not ended."""
+
+    def __init__(self, state: State, open_scope: Callable[[float], Scope]) -> None:
+        self._state = state
+        self._open_scope = open_scope
+        self._handlers: dict[str, _Handler] = {}
+        self.running: dict[int, Handling] = {}
+        # How many calls of `finish_handlers` are waiting.
+        self.finishing = 0
+        # Replies that replay has come to and the history does not have. The next turn has them.
+        self._unreported: dict[int, Event] = {}
+
+    def set_handler(
+        self,
+        spec: UpdateSpec,
+        call: Callable[[Any], object],
+        busy: "Busy.ValueType",
+        validate: Callable[[Any], object] | None,
+    ) -> None:
+        context = copy_context()
+        # The handler outlives the block, or the other handler, that sets it.
+        context.run(current_scope.set, None)
+        context.run(current_handling.set, None)
+        self._handlers[spec.name] = _Handler(spec, call, busy, validate, context)
+
+    def drop_handlers(self) -> None:
+        self._handlers.clear()
+
+    def report(self, turn: Turn) -> None:
+        turn.ready_for.extend(name for name in self._handlers if self._is_ready(name))
+
+    # Judging
+
+    def judge(self, update: Event, verdict: Event) -> None:
+        """Write into `verdict` that the update begins or is refused, unless it has to wait."""
+        if not self._is_ready(update.name):
+            return
+        handler = self._handlers[update.name]
+        refusal: Failure | None
+        if handler.busy == history.BUSY_REFUSE and self._calls_of(update.name):
+            message = f"update {update.name!r} was refused: an earlier one is still being handled"
+            refusal = Failure(type="Busy", message=message)
+        else:
+            refusal = self._validate(handler, update)
+        if refusal is None:
+            verdict.reply_status, verdict.busy = history.REPLY_STATUS_RUNNING, handler.busy
+        else:
+            verdict.reply_status = history.REPLY_STATUS_REFUSED
+            verdict.failure.CopyFrom(refusal)
+
+    def _is_ready(self, name: str) -> bool:
+        handler, calls = self._handlers.get(name), self._calls_of(name)
+        if handler is None or self._state.cancelled:
+            return False
+        if not calls:
+            return True
+        if self.finishing or handler.busy == history.BUSY_QUEUE:
+            return False
+        # An interrupting update begins before the next may interrupt it.
+        return handler.busy != history.BUSY_INTERRUPT or len(calls) == 1
+
+    def _calls_of(self, name: str) -> list[Handling]:
+        return [call for call in self.running.values() if call.name == name]
+
+    def _validate(self, handler: _Handler, update: Event) -> Failure | None:
+        """Read and validate a payload, and leave the run as it was."""
+        state, refusals = self._state, list[Failure]()
+        turn, now, drawn = state.turn, state.now, state.rng and state.rng.position()
+        sent = body_of(update.payload)
+
+        def validate() -> None:
+            try:
+                value = handler.spec._decode(sent)
+            except InvalidPayload as error:
+                if once_fitted(sent, handler.spec._codec, presumed=False):
+                    subject = f"An update {update.name!r} was accepted for this run"
+                    state.loop.fail(unreadable(subject, error))
+                refusals.append(failure_of(error))
+                return
+            state.turn = None  # so that it can only read
+            try:
+                if handler.validate is not None and handler.validate(value) is False:
+                    raise ValueError(f"the validator of update {update.name!r} returned False")
+            except Exception as error:
+                refusals.append(failure_of(error))
+
+        state.now = max(now, state.turn_at)
+        try:
+            state.loop.call_soon(validate, context=handler.context.copy())
+            state.loop.drain()
+        finally:
+            state.turn, state.now = turn, now
+            if state.rng is not None:
+                state.rng.return_to(drawn or None)
+        return refusals[0] if refusals else None
+
+    # Handling
+
+    def begin(self, update: Event) -> None:
+        """Start the handler of an update that has been accepted."""
+        state = self._state
+        if (handler := self._handlers.get(update.name)) is None:
+            problem = f"The history has an update {update.name!r}, and the code no handler for it."
+            state.block(Mismatch(problem, REMEDY))
+        context = handler.context.copy()
+        value = context.run(read_update, state, handler.spec, update)
+        earlier = [] if update.busy == history.BUSY_PARALLEL else self._calls_of(update.name)
+        for other in earlier if update.busy == history.BUSY_INTERRUPT else ():
+            other.stop(history.REPLY_STATUS_INTERRUPTED, "a later one took its place")
+        handling = self.running[update.update] = Handling(state, handler.spec, update)
+        work = self._handle(handling, partial(handler.call, value), earlier)
+        handling.task = state.loop.create_task(work, name=f"update {update.name}", context=context)
+        cast(NumberedTask, handling.task).branch = handling.branch
+
+    def stop(self, request: Event) -> None:
+        if (handling := self.running.get(request.update)) is not None:
+            by = request.actor and f" by {request.actor}"
+            handling.stop(history.REPLY_STATUS_CANCELLED, f"it was cancelled{by}")
+
+    def stop_all(self, why: str) -> None:
+        for handling in self.running.values():
+            handling.stop(history.REPLY_STATUS_RUN_ENDED, why)
+
+    def tasks(self) -> "list[asyncio.Future[Any]]":
+        """Return the tasks of the running handlers, but for the one that is asking."""
+        return [it.task for it in self.running.values() if it is not current_handling.get()]
+
+    async def _handle(
+        self, handling: Handling, call: Callable[[], object], earlier: list[Handling]
+    ) -> None:
+        state = self._state
+        try:
+            reply = await handling.run(call, earlier, self._open_scope)
+        finally:
+            del self.running[handling.number]
+        # Its caller hears of any error, so no retry of the run may take a failed step up again.
+        state.loop.responses.acted(is_handling=True)
+        if state.turn is None:
+            self._unreported[handling.number] = reply
+        elif not state.ended:
+            state.turn.record.events.append(reply)
+
+    # Replay
+
+    def replayed(self, reply: Event) -> None:
+        """Block the run unless a handler has ended as its caller was told."""
+        own = self._unreported.pop(reply.update, None)
+        was_completed = reply.reply_status == history.REPLY_STATUS_COMPLETED
+        if own is None or (was_completed and own.HasField("failure")):
+            does = "goes on" if own is None else f"raises {own.failure.type}"
+            problem = f"The history has the reply to update {reply.name!r}, but its handler {does}."
+            self._state.block(Mismatch(problem, REMEDY), own.failure.traceback if own else "")
+
+    def add_unreported(self, turn: Turn) -> None:
+        """Put the replies of handlers that changed code has ended sooner into a live turn."""
+        turn.record.events.extend(self._unreported.values())
+        self._unreported.clear()
