@@ -19,12 +19,14 @@ from retoma import (
     Retry,
     RetryableError,
     Signal,
+    Update,
     activity,
     activity_info,
     condition,
     continue_as_new,
     deadline,
     emit,
+    finish_handlers,
     heartbeat,
     now,
     other_run,
@@ -50,6 +52,7 @@ class Order(BaseModel):
 go = Signal("go", str)
 note = Signal("note", str)
 paid = Signal("paid", Order)
+say = Update("say", str, str)
 notes_so_far = Query("notes", list[str])
 
 
@@ -332,3 +335,18 @@ async def large() -> list[int]:
     """Leaves two inputs pending, the second of which is stored as its difference from the first."""
     text = "é" * 3000
     return [len(each) for each in await asyncio.gather(far_away(text), far_away(f"{text}, more"))]
+
+
+@workflow(updates=[say])
+async def chatting() -> list[str]:
+    heard = []
+
+    async def answer(text: str) -> str:
+        heard.append(text)
+        await emit(text)
+        return await echo(await go.receive() if text == "wait" else text.upper())
+
+    say.on(answer)
+    await condition(lambda: len(heard) == 3)
+    await finish_handlers()
+    return heard

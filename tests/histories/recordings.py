@@ -67,6 +67,7 @@ RESULTS = {
     "open-retrying": 2,
     "open-at-a-limit": "onetwo",
     "open-delayed": "delayed!",
+    "open-chatting": ["first", "wait", "last"],
 }
 
 # The runs that end without a result.

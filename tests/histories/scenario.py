@@ -4,7 +4,7 @@ import asyncio
 
 from retoma import workflow
 from tests.histories import app
-from tests.histories.app import SOON, Order, go, note, paid
+from tests.histories.app import SOON, Order, go, note, paid, say
 from tests.histories.recordings import BUILD
 from tests.support.waiting import until, until_described, until_explained
 
@@ -108,6 +108,11 @@ async def _open_runs(client):
     await until(lambda: _past_its_timeouts(listening))
     await until_described(generations, lambda it: it.args == [1, ["one"]])
     await until_explained(generations, "signal")
+    chat = await start(app.chatting, id="open-chatting")
+    await chat.update(say, "first", key="answered", deadline=3600)
+    await chat.start_update(say, "wait", key="running")
+    await chat.start_update(say, "last", key="queued")
+    await until_explained(chat, "a free handler")
 
 
 async def play_what_is_soon_due(client):

@@ -129,6 +129,8 @@ async def test_the_dump_opens_and_its_open_runs_go_on(recording, restored):
         await cluster.worker(app, build=BUILD)
         await cluster.worker(app.two_steps, queue="elsewhere")
         await _give_what_open_runs_wait_for(client)
+        if "open-chatting" in statuses:
+            await _go_on_chatting(client.run("open-chatting"))
         for id in statuses:
             end = await until_described(client.run(id), lambda it: it.status != "running")
             assert (id, end.status) == (id, ENDINGS.get(id, "completed")), end.explanation
@@ -173,3 +175,10 @@ async def _give_what_open_runs_wait_for(client):
     await client.resume("unanswered", "yes")
     await client.publish(paid, Order(id="b", cents=9))
     await client.run("open-tidy").cancel("no longer needed")
+
+
+async def _go_on_chatting(chat):
+    assert await chat.update(app.say, "a repeat", key="answered") == "FIRST"
+    await chat.signal(go, "on")
+    assert [await chat.reply(key).result() for key in ("running", "queued")] == ["on", "LAST"]
+    assert [chunk.value async for chunk in chat.reply("running").stream()] == ["wait"]

@@ -11,7 +11,17 @@ from retoma._replay.draws import RunRandom
 from retoma._replay.scopes import Scope
 from retoma._shared.errors import DeadlineExceeded, HookClosed, RetomaError
 from retoma.v1.storage_pb2 import ITEM_KIND_CHILD
-from retoma_server.core import activities, decide, fork, hooks, schedules, signals, steps, suspects
+from retoma_server.core import (
+    activities,
+    decide,
+    fork,
+    hooks,
+    schedules,
+    signals,
+    steps,
+    suspects,
+    updates,
+)
 from retoma_server.core.run import Run
 from retoma_server.engine import committer, jobs, retrying
 from retoma_server.engine.services import outbox
@@ -183,6 +193,20 @@ def unfenced_schedules():
         return put(store, row, stored and stored.version)
 
     return patch.object(MemorySchedules, "put", mutant)
+
+
+# Updates
+
+
+@planted
+@contextmanager
+def updates_unguarded():
+    """A worker begins an update that has been stopped, or that is not next in its line."""
+    with (
+        patch.object(updates, "hold_back", lambda *_: None),
+        patch.object(updates, "are_in_order", lambda *_: True),
+    ):
+        yield
 
 
 # Workers that die

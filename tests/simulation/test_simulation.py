@@ -62,6 +62,7 @@ PLANTED = {
     "overtaking_events": ("events", "promise 8"),
     "repeated_trigger": ("schedules", "promise 8"),
     "unfenced_schedules": ("schedules", "promise 8"),
+    "updates_unguarded": ("chats", "promise 8"),
     "bystanders_blamed": ("killers", "promise 6"),
     "fork_from_the_top": ("deploys", "progress"),
     "arguments_by_position": ("deploys", "promise 7"),

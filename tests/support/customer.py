@@ -6,6 +6,7 @@ from retoma import (
     ActivityError,
     Retry,
     Signal,
+    Update,
     activity,
     continue_as_new,
     emit,
@@ -16,6 +17,8 @@ from retoma import (
 from tests.support.waiting import until, until_explained, until_status
 
 note = Signal("note", str)
+tell = Update("tell", str, str)
+later = Update("later", str, str)
 paid = Signal("paid", dict)
 
 
@@ -45,6 +48,7 @@ async def case(secret: str, name: str, is_new: bool = True) -> str:
             await model([secret])
         continue_as_new(secret, name, False)
     set_labels({"customer": name})
+    tell.on(lambda text: text)
     conversation = [secret * 2000]
     with suppress(ActivityError):
         while True:
@@ -67,6 +71,8 @@ async def open_case(client, name, secret):
     await client.publish(paid, {"card": secret, "n": 1}, key=secret, labels=labels)
     await until(lambda: _has_taken_one(run))
     await run.signal(note, secret, key=secret)
+    await run.update(tell, secret, key=secret)
+    await run.start_update(later, secret, key=f"later {secret}")  # it has no handler, and waits
     child = await anext(client.runs(parent=run.id, status="completed"))
     await until_status(fork := await client.run(child.id).fork(1), "completed")
     await fork.fork(1)
@@ -89,6 +95,7 @@ async def close_case(client, run, name, secret):
     """Take the run to its end, with a repeat of each earlier call, and check what it has kept."""
     await client.resume(f"first-{name}", secret, key=secret)
     await run.signal(note, secret, key=secret)
+    assert await run.update(tell, "a repeat", key=secret) == secret
     assert await client.publish(paid, {"card": secret, "n": 1}, key=secret) in (0, 1)  # as at first
     assert "event 'paid'" in (await run.describe()).explanation
     assert await client.publish(paid, {"card": secret, "n": 2}) == 1

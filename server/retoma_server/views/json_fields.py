@@ -84,6 +84,7 @@ _HIDDEN = {
     "Record": {"reads", "draws", "left"},
     "ScheduleRequest": {"origin", "request_id"},
     "Start": {"origin", "defaults", "previous"},
+    "StartResponse": {"updated"},
     "Wait": {"number", "selective"},
 }
 _WHOLE = ("Wait", "Rejection", "Problem")

@@ -4,11 +4,23 @@ import asyncio
 import time
 from functools import partial
 
-from retoma import Concurrency, Signal, activity, emit, now, sleep, step, workflow
+from retoma import (
+    Concurrency,
+    Signal,
+    Update,
+    activity,
+    condition,
+    emit,
+    now,
+    sleep,
+    step,
+    workflow,
+)
 
 from .. import probe, texts
 
 approve = Signal("approve", int)
+ask = Update("ask", int, int)
 
 
 @activity
@@ -49,6 +61,19 @@ async def spread(width: int) -> list[int]:
 @workflow(signals=[approve])
 async def approval(number: int) -> int:
     return await add_one(number + await approve.receive(timeout="2 days"))
+
+
+@workflow(updates=[ask])
+async def chat() -> None:
+    total = 0
+
+    async def answer(number: int) -> int:
+        nonlocal total
+        total = await add_one(total + number)
+        return total
+
+    ask.on(answer)
+    await condition(lambda: False)
 
 
 @workflow

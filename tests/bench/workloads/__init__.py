@@ -13,6 +13,7 @@ from . import compared
 from . import (
     agents,
     bulk,
+    chats,
     deadlines,
     footprint,
     growth,
@@ -28,6 +29,7 @@ __all__ = [
     "WORKLOADS",
     "agents",
     "bulk",
+    "chats",
     "compared",
     "deadlines",
     "footprint",

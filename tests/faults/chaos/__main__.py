@@ -41,6 +41,7 @@ def main():
         f"The ledger has {report.payments:,} payments and {report.executions:,} executions, "
         f"of which {report.unrecorded:,} were cut off and retried."
     )
+    tell(f"Chats got {report.replies:,} replies.")
     for promise in PROMISES:
         evidence = [why for broken, why in report.broken if broken == promise]
         tell(f"{len(evidence):>7,}  {promise}", *evidence[:5], sep="\n           ")

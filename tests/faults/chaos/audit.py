@@ -6,7 +6,9 @@ from itertools import pairwise
 from tests.faults.chaos.app import NOTES, TIMER, Done, way_of
 from tests.faults.chaos.ledger import Entry
 
+UPDATES = "update lost, doubled, out of order or given another's reply"
 PROMISES = (
+    UPDATES,
     "lost",
     "stuck",
     "recorded activity repeated",
@@ -20,7 +22,7 @@ PROMISES = (
     "work lost or repeated by a retry",
     "data left by an erasure",
 )
-LOST, STUCK, REPEATED, PAYMENT, EARLY, SIGNALS, MESSAGE, BLAME, ANSWER, PAST = PROMISES[:-2]
+LOST, STUCK, REPEATED, PAYMENT, EARLY, SIGNALS, MESSAGE, BLAME, ANSWER, PAST = PROMISES[1:-2]
 RETRY, ERASURE = PROMISES[-2:]
 
 

@@ -24,7 +24,7 @@ FAULTS = (
     "crash_postgres",
 )
 
-_APPS = ("tests.faults.chaos.app", "tests.faults.chaos.cast")
+_APPS = ("tests.faults.chaos.app", "tests.faults.chaos.cast", "tests.faults.chaos.chats")
 
 
 class Fleet:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.faults.chaos import audit
+from tests.faults.chaos import audit, chats
 from tests.faults.chaos.app import Done
 from tests.faults.chaos.fleet import FAULTS
 from tests.faults.chaos.ledger import Entry
@@ -13,6 +13,7 @@ async def test_the_promises_hold_through_every_fault(tmp_path):
     report = await trial(tmp_path, seed=1, runs=200, rounds=1, lease=1.5)
     assert report.broken == []
     assert (report.completed, report.payments) == (200, 200)
+    assert report.replies >= 12
     assert set(report.faults) == {*FAULTS, *SCENES}
 
 
@@ -48,6 +49,7 @@ NAMED = "WorkerLost: deadly killed its worker"
 @pytest.mark.parametrize(
     ("check", "right", "wrongs", "promise"),
     [
+        (chats.audit, [[0], [([0], [0, 1])]], [[0, 0], [([0, 0], [0, 1])]], audit.UPDATES),
         (audit.of_parents, [["the child's result"]], [["stuck: waiting"]], audit.MESSAGE),
         (
             audit.of_deaths,

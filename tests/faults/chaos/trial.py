@@ -11,6 +11,7 @@ from time import monotonic
 from retoma import RetomaError
 from tests.faults.chaos import app, ledger
 from tests.faults.chaos.audit import LOST, STUCK, audit
+from tests.faults.chaos.chats import Chats
 from tests.faults.chaos.fleet import FAULTS, Fleet
 from tests.faults.chaos.scenes import SCENES, Scenes
 from tests.support.waiting import until
@@ -28,6 +29,7 @@ class Report:
     # Executions that a fault cut off before their result was recorded.
     unrecorded: int = 0
     payments: int = 0
+    replies: int = 0
     # From the kill of a worker to the next attempt of its activity, on another.
     takeover: float = 0.0
 
@@ -41,6 +43,7 @@ async def trial(directory: Path, *, seed, runs, rounds, lease=None, tell=print) 
         fleet = await Fleet(directory, random, lease).start(stack)
         scenes, orders = Scenes(fleet), {}
         stack.callback(lambda: [task.cancel() for task in orders.values()])
+        stack.callback((chats := Chats(fleet.clients)).cancel)
         for index, fault in enumerate(plan):
             tell(f"{index + 1}/{len(plan)} {fault.replace('_', ' ')}, after {len(orders):,} runs")
             numbers = range(len(orders), runs * (index + 1) // len(plan))
@@ -55,6 +58,8 @@ async def trial(directory: Path, *, seed, runs, rounds, lease=None, tell=print) 
                 await getattr(fleet, fault)()
             report.faults[fault] += 1
 
+        report.replies, broken = await chats.finish(_STUCK_AFTER * 2)
+        report.broken += broken
         waiting = set(orders.values())
         while waiting:
             ended, waiting = await asyncio.wait(waiting, timeout=_STUCK_AFTER)

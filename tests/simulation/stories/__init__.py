@@ -1,6 +1,7 @@
 """Short scenarios that a seed plays beside its random programs, each with an oracle of its own."""
 
 from tests.simulation.stories.approvals import Approvals
+from tests.simulation.stories.chats import Chats
 from tests.simulation.stories.conversations import Conversations
 from tests.simulation.stories.deadlines import Deadlines
 from tests.simulation.stories.deploys import Deploys
@@ -15,6 +16,7 @@ STORIES = {
     story.__name__.lower(): story
     for story in (
         Approvals,
+        Chats,
         Conversations,
         Deadlines,
         Deploys,

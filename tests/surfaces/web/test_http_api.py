@@ -221,7 +221,7 @@ async def test_roles_are_those_of_grpc(guarded_shop, http):
     await until_explained(await guarded_shop.client.start(shop.refund, "A", id="r"), "hook")
     ana = {"Authorization": f"Bearer {guarded_shop.tokens['ana']}"}
     for route in ROUTES:
-        path = API + route.path.format(id="r", name="x", token="x", step=1)
+        path = API + route.path.format(id="r", name="x", token="x", key="x", step=1)
         assert error_of(await http.request(route.verb, path)) == (401, "Unauthenticated")
         if route.method not in ("Approvals", "Resume", "Signal"):
             assert (await http.request(route.verb, path, headers=ana)).status_code == 403, route

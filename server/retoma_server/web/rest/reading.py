@@ -105,8 +105,8 @@ def _from_query(route: Route, request: web.Request) -> dict[str, Any]:
     values: dict[str, Any] = {}
     known = route.in_query
     for name in set(request.query) - {"namespace", *route.in_path}:
-        if name not in known and route.body == "payload":
-            continue  # the senders of webhooks add parameters of their own
+        if name not in known and route.body == "payload" and "deadline" not in known:
+            continue  # other systems add parameters, but a misspelt deadline must not be lost
         field, texts = _known(name, known, "parameter"), request.query.getall(name)
         if is_map(field):
             values[field.name] = read_labels(texts)
