@@ -2,9 +2,6 @@
 
 A retry is a fork that keeps its run. The code runs from the top, and finds waiting every result,
 signal and answer that it had. Only what failed or never finished is carried out again.
-
-A failure to which the code responded is part of its past, and stays. But if that very failure later
-ends the run, the response may have undone earlier steps, and a person must choose where to go on.
 """
 
 from collections.abc import Sequence
@@ -15,12 +12,8 @@ from retoma._shared.protocol import INPUTS, MESSAGES, OUTCOMES
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Fork, Record
 from retoma.v1.storage_pb2 import RunState
-from retoma_server.core import feeding, fixed, fork, steps
+from retoma_server.core import feeding, fixed, fork, steps, undoing
 from retoma_server.core.failed import Failed
-
-
-class NeedsStep(InvalidArgument):
-    """The code responded to its failure, so a retry must be told where to go on."""
 
 
 @dataclass(slots=True)
@@ -37,7 +30,7 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
     """Plan a retry. With a `step`, that one and those after it are carried out again."""
     past = Failed(records)
     if not step:
-        _require_nothing_undone(state.id, past)
+        undoing.require_nothing_undone(state.id, past)
     elif not 1 <= step <= past.reach + 1:
         raise InvalidArgument(
             f"run {state.id!r} had {past.reach} steps before it ended or began to clean up, so it "
@@ -45,7 +38,7 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
         )
     last = max(past.failed_after, step - 1)
     first_afresh = step or last + 1
-    settled = _settled_children(state.id, past, first_afresh)
+    settled = undoing.settled_children(state.id, past, first_afresh)
     again = set() if step > past.failed_after else (past.causes | past.unanswered) - settled
     for number, refusal in past.unawaitable().items():
         if number in again and number < first_afresh:
@@ -54,7 +47,7 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
             again.remove(number)
     _count_chunks(past, past.place_of(last + 1))
     if step:
-        _require_no_signal_undone(state.id, past, step)
+        undoing.require_no_signal_undone(state.id, past, step)
         _bind_answers(past, step)
     inputs, reused = _until(past, last, again, first_afresh, exactly=step > past.failed_after)
     if first_afresh <= max(last, past.source.step - 1):
@@ -89,42 +82,6 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
     return Plan(planned, inputs, first_afresh)
 
 
-def _require_nothing_undone(run_id: str, past: Failed) -> None:
-    if later := past.responses():
-        more = f" and {len(later) - 1:,} more" if len(later) > 1 else ""
-        raise NeedsStep(
-            f"run {run_id!r} ran step {later[0].step} ({later[0].name or 'a cancel'}){more} after "
-            "its failure, which may have undone earlier work. Name the first step that must be "
-            "done again, and it and all later ones run afresh. So does a child among them, unless "
-            "you first retry it by itself. If nothing was undone, that is "
-            f"step={past.first_cut()}"
-        )
-
-
-def _require_no_signal_undone(run_id: str, past: Failed, step: int) -> None:
-    """Refuse to pass over a signal that a later one may have undone. No retry sends one twice."""
-    sent = {n: it for n, it in past.issued.items() if it.kind == history.KIND_SEND_SIGNAL}
-    undone = {sent[it.step].run_id for it in past.responses() if it.step in sent}
-    for event in past.events:
-        if event.kind == history.KIND_CHILD_STARTED and event.step >= step:
-            command = past.issued.get(event.step)
-            if command is not None and not command.options.detached:
-                undone.discard(event.run_id)  # it starts afresh, and is sent everything again
-    failed = {event.step for event in past.events if event.HasField("failure")}
-    for number, command in sent.items():
-        if (
-            step <= number <= past.failed_after
-            and command.run_id in undone
-            and number not in failed
-        ):
-            raise InvalidArgument(
-                f"run {run_id!r} signalled run {command.run_id!r} at step {number}, and again "
-                "after its failure, which may have undone that. A retry does not send a signal "
-                f"twice: to send it again, fork the run at step {step}. If nothing was undone, "
-                f"give step={max(number + 1, past.first_cut())}"
-            )
-
-
 def _bind_answers(past: Failed, step: int) -> None:
     """Bind to its prompt each answer whose question may come after a step that runs afresh."""
     place, may_be_early = past.place_of(step), False
@@ -151,29 +108,6 @@ def _spare_events(past: Failed, reused: dict[int, Event]) -> list[Event]:
         if event.step not in reused:
             dropped.append(spare)
     return dropped + unused
-
-
-def _settled_children(run_id: str, past: Failed, first_afresh: int) -> set[int]:
-    """Return the children that must not go on: the code cancelled them, or learned of their end."""
-    ids = {it.run_id: it.step for it in past.events if it.kind in OUTCOMES and it.run_id}
-    refused = {it.step for it in past.events if it.kind in OUTCOMES and it.HasField("failure")}
-    settled = set()
-    for step, command in past.issued.items():
-        if step >= first_afresh or (child := ids.get(command.run_id)) is None:
-            continue
-        if command.kind == history.KIND_SEND_CANCEL:
-            settled.add(child)
-        elif command.kind == history.KIND_SEND_SIGNAL and step in refused:
-            if step in past.causes | past.unanswered | past.unfed:
-                continue
-            if child in past.causes:
-                raise NeedsStep(
-                    f"child {command.run_id!r} of run {run_id!r} had failed when it was sent "
-                    f"signal {command.name!r}, and would wait for that in vain. To send it again, "
-                    f"and run all later steps afresh, give step={step}"
-                )
-            settled.add(child)
-    return settled
 
 
 def _count_chunks(past: Failed, cut: int) -> None:

@@ -16,6 +16,7 @@ from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import ITEM_KIND_RESUMABLE, Item, Message, RunState
 from retoma_server.core import fork, resuming
 from retoma_server.core.reopening import Look, Rejoin, Reopen, Seen, TryNow
+from retoma_server.core.undoing import NeedsStep
 from retoma_server.engine.histories import read_history
 from retoma_server.engine.runtime import Runtime
 from retoma_server.store.keys import LAST_KEY
@@ -55,7 +56,7 @@ async def retry(runtime: Runtime, key: bytes, order: Order) -> bool:
             raise InvalidArgument(f"run {state.id!r} has been started afresh since this execution")
         try:
             reopen = await _prepare(runtime, key, seen, order.step)
-        except resuming.NeedsStep as refusal:
+        except NeedsStep as refusal:
             raise InvalidArgument(str(refusal)) from None  # the class that clients know
         reopen.start.actor, reopen.dedupe_key, reopen.budget = (
             order.actor,
@@ -162,8 +163,8 @@ async def _goes_on(runtime: Runtime, child: Listed, is_afresh: bool, as_it_is: b
         return False
     try:
         await _prepare(runtime, child.key, Seen(state, 0, False), 0)
-    except resuming.NeedsStep as refusal:
-        raise resuming.NeedsStep(
+    except NeedsStep as refusal:
+        raise NeedsStep(
             f"{refusal}. Then retry its parent {state.parent_id!r}; or retry that with "
             f"step={state.parent_step} to start the child afresh"
         ) from None

@@ -14,6 +14,7 @@ from retoma import (
     Signal,
     activity,
     activity_info,
+    sleep,
     workflow,
 )
 
@@ -83,3 +84,9 @@ async def charge_or_release(*more):
         for name in ("release", *more):
             await do(name)
         raise
+
+
+@workflow
+async def later(name: str) -> str:
+    await sleep(60)
+    return await do(name)

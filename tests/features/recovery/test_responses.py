@@ -18,7 +18,16 @@ from retoma import (
     uuid4,
     workflow,
 )
-from tests.features.recovery.app import approve, chain, do, failed, outcome, retry_as_advised, world
+from tests.features.recovery.app import (
+    approve,
+    chain,
+    do,
+    failed,
+    later,
+    outcome,
+    retry_as_advised,
+    world,
+)
 from tests.support.waiting import until
 
 order = Signal("order", str)
@@ -153,12 +162,6 @@ async def test_an_answer_counts_only_for_the_question_that_it_answered(env, hook
 
 
 # Children and other runs
-
-
-@workflow
-async def later(name: str) -> str:
-    await sleep(60)
-    return await do(name)
 
 
 @workflow

@@ -16,7 +16,6 @@ from retoma import (
     activity_info,
     continue_as_new,
     emit,
-    sleep,
     step,
     wait_for_event,
     workflow,
@@ -27,6 +26,7 @@ from tests.features.recovery.app import (
     charge_or_release,
     do,
     failed,
+    later,
     outcome,
     world,
 )
@@ -224,12 +224,6 @@ async def test_a_held_signal_survives_continue_as_new(env):
 
 
 # Detached children
-
-
-@workflow
-async def later(name: str) -> str:
-    await sleep(60)
-    return await do(name)
 
 
 @workflow
