@@ -59,7 +59,7 @@ class Reading:
             run=summary(state, labels),
             pending=[_pending(item) for item in items if item.step > 0],
             waits=[wait for item in items for wait in item.waits],
-            updates=[replies.standing(state.id, it).described for it in items if it.stage],
+            updates=[replies.describe(state.id, it).described for it in items if it.stage],
             records=state.records,
             now=engine.clock.now(),
             execution=key.hex(),

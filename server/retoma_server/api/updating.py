@@ -26,12 +26,13 @@ from retoma_server.api.checks import Checks
 from retoma_server.api.streaming import chunks_until
 from retoma_server.api.validating import Validating
 from retoma_server.core import repeats, replies
+from retoma_server.core.reopening import Look
 from retoma_server.core.updates import FindUpdate, SendUpdate, StopUpdate
 from retoma_server.engine.engine import Engine
 from retoma_server.store.base import Found
 
 # The key of the run that had an update, and how that update stands.
-_Standing = tuple[bytes, StoredReply]
+_Located = tuple[bytes, StoredReply]
 
 
 class Updating:
@@ -91,12 +92,12 @@ class Updating:
         key = self._checks.name(key, "the update's key")
         return SendUpdate(name, payload, key, repeats.fingerprint(payload), caller.name)
 
-    async def send(self, key: bytes, send: SendUpdate, *, require_same: bool = False) -> _Standing:
+    async def send(self, key: bytes, send: SendUpdate, *, require_same: bool = False) -> _Located:
         """Store a validated update in a run, unless it is a repeat."""
         stored = self._engine.apply(key, send, size=send.payload.ByteSize())
-        return await self._standing(key, send, await stored, require_same)
+        return await self._reply_to(key, send, await stored, require_same)
 
-    async def _accept(self, caller: Caller, request: UpdateRequest, most: float) -> _Standing:
+    async def _accept(self, caller: Caller, request: UpdateRequest, most: float) -> _Located:
         """Store an update whose handler gets at most so many seconds."""
         engine, checks, namespace = self._engine, self._checks, caller.namespace
         engine.admit()
@@ -108,27 +109,27 @@ class Updating:
         send.budget = None if most == inf else most
         with self._arrivals.place(namespace, run_id) as place:
 
-            async def accept(found: Found) -> _Standing:
+            async def accept(found: Found) -> _Located:
                 await self._validating.update(namespace, found.workflow, send)
                 await place.reached()
                 stored = engine.apply(found.key, send, size=request.ByteSize())
                 place.leave()
-                return await self._standing(found.key, send, await stored, request.require_same)
+                return await self._reply_to(found.key, send, await stored, request.require_same)
 
             return await engine.by_id(namespace, run_id, accept)
 
-    async def _standing(
+    async def _reply_to(
         self, key: bytes, send: SendUpdate, reply: StoredReply | None, require_same: bool
-    ) -> _Standing:
+    ) -> _Located:
         if reply is None:
             key, reply = await self._stored(key, send.key)
         send.require_same(reply, payload_too=require_same)
         return key, reply
 
-    async def _find(self, caller: Caller, request: ReplyRequest | ReplyStreamRequest) -> _Standing:
+    async def _find(self, caller: Caller, request: ReplyRequest | ReplyStreamRequest) -> _Located:
         update_key = self._checks.name(request.key, "the update's key")
 
-        async def find(found: Found) -> _Standing:
+        async def find(found: Found) -> _Located:
             reply = await self._engine.apply(found.key, FindUpdate(update_key))
             return (
                 await self._stored(found.key, update_key) if reply is None else (found.key, reply)
@@ -137,11 +138,16 @@ class Updating:
         run_id = self._checks.name(request.id, "the run's id")
         return await self._engine.by_id(caller.namespace, run_id, find)
 
-    async def _stored(self, key: bytes, update_key: str) -> _Standing:
+    async def _stored(self, key: bytes, update_key: str) -> _Located:
         """Read the reply of an update that has ended, in this run or one that had its id before."""
-        store = self._engine.store
+        store, dedupe_key = self._engine.store, replies.dedupe_key_of(update_key)
+        if body := await store.replies.by_key(key, dedupe_key):
+            return key, StoredReply.FromString(body)
+        # The key moves on with the id, so a run that lacks it has no predecessor that had it.
+        seen = await self._engine.apply(key, Look([dedupe_key]))
+        key = seen.state.predecessor if seen.is_repeat else b""
         while key:
-            if body := await store.replies.by_key(key, replies.dedupe_key_of(update_key)):
+            if body := await store.replies.by_key(key, dedupe_key):
                 return key, StoredReply.FromString(body)
             run = await store.runs.get(key)
             key = run.state.predecessor if run is not None else b""

@@ -4,11 +4,13 @@ The server checks the JSON Schema. What only the type's own validators can tell,
 worker. Each payload is stamped with what it was found to fit.
 """
 
+from collections.abc import Iterator
+
 from retoma._payloads import wire
 from retoma._payloads.wire import body_of
 from retoma._shared.errors import HookClosed, InvalidArgument, InvalidPayload
 from retoma.v1.history_pb2 import CHECK_NOTHING, CHECK_TYPE, Payload, Start
-from retoma.v1.worker_service_pb2 import Question, Validation
+from retoma.v1.worker_service_pb2 import Definition, Question, Validation
 from retoma_server.api.bodies import check_body
 from retoma_server.api.checks import Checks, require_declared
 from retoma_server.api.schemas import in_doubt, needs_worker, stamp_for
@@ -84,7 +86,12 @@ class Validating:
         send.refusal, what = None, f"the payload of update {send.name!r}"
         try:
             body = await self._read(payload, what)
-            if known is None or self._has_builds(namespace):
+            if known is None:
+                return
+            if self._has_builds(namespace):  # the run may be pinned to any of them
+                lists = [it.updates for it in self._live_definitions(namespace, workflow)]
+                if all(listed and send.name not in listed for listed in lists):
+                    require_declared(workflow, "update", send.name, known.updates)
                 return
             require_declared(workflow, "update", send.name, known.updates)
             if send.name in known.updates and (schema := known.updates[send.name].payload):
@@ -153,13 +160,16 @@ class Validating:
         """Return a signal's schema, if the code that will read it declares the signal."""
         known = self._engine.catalog.get(namespace, WORKFLOW, workflow)
         if build:  # the catalog describes the newest code, which a pinned run never meets
-            builds = (
-                worker.info.workflows
-                for worker in self._engine.membership.workers.values()
-                if (worker.namespace, worker.info.build) == (namespace, build)
-            )
-            known = next((it for each in builds for it in each if it.name == workflow), known)
+            known = next(self._live_definitions(namespace, workflow, build), known)
         return None if known is None else known.signals.get(signal)
+
+    def _live_definitions(
+        self, namespace: str, workflow: str, build: str = ""
+    ) -> Iterator[Definition]:
+        """Yield a workflow as each live worker has it, or each of one build."""
+        for worker in self._engine.membership.workers.values():
+            if worker.namespace == namespace and build in ("", worker.info.build):
+                yield from (it for it in worker.info.workflows if it.name == workflow)
 
     def _has_several_types(self, namespace: str, signal: str) -> bool:
         """Return whether live workers know more than one type under this signal's name."""

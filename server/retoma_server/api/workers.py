@@ -144,7 +144,8 @@ class Workers:
             # A 0.1.0 worker looks only here for rules that it does not know, and then blocks.
             first = Record.FromString(records[0])
             start = first.events[0].start
-            start.semantics = max(start.semantics, state.semantics)
+            # It would also pass over updates, which a history that it began may have by now.
+            start.semantics = max(start.semantics, state.semantics, 2 * bool(state.updates))
             records[0] = first.SerializeToString()
         return ReplayPage(records=records)
 

@@ -212,6 +212,7 @@ def due(decision: Decision, item: stored.Item) -> None:
     if item.deadline and item.due >= item.deadline and not steps.is_shielded(item):
         if item.worker:
             steps.stop_attempt(decision, item)
+            streams.note_cut_off(decision, item)
         _expire(decision, item)
     elif item.permitted or item.reserved_keys:
         item.due = item.deadline

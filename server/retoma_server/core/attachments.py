@@ -12,7 +12,7 @@ from retoma_server.core.run import ABANDON
 # A caller who starts a run in one call needs a moment to wait for it in the next.
 _FIRST_CALL_GRACE = 1.0
 
-Standing = Literal["has ended", "is being cancelled", "goes on"]
+Fate = Literal["has ended", "is being cancelled", "goes on"]
 
 
 @dataclass(slots=True)
@@ -56,7 +56,7 @@ class Attach(Operation[bool]):
 
 
 @dataclass(slots=True)
-class Detach(Operation[Standing]):
+class Detach(Operation[Fate]):
     """Records that a caller has hung up, was killed or has gone silent.
 
     It returns how the run stands at that moment, which a later look might no longer find.
@@ -69,7 +69,7 @@ class Detach(Operation[Standing]):
     # The server failed the call, so the caller will be back.
     lost: bool = False
 
-    def apply(self, decision: Decision) -> Standing:
+    def apply(self, decision: Decision) -> Fate:
         run = decision.run
         settled = run.settled
         if (item := run.item(self.step)) is not None and item.claim == self.call:

@@ -99,13 +99,16 @@ class Decision:
             self.state.barrier = event.number
 
     def note(self, event: Event) -> None:
-        """Add to the history, in the record that this commit writes anyway if there is one."""
         event.at = self.now
+        self.record().events.append(event)
+        self.state.history_bytes += event.ByteSize()
+
+    def record(self) -> Record:
+        """Return the record that this commit writes anyway, or else add one to the history."""
         records = self.run.change().records
         if not records:
             self.run.append(Record(at=self.now))
-        records[-1].events.append(event)
-        self.state.history_bytes += event.ByteSize()
+        return records[-1]
 
     def send(self, message: Message) -> None:
         message.namespace = self.state.namespace

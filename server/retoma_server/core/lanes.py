@@ -34,6 +34,8 @@ class LaneKind(StrEnum):
     # Waits for a published event, and for a person.
     EVENT = "e"
     ASKING = "?"
+    # Updates that wait until the run's code is ready for them.
+    UPDATE = "u"
 
 
 # The lanes that workers serve.
@@ -127,6 +129,11 @@ def shape_of(lane: str) -> str:
 def asking(namespace: str) -> str:
     """Return the lane of everything that waits for a person."""
     return prefix(LaneKind.ASKING) + namespace
+
+
+def of_updates(namespace: str, queue: str, workflow: str) -> str:
+    """Return the lane of the updates that wait for this workflow's code."""
+    return _SEPARATOR.join((LaneKind.UPDATE, namespace, queue, workflow))
 
 
 def served_by(namespace: str, worker: WorkerInfo) -> frozenset[str]:

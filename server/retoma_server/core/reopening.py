@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from retoma.v1 import storage_pb2 as stored
-from retoma.v1.history_pb2 import STATUS_BLOCKED, STATUS_RUNNING, Event, Execution, Start
-from retoma_server.core import blocking, ending, placement, starting, steps
+from retoma.v1.history_pb2 import STATUS_BLOCKED, STATUS_RUNNING, Chunk, Event, Execution, Start
+from retoma_server.core import blocking, ending, placement, starting, steps, streams
 from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.run import TURN, Wanted
 
@@ -57,6 +57,8 @@ class Reopen(Operation[bool]):
     start: Start
     inputs: Sequence[Event]
     children: Sequence[stored.Item]
+    # They withdraw what the steps that run again had emitted.
+    resets: Sequence[Chunk] = ()
     dedupe_key: str = ""
     # Its time budget; or what its parent, which was retried, gives it.
     budget: float | None = None
@@ -87,6 +89,7 @@ class Reopen(Operation[bool]):
         state.status, state.resumable_until = STATUS_RUNNING, 0
         starting.begin_again(decision, self.start)
         starting.await_first_turn(decision, self.inputs)
+        streams.add_resets(decision, self.resets)
         for child in self.children:
             run.put(stored.Item.FromString(child.SerializeToString()))
             state.resumable_until = max(state.resumable_until, child.step)

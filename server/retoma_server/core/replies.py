@@ -30,7 +30,7 @@ def add(decision: Decision, item: Item) -> None:
     decision.state.open_updates.append(item.update)
 
 
-def standing(run_id: str, item: Item) -> StoredReply:
+def describe(run_id: str, item: Item) -> StoredReply:
     """Describe an update that has not ended."""
     has_begun = item.stage == UPDATE_STAGE_BEGUN
     status = history.REPLY_STATUS_RUNNING if has_begun else history.REPLY_STATUS_WAITING
@@ -45,7 +45,7 @@ def end(
 ) -> None:
     """Store an update's final reply, and drop its item."""
     run, state = decision.run, decision.state
-    reply = run.change().replies[item.update] = standing(state.id, item)
+    reply = run.change().replies[item.update] = describe(state.id, item)
     reply.described.status = status
     reply.until = state.chunks if item.stage == UPDATE_STAGE_BEGUN else item.after
     if isinstance(outcome, Failure):

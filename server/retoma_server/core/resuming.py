@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from retoma._shared.errors import InvalidArgument
 from retoma._shared.protocol import INPUTS, MESSAGES, OUTCOMES
 from retoma.v1 import history_pb2 as history
-from retoma.v1.history_pb2 import Event, Fork, Record
+from retoma.v1.history_pb2 import Chunk, Event, Fork, Record
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.core import feeding, fixed, fork, steps, undoing
 from retoma_server.core.failed import Failed
@@ -24,6 +24,7 @@ class Plan:
     inputs: list[Event]
     # The children from this step on start afresh, if they have ended.
     afresh_from: int
+    resets: list[Chunk]
 
 
 def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> Plan:
@@ -79,7 +80,9 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
         status = told.get(event.update, history.REPLY_STATUS_RUN_ENDED)
         if event.kind == history.KIND_UPDATE and status != history.REPLY_STATUS_RUN_ENDED:
             event.reply_status = status
-    return Plan(planned, inputs, first_afresh)
+    cut_off = {step: it for record in records for step, it in record.cut_off.items()}
+    resets = [chunk for step in sorted(cut_off.keys() - reused) for chunk in cut_off[step].chunks]
+    return Plan(planned, inputs, first_afresh, resets)
 
 
 def _bind_answers(past: Failed, step: int) -> None:

@@ -17,7 +17,7 @@ from retoma.v1.history_pb2 import (
     Failure,
 )
 from retoma.v1.worker_service_pb2 import Stop
-from retoma_server.core import replies
+from retoma_server.core import replies, streams
 from retoma_server.core.decision import Decision
 
 # A cancel is stored, and the code has not seen it yet.
@@ -112,6 +112,7 @@ def withdraw(decision: Decision, item: stored.Item, why: Failure, *, force: bool
     if item.kind in ATTEMPTED:
         if item.worker:
             stop_attempt(decision, item, force=force)
+            streams.note_cut_off(decision, item)
     elif item.kind == stored.ITEM_KIND_CHILD:
         if not item.options.detached:
             decision.send(

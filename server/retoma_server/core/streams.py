@@ -44,10 +44,25 @@ def append(decision: Decision, source: str, chunks: Iterable[Chunk], update: int
 
 def reset(decision: Decision, item: Item) -> None:
     """Withdraw what the item's attempt has emitted. The caller stores or drops the item."""
-    for stream in item.streams:
-        _add(decision, Chunk(stream=stream, source=source_of(item), reset=True, update=item.update))
+    add_resets(decision, _resets_of(item))
     item.ClearField("streams")
     item.emitted = 0
+
+
+def note_cut_off(decision: Decision, item: Item) -> None:
+    """Let what a stopped attempt has emitted stand, and tell a retry how to withdraw it."""
+    if item.streams:
+        decision.record().cut_off[item.step].chunks.extend(_resets_of(item))
+
+
+def add_resets(decision: Decision, resets: Iterable[Chunk]) -> None:
+    for chunk in resets:
+        _add(decision, Chunk.FromString(chunk.SerializeToString()))
+
+
+def _resets_of(item: Item) -> list[Chunk]:
+    source = source_of(item)
+    return [Chunk(stream=it, source=source, reset=True, update=item.update) for it in item.streams]
 
 
 def _add(decision: Decision, chunk: Chunk) -> None:

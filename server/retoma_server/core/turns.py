@@ -93,7 +93,7 @@ class ReportTurn(Operation[bool]):
             decision.run.change()
             state.ClearField("suspicion")  # the worker has survived the turn
         if holds and blocked is None and self._may_commit(decision):
-            if (error := self._over_limit(decision)) is None:
+            if self._is_empty(state) or (error := self._over_limit(decision)) is None:
                 self._commit(decision)
                 return True
             _fail(decision, error)
@@ -204,7 +204,7 @@ class ReportTurn(Operation[bool]):
         if is_recorded := record.turn > state.turns:
             run.append(record)
         run.change()
-        consumed = state.consumed
+        consumed, offset = state.consumed, state.chunks
         if not state.turns:
             run.drop(TURN)
             run.start = None
@@ -232,7 +232,7 @@ class ReportTurn(Operation[bool]):
             kind = event.kind
             if kind == history.KIND_UPDATE:
                 event.CopyFrom(run.dequeue())
-                if not updates.consume(decision, self.listed[place], event):
+                if not updates.consume(decision, self.listed[place], event, offset):
                     left_out.append(place)
             elif kind in INPUTS:
                 _consume(decision, event, at)
@@ -243,7 +243,7 @@ class ReportTurn(Operation[bool]):
             elif kind == history.KIND_WITHDRAW:
                 _withdraw(decision, event.step)
             elif kind == history.KIND_REPLY:
-                updates.answer(decision, event)
+                updates.store_reply(decision, event)
         for place in reversed(left_out):
             del record.events[place]
         if is_recorded:

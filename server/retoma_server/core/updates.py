@@ -16,7 +16,7 @@ from retoma.v1 import history_pb2 as history
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import KIND_STOP_UPDATE, KIND_UPDATE, Event, Failure, Payload
 from retoma.v1.storage_pb2 import Item, StoredReply
-from retoma_server.core import oversize, replies
+from retoma_server.core import lanes, oversize, replies
 from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.run import Run, Wanted
 
@@ -47,7 +47,7 @@ class SendUpdate(Operation[StoredReply | None]):
     def apply(self, decision: Decision) -> StoredReply | None:
         run, state = decision.run, decision.state
         if (earlier := _open_with_key(run, self.key)) is not None:
-            return replies.standing(state.id, earlier)
+            return replies.describe(state.id, earlier)
         if run.has_seen(self.dedupe_key):
             return None
         self._admit(decision)
@@ -63,7 +63,7 @@ class SendUpdate(Operation[StoredReply | None]):
         event = Event(kind=KIND_UPDATE, name=self.name, payload=self.payload, actor=self.actor)
         event.update, event.key, event.until = item.update, self.key, until
         _enqueue(decision, item, event)
-        return replies.standing(state.id, item)
+        return replies.describe(state.id, item)
 
     def require_same(self, reply: StoredReply, *, payload_too: bool) -> None:
         """Refuse the call if its key belongs to another update, whose reply would mislead it."""
@@ -101,7 +101,7 @@ class FindUpdate(Operation[StoredReply | None]):
 
     def apply(self, decision: Decision) -> StoredReply | None:
         item = _open_with_key(decision.run, self.key)
-        return None if item is None else replies.standing(decision.state.id, item)
+        return None if item is None else replies.describe(decision.state.id, item)
 
 
 @dataclass(slots=True)
@@ -124,6 +124,15 @@ class StopUpdate(Operation[bool]):
             stop.update = item.update
             decision.enqueue(stop, barrier=True)
         return True
+
+
+class OfferQueued(Operation[None]):
+    """Lets the run's code judge the first waiting update of each name again."""
+
+    __slots__ = ()
+
+    def apply(self, decision: Decision) -> None:
+        offer(decision, dict.fromkeys(item.name for item in replies.open_items(decision.run)))
 
 
 def expire(decision: Decision, item: Item) -> None:
@@ -150,25 +159,29 @@ def are_in_order(run: Run, reported: Sequence[Event]) -> bool:
     return not judged or all(map(_Line(run).take, judged))
 
 
-def consume(decision: Decision, reported: Event, update: Event) -> bool:
-    """Act on what a turn did with an update, and return whether that belongs in the history."""
-    run, item = decision.run, replies.item_of(decision.run, update.update)
+def consume(decision: Decision, reported: Event, update: Event, offset: int) -> bool:
+    """Act on what a turn did with an update, and return whether that belongs in the history.
+
+    `offset` is the last in the run's streams before that turn.
+    """
+    run, state, item = decision.run, decision.state, replies.item_of(decision.run, update.update)
     if update.inherited or item is None:
         return update.inherited
     if reported.reply_status == history.REPLY_STATUS_REFUSED:
         replies.end(decision, item, history.REPLY_STATUS_REFUSED, reported.failure)
         return False
     if reported.reply_status == history.REPLY_STATUS_RUNNING:
-        item.stage, item.due = stored.UPDATE_STAGE_BEGUN, 0
-        update.busy, update.after = reported.busy, item.after
+        item.stage, item.due, item.after = stored.UPDATE_STAGE_BEGUN, 0, offset
+        update.busy, update.after = reported.busy, offset
     else:
         item.stage, item.input_bytes = stored.UPDATE_STAGE_QUEUED, update.ByteSize()
+        item.lane = lanes.of_updates(state.namespace, state.queue, state.workflow)
         run.set_input(item.step, update.SerializeToString())
     run.put(item)
     return _has_begun(item)
 
 
-def answer(decision: Decision, reply: Event) -> None:
+def store_reply(decision: Decision, reply: Event) -> None:
     """Store how a handler ended. After a retry, its caller may have had a reply, which stands."""
     what, limit = f"the result of update {reply.name!r}", decision.world.limits.payload_bytes
     if (error := oversize.check(reply.payload, what, limit)) is not None:
@@ -207,7 +220,7 @@ def inherit(decision: Decision, update: Event) -> None:
     item.stage = stored.UPDATE_STAGE_BEGUN
     replies.add(decision, item)
     if run.version:
-        run.change().replies[item.update] = replies.standing(state.id, item)
+        run.change().replies[item.update] = replies.describe(state.id, item)
     elif (dedupe_key := replies.dedupe_key_of(item.key)) not in run.dedupe_keys:
         run.remember(dedupe_key)
 
@@ -235,7 +248,7 @@ class _Line:
 
 
 def _enqueue(decision: Decision, item: Item, update: Event) -> None:
-    item.stage = stored.UPDATE_STAGE_IN_INBOX
+    item.stage, item.lane = stored.UPDATE_STAGE_IN_INBOX, ""
     decision.run.put(item)
     decision.enqueue(update)
 

@@ -20,6 +20,7 @@ from retoma_server.engine.services.outbox import OutboxRelay
 from retoma_server.engine.services.outcomes import Outcomes
 from retoma_server.engine.services.permits import PermitGranter
 from retoma_server.engine.services.query_relay import QueryRelay
+from retoma_server.engine.services.queued_updates import QueuedUpdates
 from retoma_server.engine.services.replies import ReplyWaiters
 from retoma_server.engine.services.schedules import Scheduler
 from retoma_server.engine.services.short_histories import ShortHistories
@@ -59,6 +60,7 @@ class Engine(Runtime):
         self.short_histories = self.add(ShortHistories(self))
         self.callers = self.add(Callers(self))
         self.takeover = self.add(Takeover(self))
+        self.add(QueuedUpdates(self))
         self.add(Gauges(self))
 
     def add(self, service: S) -> S:

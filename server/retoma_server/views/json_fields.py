@@ -81,7 +81,7 @@ _HIDDEN = {
     "Fork": {"fixed", "resumed", "emitted", "exact_from", "inline", "spare_events"},
     "HistoryPage": {"inbox", "arguments"},
     "Options": {"since"},
-    "Record": {"reads", "draws", "left"},
+    "Record": {"reads", "draws", "left", "cut_off"},
     "ScheduleRequest": {"origin", "request_id"},
     "Start": {"origin", "defaults", "previous"},
     "StartResponse": {"updated"},

@@ -1,6 +1,7 @@
 """What handlers, validators and queries may do in a workflow's code, on skipped time."""
 
 import asyncio
+from contextlib import suppress
 from uuid import UUID
 
 import pytest
@@ -19,11 +20,16 @@ from retoma import (
     finish_handlers,
     now,
     random,
+    run_info,
     sleep,
     uuid4,
     workflow,
 )
+from retoma._replay.instance import Instance
+from retoma._replay.turns import take_turn
 from retoma.testing import Environment
+from retoma.v1.history_pb2 import KIND_UPDATE, Event, Start
+from retoma.v1.worker_service_pb2 import Turn
 from tests.features.updates import app as desk
 from tests.features.updates.app import Message, ask, chat, chunks, ending, send
 
@@ -200,3 +206,60 @@ async def test_a_query_takes_an_argument():
         ):
             with pytest.raises(QueryFailed, match=problem):
                 await call()
+
+
+@workflow
+async def untidy() -> None:
+    async def pay(amount: int) -> int:
+        close.hook("left open")
+        slowly.on(emit)
+        with suppress(asyncio.CancelledError):
+            await sleep("1d")
+        return amount
+
+    withdraw.on(pay)
+    await condition(lambda: False)
+
+
+async def test_stop_ends_what_a_handler_began_although_the_handler_returns():
+    async with Environment(untidy) as env:
+        run = await env.client.start(untidy)
+        reply = await run.start_update(withdraw, 1)
+        await run.signal(slowly, 5)
+        await env.advance("1m")
+        await reply.cancel()
+        assert (await reply.result(), await chunks(reply.stream())) == (1, [])
+        assert [it async for it in env.client.approvals() if it.token] == []
+
+
+@workflow
+async def two_desks() -> None:
+    async def serve(_: object) -> int:
+        await sleep("1h")
+        return run_info().generation
+
+    withdraw.on(serve)
+    Update("other").on(serve)
+    await close.receive()
+    await finish_handlers()
+    continue_as_new()
+
+
+async def test_two_backlogs_do_not_keep_finish_handlers_waiting_in_turns():
+    async with Environment(two_desks) as env:
+        run, replies = await env.client.start(two_desks), []
+        for name in ("withdraw", "other"):
+            replies += [await run.start_update(name, 1) for _ in range(3)]
+            await env.advance("20m")
+        await run.signal(close)
+        assert [await reply.result() for reply in replies] == [0, 1, 1, 0, 1, 1]
+
+
+def test_a_worker_does_not_begin_an_update_whose_deadline_has_passed():
+    """The server would refuse the turn, and the replay after that could be too late again."""
+    instance = Instance(stubborn, bytes(16), Start(workflow="stubborn", semantics=1))
+    late = Event(kind=KIND_UPDATE, name="withdraw", number=1, update=1, until=5)
+    late.payload.json = "1"
+    take_turn(instance, turn := Turn(), 6, [late])
+    instance.close()
+    assert [event.reply_status for event in turn.record.events] == [0, 0]

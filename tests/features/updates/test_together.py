@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from retoma import RunCancelled, RunFailed, Update, condition, workflow
+from retoma import InvalidPayload, RunCancelled, RunFailed, Update, condition, workflow
 from tests.features.updates import app as desk
 from tests.features.updates.app import (
     Message,
@@ -185,3 +185,52 @@ async def test_a_handler_that_new_code_ends_sooner_still_replies(served):
     await served.worker(counter(), cache_size=0)
     assert await run.update(add, 3) == 6
     assert (await first.result(), await second.result()) == (1, 3)
+
+
+async def test_an_update_that_old_code_has_no_handler_for_goes_on_after_a_deploy(served):
+    old = await served.worker(counter(handled=False))
+    run = await served.client.start("counter")
+    reply = await run.start_update(add, 1)
+    await queued(run)
+    await served.worker(counter())
+    await served.stop(old)
+    assert await reply.result() == 1
+
+
+async def test_a_misspelt_name_is_refused_while_two_builds_are_live(served):
+    for build in "ab":
+        await served.worker(counter(), build=build)
+    run = await served.client.start("counter")
+    with pytest.raises(InvalidPayload, match="Did you mean 'add'"):
+        await run.start_update("ad", 1)
+
+
+async def test_a_retry_withdraws_what_an_attempt_that_was_cut_off_had_emitted(app):
+    await app.worker(desk)
+    run = await app.client.start(chat)
+    reply = await send(run, "slow")
+    await anext(reply.stream())
+    await run.signal(order, "fail")
+    with pytest.raises(RunFailed):
+        await run.result()
+    opened.update({"fatal", "slow"})
+    await run.retry()
+    emitted = [(chunk.value, chunk.source) async for chunk in reply.stream()]
+    assert [value for value, _ in emitted] == ["slow:", None, "slow:", "done"]
+    assert emitted[0][1] == emitted[1][1]
+
+
+async def test_stop_reaches_a_handler_while_a_retry_waits_for_a_step_that_runs_again(app):
+    await app.worker(desk)
+    run = await app.client.start(chat, "parallel")
+    reply = await send(run, "slow")
+    opened.add("slow too")
+    for text in ("slow too", "a"):
+        await run.update(ask, Message(text=text))
+    await run.terminate()
+    opened.clear()
+    log.clear()
+    await run.retry(step=2)
+    await logged("slow began", "slow too began")
+    await reply.cancel()
+    assert await ending(reply) == "cancelled"

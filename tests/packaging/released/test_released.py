@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from retoma import RetomaError
+from retoma import RetomaError, Update, Worker, workflow
 from tests.packaging.released import app
 from tests.support.postgres import drop_database, new_database
 from tests.support.processes import run_cli
@@ -75,6 +75,26 @@ async def test_a_released_worker_blocks_on_newer_replay_rules(processes, old):
     assert "Upgrade the worker" in (await until_status(run, "blocked")).explanation
     await new.start()
     assert (await app.finish(client, "a"))[2:] == ["parcel", "A"]
+
+
+async def test_a_released_worker_blocks_on_a_run_that_has_had_an_update(processes, old):
+    @workflow(name="order")
+    async def with_an_update(token: str) -> list[str]:
+        Update("note").on(lambda _: "noted")
+        return await app.order.fn(token)
+
+    await processes.server()
+    released = await processes.worker(APP, env=old)
+    client = processes.client()
+    run = await app.begin(client, "a")
+    await until_explained(run, "signal 'go'")
+    await released.terminate()
+    async with Worker(client, with_an_update):
+        assert await run.update("note") == "noted"
+
+    await released.start()
+    await run.signal(app.go, key="once")
+    assert "Upgrade the worker" in (await until_status(run, "blocked")).explanation
 
 
 async def test_a_released_server_that_is_left_running_commits_nothing(processes, old):

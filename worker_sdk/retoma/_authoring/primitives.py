@@ -49,13 +49,16 @@ async def condition(
     future = instance.loop.create_future()
     until = 0.0 if limit is None else instance.turn_at + limit
     entry = Condition(predicate, future, clip(prompt, LONGEST_PROMPT), until)
-    instance.conditions.append(entry)
+    lists = [instance.conditions, *[instance.prompted] * bool(prompt)]
+    for each in lists:
+        each.append(entry)
     instance.mailbox.begin_condition(future)
     try:
         return bool(await wait_for(instance, future, limit))
     finally:
         instance.mailbox.end_condition(future)
-        instance.conditions.remove(entry)
+        for each in lists:
+            each.remove(entry)
 
 
 def now() -> datetime:

@@ -1,6 +1,5 @@
 """Defines `Update`, a typed request that changes a run and gets its reply."""
 
-import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 from functools import cached_property
@@ -78,18 +77,11 @@ async def finish_handlers() -> None:
     """Wait until no handler of an update or a signal is running.
 
     Call it before the workflow returns or continues as new. After it, updates and the signals of
-    async handlers wait, until `on` is called again or the next history takes them.
+    `async def` handlers wait, until `on` is called again or the next history takes them.
     """
     instance = require_instance("finish_handlers()")
-    updates, mailbox = instance.with_updates(), instance.mailbox
-    updates.finishing += 1
-    try:
-        while tasks := updates.tasks() + mailbox.tasks():
-            await asyncio.wait(tasks)
-    finally:
-        updates.finishing -= 1
-    updates.drop_handlers()
-    mailbox.drop_async_handlers()
+    await instance.with_updates().finish(instance.mailbox.tasks)
+    instance.mailbox.drop_async_handlers()
 
 
 def encode_update(update: Update[Any, Any] | str, payload: Any) -> tuple[str, bytes]:

@@ -21,7 +21,9 @@ from retoma.v1.history_pb2 import (
     KIND_REJECTED,
     KIND_SIGNAL,
     KIND_STARTED,
+    KIND_STOP_UPDATE,
     KIND_TIMER_FIRED,
+    KIND_UPDATE,
     Event,
 )
 
@@ -162,7 +164,7 @@ class Inheritance:
             else:
                 steps = [fresh.step for fresh in self._fresh]
                 if event.step not in steps:
-                    return self._fired_timer() if state.start.fork.retry else None
+                    return self._way_out()
                 del self._inherited[index]
                 return self._fresh.pop(steps.index(event.step))
         if not self._fresh:
@@ -175,10 +177,14 @@ class Inheritance:
             if isinstance(task, NumberedTask) and task.branch.parent is not None:
                 yield task.branch.identity()
 
-    def _fired_timer(self) -> Event | None:
-        """Let a timeout through, since it may be all that ends the step which holds the rest up."""
-        fired = (at for at, event in enumerate(self._fresh) if event.kind == KIND_TIMER_FIRED)
-        return None if (at := next(fired, None)) is None else self._fresh.pop(at)
+    def _way_out(self) -> Event | None:
+        """Let a timeout or a Stop through, as it may be all that ends the awaited step."""
+        unbegun = {it.update for it in self._inherited if it.kind == KIND_UPDATE}
+        for at, event in enumerate(self._fresh):
+            is_timeout = event.kind == KIND_TIMER_FIRED and self._state.start.fork.retry
+            if is_timeout or (event.kind == KIND_STOP_UPDATE and event.update not in unbegun):
+                return self._fresh.pop(at)
+        return None
 
 
 def _question(command: Event) -> tuple[object, ...]:

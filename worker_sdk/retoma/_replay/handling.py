@@ -68,7 +68,8 @@ class Handling:
             reply.failure.CopyFrom(failure)
         if scope is not None:
             scope.disarm()
-        if reply.reply_status not in (history.REPLY_STATUS_COMPLETED, history.REPLY_STATUS_FAILED):
+        has_timed_out = reply.reply_status == history.REPLY_STATUS_TIMED_OUT
+        if self.stopped is not None or has_timed_out or (scope is not None and scope.expired):
             await self._stop_the_rest()
         return reply
 

@@ -15,6 +15,7 @@ import structlog
 
 from retoma._payloads import wire
 from retoma._payloads.matching import Matcher
+from retoma._replay.handling import current_handling
 from retoma._replay.loop.frames import await_chain, format_user_frames
 from retoma._replay.reading import read_message
 from retoma._replay.rejections import mismatch, rejection_of
@@ -219,7 +220,9 @@ class Mailbox:
         context = None
         if self._state.semantics >= 2:
             context = copy_context()
-            context.run(current_scope.set, None)  # the handler outlives the block that sets it
+            # The handler outlives the block, or the update's handler, that sets it.
+            context.run(current_scope.set, None)
+            context.run(current_handling.set, None)
         self.handlers[signal.name] = Handler(signal, handler, context)
         for event in self._buffers.pop(signal.name, ()):
             self._handle(event)

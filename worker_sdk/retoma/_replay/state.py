@@ -69,6 +69,8 @@ class State:
         # Withdrawn steps whose attempts the code still waits out.
         self.shielded: set[int] = set()
         self.conditions: list[Condition] = []
+        # Those of the conditions that have a prompt.
+        self.prompted: list[Condition] = []
         self.closures: dict[int, tuple[Callable[[], Any], Codec, Context]] = {}
         self.queries: dict[str, tuple[Codec, Callable[[bytes | None], Any]]] = {}
         # The tokens of this run's open hooks, and those that other runs are known to own.
@@ -102,8 +104,7 @@ class State:
     @property
     def shown_condition(self) -> Condition | None:
         """Return the condition that approvers see: the first with a prompt, or else the first."""
-        prompted = (each for each in self.conditions if each.prompt)
-        return next(prompted, self.conditions[0] if self.conditions else None)
+        return next(iter(self.prompted or self.conditions), None)
 
     def follow(self, semantics: int) -> None:
         """Adopt a version of the replay rules, or block the run if this SDK is too old for it."""

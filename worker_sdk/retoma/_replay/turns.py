@@ -76,7 +76,9 @@ def _offer_update(instance: Instance, update: Event, stub: Event, waiting: set[s
     instance.consumed, stub.name, stub.update = update.number, update.name, update.update
     if update.reply_status == history.REPLY_STATUS_WAITING:
         return False
-    if instance.takes_updates and update.name not in waiting:
+    # The server ends one that is late, and would refuse a turn that began it.
+    is_late = 0 < update.until <= instance.turn_at
+    if instance.takes_updates and update.name not in waiting and not is_late:
         instance.with_updates().judge(update, stub)
     if stub.reply_status == history.REPLY_STATUS_RUNNING:
         update.busy = stub.busy

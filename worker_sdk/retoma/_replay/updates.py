@@ -47,8 +47,9 @@ class Updates:
         self._open_scope = open_scope
         self._handlers: dict[str, _Handler] = {}
         self.running: dict[int, Handling] = {}
-        # How many calls of `finish_handlers` are waiting.
-        self.finishing = 0
+        # How many calls of `finish` are waiting, and the names that have kept them waiting.
+        self._finishing = 0
+        self._held: set[str] = set()
         # Replies that replay has come to and the history does not have. The next turn has them.
         self._unreported: dict[int, Event] = {}
 
@@ -65,8 +66,24 @@ class Updates:
         context.run(current_handling.set, None)
         self._handlers[spec.name] = _Handler(spec, call, busy, validate, context)
 
-    def drop_handlers(self) -> None:
+    async def finish(self, others: "Callable[[], list[asyncio.Future[Any]]]") -> None:
+        """Wait until no handler is running and there are no `others`, and then take no updates.
+
+        Meanwhile each name may keep it waiting once, since a handler may be waiting for another.
+        """
+        self._finishing += 1
+        try:
+            while tasks := self.tasks() + others():
+                self._hold_running()
+                await asyncio.wait(tasks)
+        finally:
+            self._finishing -= 1
+            self._held = self._held if self._finishing else set()
         self._handlers.clear()
+
+    def _hold_running(self) -> None:
+        if self._finishing:
+            self._held.update(call.name for call in self.running.values())
 
     def report(self, turn: Turn) -> None:
         turn.ready_for.extend(name for name in self._handlers if self._is_ready(name))
@@ -92,11 +109,11 @@ class Updates:
 
     def _is_ready(self, name: str) -> bool:
         handler, calls = self._handlers.get(name), self._calls_of(name)
-        if handler is None or self._state.cancelled:
+        if handler is None or self._state.cancelled or name in self._held:
             return False
         if not calls:
             return True
-        if self.finishing or handler.busy == history.BUSY_QUEUE:
+        if self._finishing or handler.busy == history.BUSY_QUEUE:
             return False
         # An interrupting update begins before the next may interrupt it.
         return handler.busy != history.BUSY_INTERRUPT or len(calls) == 1
@@ -144,6 +161,7 @@ class Updates:
         if (handler := self._handlers.get(update.name)) is None:
             problem = f"The history has an update {update.name!r}, and the code no handler for it."
             state.block(Mismatch(problem, REMEDY))
+        self._hold_running()
         context = handler.context.copy()
         value = context.run(read_update, state, handler.spec, update)
         earlier = [] if update.busy == history.BUSY_PARALLEL else self._calls_of(update.name)
