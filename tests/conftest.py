@@ -86,7 +86,7 @@ def pytest_configure():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        needs_program = {"new_page", "pooled_url"} & set(item.fixturenames)
+        needs_program = {"new_page", "node", "pooled_url"} & set(item.fixturenames)
         if needs_program or item.path.is_relative_to(ROOT / "tests/packaging"):
             item.add_marker("programs")
         if item.path.is_relative_to(ROOT / "tests/faults"):

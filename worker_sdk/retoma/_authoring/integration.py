@@ -10,8 +10,10 @@ from retoma._authoring.signals import LONGEST_PROMPT
 from retoma._payloads.codec import codec_for
 from retoma._payloads.encoded import Encoded
 from retoma._payloads.failures import clip
+from retoma._payloads.ui_stream import TEXT_STREAM, TOOLS_STREAM
 from retoma._replay.context import WORKFLOW_ONLY, require_instance
 from retoma._replay.filling import with_missing
+from retoma._replay.handling import current_handling
 from retoma._replay.loop.event_loop import IN_PLACE, WorkflowFault, WorkflowLoop
 from retoma._shared.durations import Duration, describe, optional_seconds, seconds
 from retoma._shared.names import check_name
@@ -19,6 +21,8 @@ from retoma._shared.names import check_name
 __all__ = [
     "IN_PLACE",
     "LONGEST_PROMPT",
+    "TEXT_STREAM",
+    "TOOLS_STREAM",
     "WORKFLOW_ONLY",
     "AttemptSettings",
     "Duration",
@@ -29,6 +33,7 @@ __all__ = [
     "check_name",
     "clip",
     "codec_for",
+    "current_handling",
     "describe",
     "optional_seconds",
     "policy_of",

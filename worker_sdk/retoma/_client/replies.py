@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar, cast, overload
 from retoma._authoring.updates import Update, encode_update
 from retoma._client.connection import Connection
 from retoma._client.streams import Chunk, checked_offset, chunk_of, pages_of
+from retoma._client.ui_stream import ui_events
 from retoma._payloads.codec import codec_for
 from retoma._payloads.failures import exception_for, untyped
 from retoma._payloads.wire import body_of, payload_of
@@ -78,6 +79,15 @@ class Reply(Generic[R]):
                     yield chunk_of(chunk, codec, self._run_id)
                 if page.HasField("outcome"):
                     require_completed(page.outcome)
+
+    async def ui_stream(self) -> AsyncGenerator[str, None]:
+        """Yield the reply from its start, as server-sent events for the AI SDK in a browser.
+
+        A reply that fails or is stopped says so in the events, without any detail.
+        """
+        async with aclosing(ui_events(self._connection, self._run_id, self.key)) as events:
+            async for text in events:
+                yield text
 
     async def cancel(self) -> None:
         """Stop the handler and all below it, unless it has ended. The run goes on."""

@@ -212,6 +212,11 @@ class SyncReply(Generic[R]):
 
         It ends, or raises, as `result()` would.
         """
+    def ui_stream(self) -> Generator[str]:
+        """Yield the reply from its start, as server-sent events for the AI SDK in a browser.
+
+        A reply that fails or is stopped says so in the events, without any detail.
+        """
 
 class SyncSchedule(Generic[R]):
     """A `Schedule` whose methods block. Made by a `SyncClient`."""

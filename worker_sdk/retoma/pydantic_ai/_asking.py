@@ -16,6 +16,7 @@ from pydantic_ai.messages import ToolCallPart
 from retoma import Signal, run_info, step, uuid4
 from retoma._authoring.integration import LONGEST_PROMPT, clip, with_missing
 from retoma.pydantic_ai._providers import opened_by_0_1_0
+from retoma.pydantic_ai._showing import show, show_call
 
 _NEVER_CUT = 200
 
@@ -31,7 +32,12 @@ _approval = Signal("approve_tool", ToolDecision)
 
 
 async def ask_for_approvals(
-    agent: str, requests: DeferredToolRequests, expires: float | None, allow: Sequence[str]
+    agent: str,
+    requests: DeferredToolRequests,
+    expires: float | None,
+    allow: Sequence[str],
+    *,
+    shows_tools: bool,
 ) -> DeferredToolResults:
     """Open a hook for each tool call that needs approval, all at once, and collect the answers."""
     # What each tool will receive, which may differ from what the model wrote.
@@ -46,10 +52,14 @@ async def ask_for_approvals(
         hooks[call.tool_call_id] = _approval.hook(
             _new_token(), prompt=prompt, expires=expires, allow=allow or None
         )
+        if shows_tools:
+            show_call(call, shown[call.tool_call_id], approval=hooks[call.tool_call_id].token)
     results = DeferredToolResults()
     try:
         for call_id, hook in hooks.items():
             decision = await hook.receive()
+            if shows_tools:
+                show(call_id, approved=decision is not None and decision.approved)
             if decision is None:
                 results.approvals[call_id] = ToolDenied("Nobody approved this call in time.")
             elif not decision.approved:

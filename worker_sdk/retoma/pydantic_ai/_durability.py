@@ -13,6 +13,7 @@ from pydantic_ai.capabilities import (
     ModelFallback,
     RetryOnModelErrors,
     WrapRunHandler,
+    WrapToolExecuteHandler,
 )
 from pydantic_ai.durable_exec import (
     BaseDurabilityCapability,
@@ -21,17 +22,19 @@ from pydantic_ai.durable_exec import (
     replay_scope,
 )
 from pydantic_ai.exceptions import UserError
-from pydantic_ai.messages import AgentStreamEvent
+from pydantic_ai.messages import AgentStreamEvent, ToolCallPart
 from pydantic_ai.models import Model, ModelResolutionContext, infer_model
-from pydantic_ai.tools import AgentDepsT
+from pydantic_ai.tools import AgentDepsT, ToolDefinition
 
 from retoma import FatalError, emit, now, run_info, uuid4
 from retoma._authoring.integration import (
     IN_PLACE,
+    TEXT_STREAM,
     AttemptSettings,
     Duration,
     WorkflowFault,
     check_name,
+    current_handling,
     optional_seconds,
     require_instance,
     with_settings,
@@ -46,6 +49,7 @@ from retoma.pydantic_ai._providers import (
 from retoma.pydantic_ai._replies import text_of
 from retoma.pydantic_ai._requests import for_attempt, model_attempt
 from retoma.pydantic_ai._results import ResultCodec
+from retoma.pydantic_ai._showing import show_call, showing_result
 from retoma.pydantic_ai._steps import METADATA_KEY, StepBackend, agent_retries
 from retoma.pydantic_ai._variables import keep_out_of_steps
 
@@ -55,7 +59,8 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
 
     The model's text goes to the run's stream `stream`, unless that is None. `model_steps` and
     `tool_steps` take the settings of `step`. A tool call that needs approval waits in the inbox,
-    for one of `approvers` if any are named, and is denied after `approval_expires`.
+    for one of `approvers` if any are named, and is denied after `approval_expires`. In the reply
+    to an update, tool calls show beside text on the default stream, unless `show_tools` is False.
     """
 
     engine_spec = DurabilityEngineSpec(
@@ -80,6 +85,7 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
         *,
         name: str | None = None,
         stream: str | None = "default",
+        show_tools: bool = True,
         model_steps: AttemptSettings | None = None,
         tool_steps: AttemptSettings | None = None,
         approvers: Iterable[str] = (),
@@ -89,6 +95,7 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
     ) -> None:
         super().__init__(models=models, event_stream_handler=self._handle_events, name=name)
         self._stream = None if stream is None else check_name(stream, "the stream's name")
+        self._show_tools = show_tools and stream == TEXT_STREAM
         self._model_steps: AttemptSettings = model_steps or {}
         self._tool_steps: AttemptSettings = tool_steps or {}
         for settings in (self._model_steps, self._tool_steps):
@@ -211,11 +218,40 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
         """Wait for people to approve tool calls. Returns None outside a workflow."""
         if not self.in_durable_context or not requests.approvals:
             return None
-        return await ask_for_approvals(self.name, requests, self._approval_expires, self._approvers)
+        return await ask_for_approvals(
+            self.name,
+            requests,
+            self._approval_expires,
+            self._approvers,
+            shows_tools=self._shows_tools,
+        )
 
     def external_event_waiter(self) -> HookWaiter:
         """Return the waiter that turns the agent's external events into hooks."""
         return HookWaiter(self.name)
+
+    # Tool calls in a browser
+
+    @property
+    def _shows_tools(self) -> bool:
+        return self._show_tools and self.in_durable_context and current_handling.get() is not None
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[AgentDepsT],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: dict[str, Any],
+        handler: WrapToolExecuteHandler,
+    ) -> Any:
+        """Run a tool, and show the call and its result if this is the reply to an update."""
+        if shows_tools := self._shows_tools:
+            show_call(call, call.args_as_dict())
+        running = super().wrap_tool_execute(
+            ctx, call=call, tool_def=tool_def, args=args, handler=handler
+        )
+        return await (showing_result(call, running) if shows_tools else running)
 
     # Tokens
 

@@ -6,14 +6,14 @@ from contextlib import aclosing, suppress
 
 from aiohttp import web
 
+from retoma._payloads.ui_stream import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 from retoma._shared.errors import Unavailable
 from retoma.v1.run_service_pb2 import ReplyPage, StreamPage
 from retoma_server.api.caller import Caller
 from retoma_server.api.channels import as_refusal
 from retoma_server.views.json_output import error_json, to_json
 
-# Proxies cut a response that is silent for long.
-_KEEP_ALIVE = 15.0
+EVENT_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "X-Accel-Buffering": "no"}
 
 
 async def serve_events(
@@ -22,11 +22,9 @@ async def serve_events(
     async with aclosing(pages):
         # Until the first page has come, a refusal can still have its own status.
         first = await anext(pages)
-        response = web.StreamResponse(
-            headers={"Content-Type": "text/event-stream; charset=utf-8", "X-Accel-Buffering": "no"}
-        )
+        response = web.StreamResponse(headers=EVENT_HEADERS)
         await response.prepare(request)
-        keeping_alive = asyncio.create_task(_keep_alive(response))
+        keeping_alive = asyncio.create_task(keep_alive(response))
         try:
             await response.write(b"retry: 1000\n\n" + _events(first))
             async with caller.while_valid():
@@ -42,11 +40,12 @@ async def serve_events(
     return response
 
 
-async def _keep_alive(response: web.StreamResponse) -> None:
+async def keep_alive(response: web.StreamResponse) -> None:
+    """Write a comment now and then, until cancelled."""
     with suppress(ConnectionError):
         while True:
-            await asyncio.sleep(_KEEP_ALIVE)
-            await response.write(b":\n\n")
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            await response.write(KEEP_ALIVE.encode())
 
 
 def _events(page: StreamPage | ReplyPage) -> bytes:

@@ -12,27 +12,34 @@ from aiohttp import web
 
 from retoma._shared.calls import OUTCOME_GRACE
 from retoma._shared.durations import describe
-from retoma._shared.errors import DeadlineExceeded, RetomaError
+from retoma._shared.errors import DeadlineExceeded, RetomaError, Unauthenticated
 from retoma._shared.methods import METHODS
 from retoma._shared.sizes import LARGE
 from retoma.v1.run_service_pb2 import StartResponse
 from retoma_server.api.authentication import WAITING_METHODS
 from retoma_server.api.caller import Caller
+from retoma_server.api.definitions import registered_for, require_run_of
 from retoma_server.api.intake import WITH_PAYLOADS
 from retoma_server.views.json_output import error_json, to_json
-from retoma_server.web.access import API, identify
-from retoma_server.web.rest import openapi
+from retoma_server.web.access import API, identify, path_values
+from retoma_server.web.rest import openapi, ui_stream
 from retoma_server.web.rest.events import serve_events
 from retoma_server.web.rest.reading import read_body, read_budget, read_request
 from retoma_server.web.rest.routes import PREFIX, ROUTES, Route
+from retoma_server.web.rest.typed_paths import typed_document
+from retoma_server.web.rest.workflow_routes import WORKFLOW_ROUTES
+
+_ONE_SEGMENT = ("id", "step", "key", "workflow")
 
 
 def add_routes(router: web.UrlDispatcher) -> None:
     router.add_get(f"{PREFIX}/openapi.json", _document)
-    for route in ROUTES:
+    ui_path = ui_stream.PATH.format(id="{id:[^/]+}", key="{key:[^/]+}")
+    router.add_route("GET", PREFIX + ui_path, ui_stream.serve_ui_stream)
+    for route in (*ROUTES, *WORKFLOW_ROUTES.values()):
         # Only a name that ends the path may hold a bare slash, and never a run's id.
         patterns = {
-            name: f"{{{name}:.+}}" if name not in ("id", "step", "key") else f"{{{name}:[^/]+}}"
+            name: f"{{{name}:.+}}" if name not in _ONE_SEGMENT else f"{{{name}:[^/]+}}"
             for name in route.in_path
         }
         router.add_route(route.verb, PREFIX + route.path.format(**patterns), partial(_serve, route))
@@ -47,8 +54,20 @@ def refusal_response(error: RetomaError, status: int) -> web.Response:
     return response
 
 
-async def _document(_: web.Request) -> web.Response:
-    return _json(json.dumps(openapi.document(), indent=2))
+async def _document(request: web.Request) -> web.Response:
+    """Serve the routes to anybody, and a namespace's types to those who may read it."""
+    try:
+        registered = registered_for(request.app[API], await identify(request))
+    except Unauthenticated:
+        if "Authorization" in request.headers:
+            raise  # or a build with an expired token would get a client without its types
+        registered = None
+
+    def written() -> str:
+        document = openapi.document() if registered is None else typed_document(registered)
+        return json.dumps(document, indent=2)
+
+    return _json(await asyncio.to_thread(written))
 
 
 def _is_small(request: web.Request) -> bool:
@@ -58,6 +77,9 @@ def _is_small(request: web.Request) -> bool:
 
 async def _serve(route: Route, request: web.Request) -> web.StreamResponse:
     caller = replace(await identify(request), timeout=read_budget(request))
+    if "workflow" in route.in_path and "id" in route.in_path:
+        named = path_values(request)
+        await require_run_of(request.app[API], caller, route.method, named["id"], named["workflow"])
     if route.method not in WITH_PAYLOADS or _is_small(request):
         return await _answer(route, request, caller, await _begin(route, request, caller))
     intake = request.app[API].intake

@@ -13,6 +13,7 @@ from retoma_server.views.json_fields import (
     is_shown,
     is_sparse,
 )
+from retoma_server.web.rest import ui_stream
 from retoma_server.web.rest.reading import BUDGET_HEADER, KEY_HEADER
 from retoma_server.web.rest.routes import PREFIX, ROUTES, Route
 
@@ -51,6 +52,12 @@ _ERROR = {
         }
     },
 }
+_NAMESPACE = {
+    "name": "Retoma-Namespace",
+    "in": "header",
+    "description": "By default the token's, else `default`.",
+    "schema": _TEXT,
+}
 _REQUIRED = {"StartBulk": ("action",), "Erase": ("labels",)}
 _EVENTS = (
     "Events `chunk` and `reset`, each with a `Chunk` and its offset as the id, "
@@ -63,7 +70,8 @@ def document() -> Schema:
     _message(Problem.DESCRIPTOR, schemas)
     paths: dict[str, Schema] = {}
     for route in ROUTES:
-        paths.setdefault(PREFIX + route.path, {})[route.verb.lower()] = _operation(route, schemas)
+        paths.setdefault(PREFIX + route.path, {})[route.verb.lower()] = operation_of(route, schemas)
+    paths[PREFIX + ui_stream.PATH] = {"get": _ui_stream_operation()}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Retoma", "version": version("retoma")},
@@ -76,7 +84,26 @@ def document() -> Schema:
     }
 
 
-def _operation(route: Route, schemas: dict[str, Schema]) -> Schema:
+def _ui_stream_operation() -> Schema:
+    events = {"description": "The message, from its start.", **_content(_TEXT, "text/event-stream")}
+    return {
+        "operationId": "reply_ui_stream",
+        "summary": "Follow a reply in the AI SDK's UI message stream format",
+        "parameters": [*map(_in_path, ("id", "key")), _NAMESPACE],
+        "responses": {"200": events, "default": _refused()},
+    }
+
+
+def _in_path(name: str) -> Schema:
+    return {"name": name, "in": "path", "required": True, "schema": _TEXT}
+
+
+def _refused() -> Schema:
+    return {"description": "Refused.", **_content(_reference("Refusal"))}
+
+
+def operation_of(route: Route, schemas: dict[str, Schema]) -> Schema:
+    """Describe a route, and add the messages that it uses to `schemas`."""
     method = METHODS[route.method]
     reply = _content(_message(method.response.DESCRIPTOR, schemas))
     responses = {"200": {"description": "Done.", **reply}}
@@ -85,7 +112,7 @@ def _operation(route: Route, schemas: dict[str, Schema]) -> Schema:
     elif method.response.DESCRIPTOR.name == "StartResponse":
         responses["200"]["description"] = "The same run existed already."
         responses["201"] = {"description": "Created.", **reply}
-    responses["default"] = {"description": "Refused.", **_content(_reference("Refusal"))}
+    responses["default"] = _refused()
     operation: Schema = {
         "operationId": method.snake_name,
         "summary": route.summary,
@@ -115,14 +142,12 @@ def _parameters(route: Route, schemas: dict[str, Schema]) -> list[Schema]:
         return {"name": name, "in": "header", "description": description, "schema": _TEXT}
 
     pairs = {"type": "array", "items": {"type": "string", "description": "NAME=VALUE"}}
-    found: list[Schema] = [
-        {"name": name, "in": "path", "required": True, "schema": _TEXT} for name in route.in_path
-    ]
+    found: list[Schema] = [_in_path(name) for name in route.in_path]
     found += [
         {"name": name, "in": "query", "schema": pairs if is_map(field) else _field(field, schemas)}
         for name, field in route.in_query.items()
     ]
-    found.append(header("Retoma-Namespace", "By default the token's, else `default`."))
+    found.append(_NAMESPACE)
     if METHODS[route.method].streams_back:
         found.append(header("Last-Event-ID", "Resumes after this offset."))
     else:

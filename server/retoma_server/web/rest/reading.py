@@ -13,6 +13,8 @@ from retoma._shared.calls import request_id_for
 from retoma._shared.durations import seconds
 from retoma._shared.errors import InvalidArgument, PayloadTooLarge
 from retoma._shared.methods import METHODS
+from retoma._shared.names import check_name
+from retoma.v1.history_pb2 import Payload
 from retoma_server.api.checks import check_count, suggestion
 from retoma_server.parsing import parsing
 from retoma_server.views import json_text
@@ -27,7 +29,8 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 async def read_request(route: Route, request: web.Request, body: bytes) -> Any:
-    named = path_values(request)
+    # A path may name the workflow of a run, which is no part of the request.
+    named = {name: text for name, text in path_values(request).items() if name in route.fields}
     values = {name: _scalar(route.fields[name], text, name) for name, text in named.items()}
     values |= _from_query(route, request)
     if route.body and (text := json_text.decode(body)):
@@ -130,9 +133,21 @@ def _from_body(text: str, route: Route) -> dict[str, Any]:
             values[name] = wire.of_text(raw)
         elif raw.startswith("["):
             values[name] = list(map(wire.of_text, json_text.elements(raw, check_count)))
+        elif raw.startswith("{") and "workflow" in route.in_path:
+            values[name] = _by_name(raw)
         elif raw != "null":
             raise InvalidArgument(f"{name} must be a list with a value for each parameter")
     return values
+
+
+def _by_name(raw: str) -> list[Payload]:
+    """Read an object as a workflow's arguments, each marked with the name of its parameter."""
+    arguments: list[Payload] = []
+    for name, value in json_text.members(raw):
+        check_count(len(arguments) + 1)
+        arguments.append(argument := wire.of_text(value))
+        argument.name = check_name(name, "an argument's name")
+    return arguments
 
 
 def _known(name: str, known: dict[str, Any], what: str) -> Any:
