@@ -11,7 +11,7 @@ CREATE TABLE retoma.migrations (
 );
 
 -- Code that knows this schema or a later one may serve the database, even if that is newer.
-COMMENT ON TABLE retoma.migrations IS 'oldest schema: 11';
+COMMENT ON TABLE retoma.migrations IS 'oldest schema: 12';
 
 -- The database's clock, in seconds since the epoch.
 CREATE FUNCTION retoma.now() RETURNS double precision LANGUAGE sql VOLATILE
@@ -197,8 +197,12 @@ CREATE TABLE retoma.definitions (
     kind      text COLLATE "C" NOT NULL,
     name      text COLLATE "C" NOT NULL,
     body      bytea NOT NULL,
+    -- For a workflow with triggers: a digest of them, by which a server knows that its copy is stale.
+    triggers  bigint,
     PRIMARY KEY (namespace, kind, name)
 );
+
+CREATE INDEX definitions_with_triggers ON retoma.definitions (namespace) WHERE triggers IS NOT NULL;
 
 -- Queries on their way to a worker that polls another server. Rows live for milliseconds, and their
 -- askers repeat them, so they need not survive a crash.
@@ -238,6 +242,38 @@ CREATE INDEX events_by_time ON retoma.events (namespace, name, at);
 CREATE INDEX events_by_term ON retoma.events USING gin (terms) WITH (fastupdate = off);
 CREATE INDEX events_by_label ON retoma.events USING gin (labels jsonb_path_ops) WHERE labels IS NOT NULL;
 CREATE INDEX events_unspread ON retoma.events (at) WHERE NOT spread;
+
+-- What events do through triggers. They are inserted with their event, and deleted with it.
+CREATE TABLE retoma.reactions (
+    -- Those of one workflow and run id are carried out in this order.
+    number    bigint GENERATED ALWAYS AS IDENTITY,
+    -- When its event was accepted, and when a server should next look at it.
+    at        double precision NOT NULL,
+    due       double precision NOT NULL,
+    -- A ReactionState of triggers.proto, in which 1 is pending and 2 is done. It changes once.
+    state     smallint NOT NULL,
+    id        bytea PRIMARY KEY,
+    event     bytea NOT NULL,
+    namespace text COLLATE "C" NOT NULL,
+    workflow  text COLLATE "C" NOT NULL,
+    run_id    text COLLATE "C" NOT NULL,
+    body      bytea NOT NULL
+);
+
+CREATE INDEX reactions_by_event ON retoma.reactions (event);
+CREATE INDEX reactions_by_due ON retoma.reactions (due) WHERE state = 1;
+CREATE INDEX reactions_in_order ON retoma.reactions (namespace, workflow, run_id, number)
+    WHERE state = 1;
+
+-- The addresses at which other systems publish events. The body has their secrets.
+CREATE TABLE retoma.webhooks (
+    -- Never used twice. Each write is conditional on it.
+    version   bytea NOT NULL,
+    namespace text COLLATE "C" NOT NULL,
+    id        text COLLATE "C" NOT NULL,
+    body      bytea NOT NULL,
+    PRIMARY KEY (namespace, id)
+);
 
 -- ================================================================================================
 -- Shared limits
@@ -641,7 +677,8 @@ CREATE TYPE retoma.new_labels AS (run bytea, patch text);
 
 -- Commits a batch in which a run changes its labels, or a new run comes from another. A fork is lost
 -- if its source is gone. A run that `replaces` a version of its source is lost if that has moved; if
--- not, the source's id gets chr(31) and its key added, which frees the id.
+-- not, the source's id gets chr(31) and its key added, which frees the id. Where `replaces` is
+-- null, the source is a reaction: the run is lost unless that is pending, and else marks it as done.
 CREATE FUNCTION retoma.commit_linked(
     new_runs retoma.new_run[], changed_runs retoma.changed_run[], read_runs retoma.run_number[],
     new_records retoma.run_row[], dropped_items retoma.run_number[], new_items retoma.new_item[],
@@ -663,7 +700,9 @@ DECLARE
     held retoma.new_link[] := '{}';
 BEGIN
     FOR link IN SELECT * FROM unnest(links) ORDER BY source LOOP
-        IF link.replaces = 0 THEN
+        IF link.replaces IS NULL THEN
+            PERFORM FROM retoma.reactions WHERE id = link.source AND state = 1 FOR UPDATE;
+        ELSIF link.replaces = 0 THEN
             -- A deletion now waits for this commit, and so whoever erases the source finds the fork.
             PERFORM FROM retoma.runs WHERE run = link.source FOR KEY SHARE;
         ELSE
@@ -677,6 +716,7 @@ BEGIN
         ELSE
             read_runs := read_runs || (link.run, -1)::retoma.run_number;
             new_runs := ARRAY(SELECT n FROM unnest(new_runs) n WHERE n.run <> link.run);
+            changed_runs := ARRAY(SELECT c FROM unnest(changed_runs) c WHERE c.run <> link.run);
         END IF;
     END LOOP;
 
@@ -691,6 +731,8 @@ BEGIN
         IF link.run = ANY (lost) THEN
             UPDATE retoma.runs SET id = split_part(id, chr(31), 1), version = link.replaces
             WHERE run = link.source AND link.replaces <> 0;
+        ELSIF link.replaces IS NULL THEN
+            UPDATE retoma.reactions SET state = 2 WHERE id = link.source;
         ELSIF link.replaces = 0 THEN
             UPDATE retoma.runs SET forked_from = link.source WHERE run = link.run;
         ELSE

@@ -146,6 +146,8 @@ _BOOSTS = {
     **dict.fromkeys(("schedules.delete", "retention.delete", "permits.put_back"), 8),
     **dict.fromkeys(("query_relay.post", "query_relay.answer", "query_relay.forget"), 8),
     **dict.fromkeys(("events.add", "events.fan_out", "schedules.put"), 4),
+    **dict.fromkeys(("reactions.skip", "reactions.postpone"), 4),
+    "reactions.soonest": 0.1,
     **dict.fromkeys(("members.join", "members.leave"), 3),
     **dict.fromkeys(("members.heartbeat", "runs.due", "runs.queued", "runs.undelivered"), 0.1),
     **dict.fromkeys(("stats.lanes_in", "permits.take_due", "bulks.take_due"), 0.1),

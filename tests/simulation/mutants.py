@@ -11,6 +11,7 @@ from retoma._replay.draws import RunRandom
 from retoma._replay.scopes import Scope
 from retoma._shared.errors import DeadlineExceeded, HookClosed, RetomaError
 from retoma.v1.storage_pb2 import ITEM_KIND_CHILD
+from retoma.v1.triggers_pb2 import REACTION_STATE_DONE
 from retoma_server.core import (
     activities,
     decide,
@@ -28,6 +29,7 @@ from retoma_server.engine.services import outbox
 from retoma_server.store.errors import Aborted
 from retoma_server.store.memory.bulks import MemoryBulks
 from retoma_server.store.memory.events import MemoryEvents
+from retoma_server.store.memory.reactions import MemoryReactions
 from retoma_server.store.memory.schedules import MemorySchedules
 from retoma_server.store.memory.tables import Tables
 from tests.simulation.patching import everywhere
@@ -216,6 +218,41 @@ def updates_unguarded():
 def bystanders_blamed():
     """All that a worker held is charged for its death."""
     return everywhere(suspects, "accuse", lambda *_: True)
+
+
+# Triggers
+
+
+@planted
+def reactions_settled_apart():
+    """A reaction is marked as done after its run's commit, and not in it."""
+    commit = Tables.commit
+
+    def mutant(tables, rows, now):
+        marks = [link for link in rows.links if link.replaces is None]
+        others = [link for link in rows.links if link.replaces is not None]
+        committed = commit(tables, rows._replace(links=others), now)
+
+        def mark(id):
+            tables.reactions[id] = tables.reactions[id]._replace(state=REACTION_STATE_DONE)
+
+        for link in marks:
+            if link.run not in committed.lost:
+                asyncio.get_running_loop().call_later(3, mark, link.source)
+        return committed
+
+    return patch.object(Tables, "commit", mutant)
+
+
+@planted
+def reactions_out_of_order():
+    """The newest event for an id acts first."""
+    pending = MemoryReactions.pending
+
+    async def mutant(*args):
+        return (await pending(*args))[::-1]
+
+    return patch.object(MemoryReactions, "pending", mutant)
 
 
 # Deploys and forks

@@ -24,6 +24,7 @@ from retoma._authoring.queries import Query
 from retoma._authoring.resources import resource
 from retoma._authoring.retry import Retry
 from retoma._authoring.signals import Signal
+from retoma._authoring.triggers import Trigger
 from retoma._authoring.updates import Update, finish_handlers
 from retoma._authoring.workflows import Child, Workflow, other_run, workflow
 from retoma._client.bulk import Bulk, BulkDescription
@@ -110,6 +111,7 @@ __all__ = [
     "SyncReply",
     "SyncRun",
     "SyncSchedule",
+    "Trigger",
     "Unauthenticated",
     "Unavailable",
     "Update",

@@ -6,10 +6,10 @@ from retoma.v1.history_pb2 import Event, Payload
 from retoma.v1.run_service_pb2 import PublishRequest, PublishResponse
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
+from retoma_server.api.event_storing import EventStoring
 from retoma_server.api.validating import Validating
 from retoma_server.core import events, repeats
 from retoma_server.engine.engine import Engine
-from retoma_server.store.events import NewEvent
 
 
 class Publishing:
@@ -19,6 +19,7 @@ class Publishing:
         self._engine = engine
         self._checks = checks
         self._validating = validating
+        self._storing = EventStoring(engine, checks)
 
     async def publish(self, caller: Caller, request: PublishRequest) -> PublishResponse:
         engine, checks, namespace = self._engine, self._checks, caller.namespace
@@ -37,11 +38,10 @@ class Publishing:
                 raise
             return reply
         event = Event(name=name, payload=payload, actor=caller.name, request_id=request_id)
-        terms = events.terms_of(namespace, name, fields)
-        body, labels = event.SerializeToString(), dict(request.labels)
-        new = NewEvent(engine.new_key(), namespace, name, key, terms, body, labels)
-        if (at := await engine.store.events.add(new)) is not None:
-            return await self._fan_out(namespace, request, events.Published(new.id, at, event))
+        stored = await self._storing.store(namespace, event, key, fields, dict(request.labels))
+        if stored is not None:
+            await engine.triggers.carry_out(stored.subjects)
+            return await self._fan_out(namespace, request, stored.published)
         if (reply := await self._first_reply(caller, request, key)) is None:
             raise Unavailable(f"an earlier event {name!r} with this key was expiring: try again")
         return reply
@@ -66,6 +66,7 @@ class Publishing:
                 f"event {request.name!r} was published with the key {request.key!r} before, "
                 "so this one was dropped: give each event a key of its own"
             )
+        await self._engine.triggers.finish(caller.namespace, kept.published)
         if kept.fanned_out:
             return PublishResponse(woken=kept.woken)
         return await self._fan_out(caller.namespace, request, kept.published)

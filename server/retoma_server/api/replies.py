@@ -24,6 +24,7 @@ from retoma.v1.run_service_pb2 import (
     ScheduleId,
     ScheduleRequest,
 )
+from retoma.v1.triggers_pb2 import CreateWebhookRequest, DeleteWebhookRequest, RotateWebhookRequest
 from retoma_server.api.caller import Caller
 from retoma_server.core import repeats
 from retoma_server.engine.engine import Engine
@@ -40,7 +41,10 @@ class _Part(Protocol):
 
 
 Part = TypeVar("Part", bound=_Part)
-Request = TypeVar("Request", bound=CancelRequest | DeleteRequest | ScheduleId | ScheduleRequest)
+_OfWebhook = CreateWebhookRequest | RotateWebhookRequest | DeleteWebhookRequest
+Request = TypeVar(
+    "Request", bound=CancelRequest | DeleteRequest | ScheduleId | ScheduleRequest | _OfWebhook
+)
 Reply = TypeVar("Reply", bound=Message)
 
 

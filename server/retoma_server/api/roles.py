@@ -50,6 +50,9 @@ ALLOWED: dict[str, frozenset[str]] = {
     "Queues": _READING,
     "DescribeSchedule": _READING,
     "ListSchedules": _READING,
+    "ListTriggers": _READING,
+    "ListEvents": _READING,
+    "ListWebhooks": _READING,
     "Approvals": _ANYBODY,
     # Each call on the stream is authorised by itself.
     "Session": _ANYBODY,

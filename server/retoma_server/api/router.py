@@ -18,6 +18,7 @@ from retoma_server.api.caller import DEFAULT_NAMESPACE, Caller
 from retoma_server.api.channels import CallChannel, Channel
 from retoma_server.api.checks import Checks
 from retoma_server.api.deleting import Deleting
+from retoma_server.api.deliveries import Deliveries
 from retoma_server.api.intake import Intake
 from retoma_server.api.publishing import Publishing
 from retoma_server.api.queries import Queries
@@ -30,8 +31,10 @@ from retoma_server.api.scheduling import Scheduling
 from retoma_server.api.starting import Starting
 from retoma_server.api.step_inputs import StepInputReading
 from retoma_server.api.streaming import Streaming
+from retoma_server.api.triggers import TriggerCalls
 from retoma_server.api.updating import Updating
 from retoma_server.api.validating import Validating
+from retoma_server.api.webhooks import Webhooks
 from retoma_server.api.workers import Workers
 from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.engine import Engine
@@ -58,12 +61,15 @@ class Api:
         arrivals = Arrivals()
         self.answering = Answering(engine, checks, self.validating, arrivals)
         updating = Updating(engine, checks, self.validating, arrivals)
+        self.deliveries = Deliveries(engine, checks)
         parts = (
             Starting(engine, checks, self.validating, updating),
             updating,
             RunControl(engine, checks),
             self.answering,
             Publishing(engine, checks, self.validating),
+            TriggerCalls(engine, checks),
+            Webhooks(engine, checks),
             Scheduling(engine, checks),
             Reading(engine, checks),
             StepInputReading(engine, checks),

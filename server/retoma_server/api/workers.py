@@ -18,6 +18,7 @@ from retoma.v1.worker_service_pb2 import (
 )
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
+from retoma_server.api.triggers import check_triggers
 from retoma_server.core.activities import Heartbeat
 from retoma_server.core.blocking import Unblock
 from retoma_server.core.decision import Operation
@@ -53,6 +54,8 @@ class Workers:
         for definition in (*info.workflows, *info.activities):
             checks.name(definition.name, "a workflow's or activity's name")
             checks.name(definition.queue, "the queue")
+        for definition in info.workflows:
+            check_triggers(definition, checks)
         for name in info.signals:
             checks.name(name, "a signal's name")
         if info.concurrency < 1:
@@ -66,7 +69,7 @@ class Workers:
             return Lease()
         await engine.heartbeat.refresh()
         engine.hints.send(Hints(members=True))
-        return Lease(seconds=engine.config.lease, protocol=PROTOCOL)
+        return Lease(seconds=engine.config.lease, protocol=PROTOCOL, has_triggers=True)
 
     async def renew(self, caller: Caller, request: RenewRequest) -> Delivery:
         engine, worker = self._engine, self._checks.name(request.worker, "the worker's id")

@@ -82,7 +82,7 @@ def wait(decision: Decision, command: Event, reached_at: float) -> None:
             Event(kind=KIND_RESULT, step=command.step, payload=command.payload, actor=command.actor)
         )
         return
-    fields = _match_of(command.options.match)
+    fields = match_of(command.options.match)
     topic = topic_of(decision.state.namespace, command.name)
     item = Item(
         step=command.step,
@@ -113,7 +113,7 @@ def _look_back(decision: Decision, item: Item) -> None:
     decision.run.put(item)
     look = LookBack(
         name=item.name,
-        terms=terms_of(state.namespace, item.name, _match_of(item.options.match)),
+        terms=terms_of(state.namespace, item.name, match_of(item.options.match)),
         since=state.created_at,
         until=item.deadline,
         last=item.stopping,
@@ -204,7 +204,8 @@ def _dedupe_prefix(lane: str) -> str:
     return f"e:{_hash(lane).hex()}:"
 
 
-def _match_of(match: Mapping[str, str]) -> dict[str, str]:
+def match_of(match: Mapping[str, str]) -> dict[str, str]:
+    """Return a `match` with its values in the form that `fields_in` gives."""
     return {path: _canonical(json.loads(match[path])) for path in sorted(match)}
 
 

@@ -11,6 +11,8 @@ class Limits:
 
     payload_bytes: int = 16 * MIB
     """One argument, result, signal or answer."""
+    webhook_bytes: int = 4 * MIB
+    """The body of a request to a webhook, which is read before its sender is known."""
     payload_depth: int = 100
     """How deeply a caller's JSON may nest."""
     name_bytes: int = 512

@@ -71,6 +71,7 @@ class Changes:
         "lanes",
         "messages",
         "permits",
+        "reactions",
         "records",
         "relabelled",
         "replies",
@@ -108,6 +109,8 @@ class Changes:
         self.relabelled: dict[str, str | None] | None = None
         # For a new run: the run that it comes from, and that one's version if it takes its id.
         self.source: tuple[bytes, int] | None = None
+        # The reactions that this commit marks as done. It is lost unless all are still pending.
+        self.reactions: tuple[bytes, ...] = ()
 
 
 class Run:

@@ -1,8 +1,9 @@
 """Remembers the names, queues and schemas that workers have registered."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from retoma.v1.worker_service_pb2 import Definition, WorkerInfo
+from retoma_server.core.triggers import TriggerTable, digest_of
 from retoma_server.engine.membership import KnownWorker
 from retoma_server.store.base import MemberStore
 
@@ -17,6 +18,7 @@ class Catalog:
     def __init__(self, store: MemberStore) -> None:
         self._store = store
         self._definitions: dict[tuple[str, str, str], Definition] = {}
+        self.triggers = TriggerTable()
 
     def get(self, namespace: str, kind: str, name: str) -> Definition | None:
         return self._definitions.get((namespace, kind, name))
@@ -25,10 +27,14 @@ class Catalog:
         return sorted(key[2] for key in self._definitions if key[:2] == (namespace, kind))
 
     async def register(self, namespace: str, worker: WorkerInfo) -> None:
-        definitions = _definitions_of(worker).items()
-        await self._store.define(
-            namespace, {key: it.SerializeToString(deterministic=True) for key, it in definitions}
-        )
+        await self.define(namespace, _definitions_of(worker))
+
+    async def define(
+        self, namespace: str, definitions: Mapping[tuple[str, str], Definition]
+    ) -> None:
+        bodies = {key: it.SerializeToString(deterministic=True) for key, it in definitions.items()}
+        digests = {key: digest_of(it) for key, it in definitions.items() if it.triggers}
+        await self._store.define(namespace, bodies, digests)
 
     async def refresh(self, live: Iterable[KnownWorker] = ()) -> None:
         """Read the definitions. Those of live workers win, or a rollback would leave new ones."""
@@ -42,11 +48,11 @@ class Catalog:
                 for (kind, name), definition in _definitions_of(worker.info).items():
                     definitions[worker.namespace, kind, name] = definition
         self._definitions = definitions
+        self.triggers = TriggerTable((key[0], it) for key, it in definitions.items())
         # Stored too, so that a rollback still holds once those workers have stopped.
         for (namespace, kind, name), winner in definitions.items():
             if stored.get((namespace, kind, name)) != winner:
-                body = winner.SerializeToString(deterministic=True)
-                await self._store.define(namespace, {(kind, name): body})
+                await self.define(namespace, {(kind, name): winner})
 
 
 def _definitions_of(worker: WorkerInfo) -> dict[tuple[str, str], Definition]:

@@ -29,6 +29,7 @@ from retoma_server.engine.services.streams import StreamFollowers
 from retoma_server.engine.services.suspects import Suspects
 from retoma_server.engine.services.takeover import Takeover
 from retoma_server.engine.services.timers import Timers
+from retoma_server.engine.services.triggers import Triggers
 from retoma_server.store.base import Store
 
 S = TypeVar("S", bound=Service)
@@ -54,6 +55,7 @@ class Engine(Runtime):
         self.outcomes = self.add(Outcomes(self))
         self.replies = self.add(ReplyWaiters(self))
         self.schedules = self.add(Scheduler(self))
+        self.triggers = self.add(Triggers(self, self.heartbeat))
         self.bulks = self.add(Bulks(self))
         self.query_relay = self.add(QueryRelay(self))
         self.step_inputs = self.add(StepInputs(self))

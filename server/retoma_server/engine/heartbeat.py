@@ -32,13 +32,13 @@ class Heartbeat:
         runtime.tasks.every(runtime.config.heartbeat, self._prompt_services)
         runtime.tasks.every(runtime.config.heartbeat, self._poll_while_not_listening)
 
-    async def refresh(self) -> None:
-        """Learn who is there, and what they have registered."""
+    async def refresh(self, *, definitions: bool = False) -> None:
+        """Learn who is there and, if that has changed or with `definitions`, what is registered."""
         membership = self._runtime.membership
         async with self._refreshing:
             await membership.heartbeat()
             self.rescan(Occasion.MEMBERSHIP)
-            if membership.workers_changed:
+            if membership.workers_changed or definitions:
                 await self._runtime.catalog.refresh(membership.workers.values())
                 membership.workers_changed = False
 

@@ -61,6 +61,12 @@ class Metrics:
         self.database_errors = Counter(
             "retoma_database_errors", "Failed statements, by cause", ["cause"], registry=registry
         )
+        self.reactions = Counter(
+            "retoma_reactions", "What events did through triggers", ["state"], registry=registry
+        )
+        self.webhook_requests = Counter(
+            "retoma_webhook_requests", "Requests to webhooks", ["outcome"], registry=registry
+        )
 
     def read(self, name: str, meaning: str, value: Callable[[], float]) -> None:
         """Add a gauge that is read at each scrape."""

@@ -13,12 +13,14 @@ from retoma_server.store.events import EventStore
 from retoma_server.store.listing import Listed
 from retoma_server.store.permits import PermitStore
 from retoma_server.store.query_relay import QueryRelayStore
+from retoma_server.store.reactions import ReactionStore
 from retoma_server.store.replies import ReplyStore
 from retoma_server.store.retention import RetentionStore
 from retoma_server.store.schedules import ScheduleStore
 from retoma_server.store.stats import StatsStore
 from retoma_server.store.streams import StreamStore
 from retoma_server.store.tokens import TokenStore
+from retoma_server.store.webhooks import WebhookStore
 
 # Beyond these, a run's steps are loaded only when they are due or asked for.
 FEW_ITEMS = 200
@@ -203,8 +205,13 @@ class MemberStore(Protocol):
 
     async def infos(self, members: Collection[str]) -> dict[str, bytes]: ...
 
-    async def define(self, namespace: str, definitions: Mapping[tuple[str, str], bytes]) -> None:
-        """Store what a worker registered, by (kind, name)."""
+    async def define(
+        self,
+        namespace: str,
+        definitions: Mapping[tuple[str, str], bytes],
+        triggers: Mapping[tuple[str, str], int] = {},
+    ) -> None:
+        """Store what a worker registered, by (kind, name), and the digests of any triggers."""
 
     async def definitions(self) -> list[tuple[str, str, str, bytes]]:
         """List the (namespace, kind, name, body) of everything ever registered."""
@@ -236,6 +243,12 @@ class Store(Protocol):
 
     @property
     def events(self) -> EventStore: ...
+
+    @property
+    def reactions(self) -> ReactionStore: ...
+
+    @property
+    def webhooks(self) -> WebhookStore: ...
 
     @property
     def permits(self) -> PermitStore: ...

@@ -5,6 +5,9 @@ from typing import NamedTuple, Protocol
 
 from retoma.v1.storage_pb2 import LookBack
 from retoma_server.core.events import Published
+from retoma_server.store.reactions import NewReaction
+
+PAGE_BYTES = 8 * 1024 * 1024
 
 
 class NewEvent(NamedTuple):
@@ -18,6 +21,10 @@ class NewEvent(NamedTuple):
     terms: Sequence[int]
     body: bytes
     labels: Mapping[str, str] = {}
+    # These are stored in the same commit.
+    reactions: Sequence[NewReaction] = ()
+    # If set, nothing is stored unless this is the sum of the digests of the namespace's triggers.
+    triggers: int | None = None
 
 
 class Kept(NamedTuple):
@@ -40,10 +47,20 @@ class EventStore(Protocol):
     """Keeps published events, and finds the events for a wait and the waits for an event."""
 
     async def add(self, event: NewEvent) -> float | None:
-        """Store an event and return when it was accepted, or None if it is a repeat."""
+        """Store an event and return when it was accepted, or None if it is a repeat.
+
+        It is None too if the triggers are not those that its reactions were decided by.
+        """
 
     async def find(self, namespace: str, name: str, key: str) -> Kept | None:
         """Return the event that was stored under this key."""
+
+    async def get(self, id: bytes) -> Published | None: ...
+
+    async def newest(
+        self, namespace: str, name: str, before: tuple[float, bytes], limit: int
+    ) -> list[Kept]:
+        """List events from below that time and id, up to the one that passes `PAGE_BYTES`."""
 
     async def overtakes(self, namespace: str, published: Published, terms: Sequence[int]) -> bool:
         """Return whether an earlier event with this name and these terms is not fanned out yet."""
@@ -69,4 +86,4 @@ class EventStore(Protocol):
         """List the first few events in that span that are not fanned out, with their namespaces."""
 
     async def forget(self, before: float, limit: int) -> int:
-        """Delete some events that old, and say how many."""
+        """Delete some events that old which have no pending reaction, and say how many."""

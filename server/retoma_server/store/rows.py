@@ -105,11 +105,14 @@ class TouchedLimit(NamedTuple):
 
 
 class NewLink(NamedTuple):
-    """Names the source of a fork or, with the version that it `replaces`, of a restart."""
+    """Names the source of a fork or, with the version that it `replaces`, of a restart.
+
+    With None for a version, it names a reaction that the run's commit carries out.
+    """
 
     run: bytes
     source: bytes
-    replaces: int
+    replaces: int | None
 
 
 class NewLabels(NamedTuple):
@@ -228,6 +231,8 @@ def _add_parts(rows: Rows, run: Run, changes: Changes) -> None:
             rows.touched.append(TouchedLimit(key, limit, state.namespace, is_awaited))
     if changes.source is not None:
         rows.links.append(NewLink(key, *changes.source))
+    for reaction in changes.reactions:
+        rows.links.append(NewLink(key, reaction, None))
     if changes.relabelled:
         rows.relabelled.append(NewLabels(key, json.dumps(changes.relabelled)))
     if changes.chunks:

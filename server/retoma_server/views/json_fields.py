@@ -26,6 +26,7 @@ _TIMES = {
     "BulkDescription": {"created_at"},
     "BulkRequest": {"created_after", "created_before"},
     "Event": {"at", "started_at", "until"},
+    "EventSummary": {"at"},
     "Fork": {"started_at"},
     "Lane": {"oldest"},
     "ListRequest": {"created_after", "created_before"},
@@ -41,6 +42,7 @@ _TIMES = {
     "SignalRequest": {"since"},
     "Start": {"at", "deadline"},
     "Wait": {"until", "since"},
+    "Webhook": {"created_at", "rotated_at", "overlap_until"},
 }
 _DURATIONS = {
     "Event": {"seconds"},
@@ -48,9 +50,11 @@ _DURATIONS = {
     "Options": {"timeout", "heartbeat_timeout", "deadline"},
     "RetryPolicy": {"first_delay", "max_delay"},
     "RetryRequest": {"deadline"},
+    "RotateWebhookRequest": {"overlap"},
     "ScheduleRequest": {"deadline"},
     "StartRequest": {"deadline", "delay", "abandon_after"},
     "UpdateRequest": {"deadline"},
+    "Trigger": {"debounce"},
 }
 _NUMBERS = {"BulkRequest": {"rate"}, "Limit": {"limit", "cost"}, "RetryPolicy": {"backoff"}}
 # Text that is a JSON Schema, and is embedded as JSON.
@@ -62,6 +66,7 @@ _SCHEMAS = {
 # Fields that only workers, servers and the SDK have a use for.
 _HIDDEN = {
     "Event": {
+        "delivery",
         "request_id",
         "semantics",
         "parameters",

@@ -13,6 +13,7 @@ from retoma._shared.enums import kind_of, status_of
 from retoma._shared.protocol import STEPS
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Failure, Payload, Record
+from retoma_server.core.triggers import cause_text
 
 OPEN = "open"
 
@@ -96,6 +97,8 @@ class Row:
     # Who started, signalled, answered or cancelled.
     actor: str = ""
     on_behalf_of: str = ""
+    # The event that started the run, as in "event 'paid' (evt_1)".
+    cause: str = ""
     # Taken over from the source of a fork or retry, and not run again.
     inherited: bool = False
     # A child that outlives this run.
@@ -172,6 +175,7 @@ class Timeline:
         self._steps = {}
         preview = ", ".join(map(payload_text, start.args))[:_LONGEST_VALUE]
         row = Row("created", start.workflow, at, at, preview=preview, actor=start.actor)
+        row.cause = cause_text(start.cause) if start.HasField("cause") else ""
         if start.fork.retry:
             row.kind = "retried"
         else:

@@ -10,7 +10,7 @@ from retoma._shared.errors import InvalidArgument, NotFound, RetomaError
 from retoma_server.api.channels import as_refusal
 from retoma_server.api.router import Api
 from retoma_server.api.statuses import http_status
-from retoma_server.web import guard
+from retoma_server.web import guard, webhooks
 from retoma_server.web.access import API
 from retoma_server.web.console.site import add_pages, refusal_page
 from retoma_server.web.console.visit import Visit
@@ -38,7 +38,7 @@ def application(api: Api, allowed_hosts: Sequence[str] = ()) -> web.Application:
     @web.middleware
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if request.path not in _UNGUARDED:
+            if request.path not in _UNGUARDED and not webhooks.is_delivery(request):
                 check(request)
             return await handler(request)
         except web.HTTPMethodNotAllowed as error:
@@ -65,11 +65,12 @@ def application(api: Api, allowed_hosts: Sequence[str] = ()) -> web.Application:
     app.router.add_get("/readyz", readyz)
     app.router.add_get("/metrics", metrics)
     add_routes(app.router)
+    webhooks.add_routes(app.router)
     add_pages(app)
     return app
 
 
 def _refuse(request: web.Request, error: RetomaError, status: int) -> web.Response:
-    if request.path.startswith(guard.API_PREFIX):
+    if request.path.startswith((guard.API_PREFIX, webhooks.PREFIX)):
         return refusal_response(error, status)
     return refusal_page(Visit(request), error, status)

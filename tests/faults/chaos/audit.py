@@ -19,11 +19,12 @@ PROMISES = (
     "wrong run blamed for a worker's death",
     "repeated answer not given its first reply",
     "past changed by a deploy",
+    "event without its effect, or with two",
     "work lost or repeated by a retry",
     "data left by an erasure",
 )
-LOST, STUCK, REPEATED, PAYMENT, EARLY, SIGNALS, MESSAGE, BLAME, ANSWER, PAST = PROMISES[1:-2]
-RETRY, ERASURE = PROMISES[-2:]
+LOST, STUCK, REPEATED, PAYMENT, EARLY, SIGNALS, MESSAGE, BLAME, ANSWER, PAST = PROMISES[1:-3]
+TRIGGER, RETRY, ERASURE = PROMISES[-3:]
 
 
 def audit(results: dict[int, Done], entries: list[Entry]) -> list[tuple[str, str]]:

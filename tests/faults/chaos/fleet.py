@@ -24,7 +24,7 @@ FAULTS = (
     "crash_postgres",
 )
 
-_APPS = ("tests.faults.chaos.app", "tests.faults.chaos.cast", "tests.faults.chaos.chats")
+_APPS = [f"tests.faults.chaos.{name}" for name in ("app", "cast", "chats", "triggered")]
 
 
 class Fleet:

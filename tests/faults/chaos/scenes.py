@@ -11,7 +11,7 @@ from time import monotonic
 from retoma import RetomaError, RunNotFound
 from retoma.v1.history_pb2 import Payload
 from retoma.v1.run_service_pb2 import ResumeRequest
-from tests.faults.chaos import audit, cast, ledger
+from tests.faults.chaos import audit, cast, ledger, triggers
 from tests.support.dumps import traces
 from tests.support.waiting import until
 
@@ -23,6 +23,7 @@ SCENES = (
     "deploy",
     "bulk_retry",
     "erasure",
+    "triggers",
 )
 
 _RUNS = 10
@@ -132,6 +133,9 @@ class Scenes:
         erasing = asyncio.wait_for(self._client.erase(labels=labels), _PATIENCE)
         await asyncio.gather(erasing, self._fleet.kill_server())
         return audit.of_erasure(await traces(self._fleet.database_url, secret))
+
+    async def triggers(self):
+        return await triggers.scene(self._fleet, self._take(_RUNS))
 
     def _take(self, count):
         return list(itertools.islice(self._numbers, count))

@@ -10,6 +10,7 @@ from tests.simulation.stories.killers import Killers
 from tests.simulation.stories.recovery import Erasures, Retries
 from tests.simulation.stories.schedules import Schedules
 from tests.simulation.stories.sharing import Sharing
+from tests.simulation.stories.triggers import Triggers
 from tests.simulation.stories.undoing import Undoing
 
 STORIES = {
@@ -26,6 +27,7 @@ STORIES = {
         Retries,
         Schedules,
         Sharing,
+        Triggers,
         Undoing,
     )
 }

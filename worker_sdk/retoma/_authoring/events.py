@@ -30,7 +30,7 @@ async def wait_for_event(
     `match` maps dotted field paths to values. Waiting again with the same match gives the next.
     """
     instance = require_instance("wait_for_event()")
-    options = Options(match=_checked(as_json({} if match is None else match, signal._codec)))
+    options = Options(match=event_match(signal, match))
     limit = optional_seconds(timeout, "timeout")
     until = None if limit is None else instance.turn_at + limit
     while True:
@@ -47,7 +47,9 @@ async def wait_for_event(
         limit = None if until is None else max(0.0, until - instance.turn_at)
 
 
-def _checked(match: dict[str, Any]) -> dict[str, str]:
+def event_match(signal: Signal[Any], given: Mapping[str, Any] | None) -> dict[str, str]:
+    """Check a `match` for published events, and return it with each value as JSON text."""
+    match = as_json({} if given is None else given, signal._codec)
     for path, value in match.items():
         if isinstance(value, dict | list):
             raise InvalidArgument(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
 from retoma._authoring.signals import Signal, encode_signal
+from retoma._authoring.triggers import Trigger, Triggers
 from retoma._authoring.updates import Update
 from retoma._payloads.codec import codec_for
 from retoma._payloads.failures import clip
@@ -46,6 +47,8 @@ class Workflow(Generic[P, R]):
         pinned: bool,
         on_error: OnError | None = None,
         updates: Iterable[Update[Any, Any]] = (),
+        *,
+        triggers: Triggers | None = None,
     ) -> None:
         if not inspect.iscoroutinefunction(fn):
             raise InvalidArgument("@workflow needs an `async def`, and takes settings by keyword")
@@ -61,6 +64,7 @@ class Workflow(Generic[P, R]):
         self._pinned = pinned
         self._on_error = None if on_error is None else check_choice(on_error, OnError, "on_error")
         self._labels: dict[str, str] = {}
+        self._triggers = triggers or Triggers((), ())
         self._signature = Signature(fn, self.name)
         self._result = f"the result of {self.name}"
         self._id: str | None = None
@@ -212,11 +216,12 @@ def other_run(id: str) -> OtherRun:
 class _Decorator:
     """Holds the settings of `@workflow(...)` until it is given the function."""
 
-    def __init__(self, *settings: Any) -> None:
+    def __init__(self, *settings: Any, triggers: Triggers) -> None:
         self._settings = settings
+        self._triggers = triggers
 
     def __call__(self, fn: Callable[P, Coroutine[Any, Any, R]]) -> Workflow[P, R]:
-        return Workflow(fn, *self._settings)
+        return Workflow(fn, *self._settings, triggers=self._triggers)
 
 
 @overload
@@ -226,6 +231,8 @@ def workflow(
     *,
     name: str | None = None,
     queue: str = "default",
+    start_on: Iterable[Trigger] = (),
+    cancel_on: Iterable[Trigger] = (),
     signals: Iterable[Signal[Any]] = (),
     updates: Iterable[Update[Any, Any]] = (),
     cleanup: Duration = 60,
@@ -238,6 +245,8 @@ def workflow(
     *,
     name: str | None = None,
     queue: str = "default",
+    start_on: Iterable[Trigger] = (),
+    cancel_on: Iterable[Trigger] = (),
     signals: Iterable[Signal[Any]] = (),
     updates: Iterable[Update[Any, Any]] = (),
     cleanup: Duration = 60,
@@ -250,8 +259,12 @@ def workflow(
     for `updates`. `cleanup` is the time that `finally` gets after a cancel. A `pinned` run stays on
     the build that began it.
     With `on_error="block"`, a bug in the code blocks the run until mended code arrives.
+    `start_on` and `cancel_on` list the published events that start and cancel its runs.
     """
-    decorator = _Decorator(name, queue, signals, cleanup, pinned, on_error, updates)
+    triggers = Triggers(start_on, cancel_on)
+    decorator = _Decorator(
+        name, queue, signals, cleanup, pinned, on_error, updates, triggers=triggers
+    )
     return decorator if fn is None else decorator(fn)
 
 

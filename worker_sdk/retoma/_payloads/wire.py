@@ -42,6 +42,16 @@ def raw_body(payload: Payload) -> bytes:
     return payload.data or payload.json.encode()
 
 
+def with_body_of(source: Payload, stamps: Payload) -> Payload:
+    """Build a payload from the body of one, and all else of another."""
+    if is_opaque(source):
+        payload = of_bytes(source.data, source.encoding)
+    else:
+        payload = of_text(source.json, source.encoding)
+    payload.MergeFrom(stamps)
+    return payload
+
+
 def set_text(payload: Payload, text: str) -> None:
     payload.json = text
 

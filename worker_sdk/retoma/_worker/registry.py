@@ -83,6 +83,7 @@ class Registry:
             described.variadic = workflow._signature.variadic
             for name, schema, required in workflow._signature.parameters():
                 described.parameters.add(name=name, schema=schema_text(schema), required=required)
+            workflow._triggers.describe(described, info)
             for signal in workflow._signals.values():
                 described.signals[signal.name] = info.signals[signal.name] = signal._schema
             for update in workflow._updates.values():

@@ -16,7 +16,7 @@ from retoma._client.connection import Backoff
 from retoma._shared.clock import Clock
 from retoma._shared.durations import Duration, seconds
 from retoma._shared.enums import OnError
-from retoma._shared.errors import DeadlineExceeded, InvalidArgument, Unavailable
+from retoma._shared.errors import DeadlineExceeded, InvalidArgument, RetomaError, Unavailable
 from retoma._shared.names import check_name
 from retoma._shared.sizes import WORK_BYTES, byte_count
 from retoma._worker.metrics import WorkerMetrics
@@ -178,6 +178,10 @@ class Worker:
         while True:
             try:
                 lease: Lease = await connection.repeat(try_once)
+                if not lease.has_triggers and any(it.triggers for it in self._info.workflows):
+                    raise RetomaError(
+                        "the server is too old for start_on and cancel_on: upgrade it first"
+                    )
                 return lease
             except Unavailable as error:
                 if impatient:

@@ -755,6 +755,7 @@ class Event(_message.Message):
     REPLY_STATUS_FIELD_NUMBER: _builtins.int
     BUSY_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
+    DELIVERY_FIELD_NUMBER: _builtins.int
     kind: Global___Kind.ValueType
     step: _builtins.int
     """Steps count from 1, in the order in which the code issued them."""
@@ -826,6 +827,8 @@ class Event(_message.Message):
     busy: Global___Busy.ValueType
     """On `KIND_UPDATE`: its handler's rule at the time, and the last offset in the run's streams then."""
     after: _builtins.int
+    delivery: _builtins.str
+    """On an event that a webhook has published: the sender's id for that delivery."""
     @_builtins.property
     def payload(self) -> Global___Payload: ...
     @_builtins.property
@@ -889,10 +892,11 @@ class Event(_message.Message):
         reply_status: Global___ReplyStatus.ValueType = ...,
         busy: Global___Busy.ValueType = ...,
         after: _builtins.int = ...,
+        delivery: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "emitted", b"emitted", "failure", b"failure", "options", b"options", "payload", b"payload", "seconds", b"seconds", "start", b"start", "steps_before", b"steps_before"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "actor", b"actor", "after", b"after", "at", b"at", "attempt", b"attempt", "busy", b"busy", "causes", b"causes", "claim", b"claim", "digest", b"digest", "draws", b"draws", "emitted", b"emitted", "failure", b"failure", "if_asked_again", b"if_asked_again", "inherited", b"inherited", "input_chain", b"input_chain", "key", b"key", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "reply_status", b"reply_status", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "steps_before", b"steps_before", "task", b"task", "unanswered", b"unanswered", "until", b"until", "update", b"update", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "actor", b"actor", "after", b"after", "at", b"at", "attempt", b"attempt", "busy", b"busy", "causes", b"causes", "claim", b"claim", "delivery", b"delivery", "digest", b"digest", "draws", b"draws", "emitted", b"emitted", "failure", b"failure", "if_asked_again", b"if_asked_again", "inherited", b"inherited", "input_chain", b"input_chain", "key", b"key", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "reply_status", b"reply_status", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "steps_before", b"steps_before", "task", b"task", "unanswered", b"unanswered", "until", b"until", "update", b"update", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__emitted: _TypeAlias = _typing.Literal["emitted"]  # noqa: Y015
     _WhichOneofArgType__emitted: _TypeAlias = _typing.Literal["_emitted", b"_emitted"]  # noqa: Y015
@@ -1019,6 +1023,7 @@ class Start(_message.Message):
     ORIGIN_FIELD_NUMBER: _builtins.int
     DEFAULTS_FIELD_NUMBER: _builtins.int
     PREVIOUS_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     workflow: _builtins.str
     queue: _builtins.str
@@ -1052,6 +1057,10 @@ class Start(_message.Message):
     def previous(self) -> Global___Execution:
         """What ran under this id before, if that was retried or restarted."""
 
+    @_builtins.property
+    def cause(self) -> Global___Cause:
+        """The event that started it, through a trigger."""
+
     def __init__(
         self,
         *,
@@ -1073,14 +1082,40 @@ class Start(_message.Message):
         origin: _builtins.str = ...,
         defaults: _abc.Iterable[Global___Payload] | None = ...,
         previous: Global___Execution | None = ...,
+        cause: Global___Cause | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fork", b"fork", "previous", b"previous"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "fork", b"fork", "previous", b"previous"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "args", b"args", "at", b"at", "deadline", b"deadline", "defaults", b"defaults", "fork", b"fork", "generation", b"generation", "id", b"id", "labels", b"labels", "namespace", b"namespace", "origin", b"origin", "parent_id", b"parent_id", "previous", b"previous", "queue", b"queue", "seed", b"seed", "semantics", b"semantics", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "args", b"args", "at", b"at", "cause", b"cause", "deadline", b"deadline", "defaults", b"defaults", "fork", b"fork", "generation", b"generation", "id", b"id", "labels", b"labels", "namespace", b"namespace", "origin", b"origin", "parent_id", b"parent_id", "previous", b"previous", "queue", b"queue", "seed", b"seed", "semantics", b"semantics", "trace", b"trace", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Cause(_message.Message):
+    """Names a published event."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENT_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    event: _builtins.str
+    id: _builtins.str
+    """As `ListEvents` shows it."""
+    def __init__(
+        self,
+        *,
+        event: _builtins.str = ...,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Cause: _TypeAlias = Cause  # noqa: Y015
 
 @_typing.final
 class Execution(_message.Message):

@@ -10,6 +10,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from retoma.v1 import history_pb2 as _history_pb2
+from retoma.v1 import triggers_pb2 as _triggers_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -101,6 +102,7 @@ class Definition(_message.Message):
     SIGNALS_FIELD_NUMBER: _builtins.int
     UPDATES_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    TRIGGERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     queue: _builtins.str
     variadic: _builtins.bool
@@ -117,6 +119,8 @@ class Definition(_message.Message):
     def updates(self) -> _containers.MessageMap[_builtins.str, Global___UpdateTypes]:
         """The updates that the workflow declares."""
 
+    @_builtins.property
+    def triggers(self) -> _containers.RepeatedCompositeFieldContainer[_triggers_pb2.Trigger]: ...
     def __init__(
         self,
         *,
@@ -127,10 +131,11 @@ class Definition(_message.Message):
         signals: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         updates: _abc.Mapping[_builtins.str, Global___UpdateTypes] | None = ...,
         result: _builtins.str = ...,
+        triggers: _abc.Iterable[_triggers_pb2.Trigger] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "parameters", b"parameters", "queue", b"queue", "result", b"result", "signals", b"signals", "updates", b"updates", "variadic", b"variadic"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "parameters", b"parameters", "queue", b"queue", "result", b"result", "signals", b"signals", "triggers", b"triggers", "updates", b"updates", "variadic", b"variadic"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -245,18 +250,22 @@ class Lease(_message.Message):
 
     SECONDS_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
+    HAS_TRIGGERS_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     protocol: _builtins.int
     """The revision of this protocol that the server speaks."""
+    has_triggers: _builtins.bool
+    """The server acts on triggers. One of 0.1.0 would ignore them."""
     def __init__(
         self,
         *,
         seconds: _builtins.float = ...,
         protocol: _builtins.int = ...,
+        has_triggers: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["protocol", b"protocol", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_triggers", b"has_triggers", "protocol", b"protocol", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -75,6 +75,7 @@ def of_row(row: Row) -> Document:
         "token": row.token,
         "prompt": row.prompt,
         "run_id": row.run_id,
+        "cause": row.cause,
         "actor": row.actor,
         "on_behalf_of": row.on_behalf_of,
         "inherited": row.inherited,

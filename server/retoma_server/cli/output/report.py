@@ -171,6 +171,7 @@ class Report:
             row.run_id and ("forked from " if row.kind == "created" else "run ") + row.run_id,
             row.attempt > 1 and f"attempt {row.attempt}",
             row.inherited and "reused",
+            row.cause and f"on {row.cause}",
             row.actor and f"by {row.actor}",
             row.on_behalf_of and f"for {row.on_behalf_of}",
         ]

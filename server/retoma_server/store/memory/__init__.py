@@ -13,6 +13,7 @@ from retoma_server.store.memory.events import MemoryEvents
 from retoma_server.store.memory.members import MemoryMembers
 from retoma_server.store.memory.permits import MemoryPermits
 from retoma_server.store.memory.query_relay import MemoryQueryRelay
+from retoma_server.store.memory.reactions import MemoryReactions
 from retoma_server.store.memory.refusals import check_arguments
 from retoma_server.store.memory.replies import MemoryReplies
 from retoma_server.store.memory.retention import MemoryRetention
@@ -21,6 +22,7 @@ from retoma_server.store.memory.schedules import MemorySchedules
 from retoma_server.store.memory.stats import MemoryStats
 from retoma_server.store.memory.streams import MemoryStreams
 from retoma_server.store.memory.tokens import MemoryTokens
+from retoma_server.store.memory.webhooks import MemoryWebhooks
 
 check_arguments(
     MemoryBulks,
@@ -30,9 +32,11 @@ check_arguments(
     MemoryPermits,
     MemoryQueryRelay,
     MemoryReplies,
+    MemoryReactions,
     MemoryRuns,
     MemorySchedules,
     MemoryTokens,
+    MemoryWebhooks,
 )
 
 
@@ -44,9 +48,11 @@ class MemoryStore:
         self.runs = MemoryRuns(clock)
         self.streams = MemoryStreams(self.runs.tables)
         self.replies = MemoryReplies(self.runs.tables)
-        self.events = MemoryEvents(self.runs.tables, clock)
-        self.permits = MemoryPermits(self.runs, clock)
         self.members = MemoryMembers(clock)
+        self.events = MemoryEvents(self.runs.tables, self.members, clock)
+        self.reactions = MemoryReactions(self.runs.tables)
+        self.webhooks = MemoryWebhooks()
+        self.permits = MemoryPermits(self.runs, clock)
         self.query_relay = MemoryQueryRelay(clock)
         self.tokens = MemoryTokens(clock)
         self.retention = MemoryRetention(self.runs.tables)

@@ -148,7 +148,7 @@ class MemoryBulks:
             and _has_all(event.new.labels, row.described.request.labels)
         ][:most]
         for event in erased:
-            del events[event.id]
+            self._events.delete(event.id)
             row.described.events += not event.name.startswith("\x1f")
         return len(erased)
 

@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from math import inf
 
 from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import LookBack
+from retoma.v1.triggers_pb2 import REACTION_STATE_PENDING
 from retoma_server.core.events import Published
 from retoma_server.core.lanes import shape_of
-from retoma_server.store.events import Kept, NewEvent, Waiting
+from retoma_server.store.events import PAGE_BYTES, Kept, NewEvent, Waiting
 from retoma_server.store.memory.clock import SkippableClock
+from retoma_server.store.memory.members import MemoryMembers
 from retoma_server.store.memory.tables import Tables
+from retoma_server.store.reactions import ReactionRow, Subject
 
 
 @dataclass(slots=True)
@@ -29,16 +33,47 @@ class _Row:
 class MemoryEvents:
     """Implements `EventStore` in memory."""
 
-    def __init__(self, tables: Tables, clock: SkippableClock) -> None:
+    def __init__(self, tables: Tables, members: MemoryMembers, clock: SkippableClock) -> None:
         self._tables = tables
+        self._members = members
+        self._numbers = count(1)
         self._clock = clock
         self.rows: dict[bytes, _Row] = {}
 
     async def add(self, event: NewEvent) -> float | None:
         if event.key and any(row.new[1:4] == event[1:4] for row in self.rows.values()):
             return None
-        row = self.rows[event.id] = _Row(event, self._clock.now())
+        if event.triggers not in (None, self._members.triggers_of(event.namespace)):
+            return None
+        row = self.rows[event.id] = _Row(event, at := self._clock.now())
+        for id, workflow, run_id, state, delay, body in event.reactions:
+            subject = Subject(event.namespace, workflow, run_id)
+            self._tables.reactions[id] = ReactionRow(
+                id, event.id, subject, next(self._numbers), at, at + delay, state, body
+            )
         return row.at
+
+    def delete(self, id: bytes) -> None:
+        """Delete an event with its reactions."""
+        for reaction in self.rows.pop(id).new.reactions:
+            del self._tables.reactions[reaction.id]
+
+    async def get(self, id: bytes) -> Published | None:
+        return self.rows[id].published() if id in self.rows else None
+
+    async def newest(
+        self, namespace: str, name: str, before: tuple[float, bytes], limit: int
+    ) -> list[Kept]:
+        named = {
+            (it.at, id): it for id, it in self.rows.items() if it.new[1:3] == (namespace, name)
+        }
+        page, size = [], 0
+        for place in sorted((it for it in named if it < before), reverse=True)[:limit]:
+            row = named[place]
+            page.append(Kept(row.published(), row.fanned_out, row.woken or 0))
+            if (size := size + len(row.new.body)) >= PAGE_BYTES:
+                break
+        return page
 
     async def find(self, namespace: str, name: str, key: str) -> Kept | None:
         rows = (row for row in self.rows.values() if row.new[1:4] == (namespace, name, key))
@@ -88,9 +123,12 @@ class MemoryEvents:
         return [(row.new.namespace, row.published()) for row in rows]
 
     async def forget(self, before: float, limit: int) -> int:
-        old = [key for key, row in self.rows.items() if row.fanned_out and row.at < before][:limit]
+        reactions = self._tables.reactions.values()
+        needed = {it.event for it in reactions if it.state == REACTION_STATE_PENDING}
+        old = [key for key, row in self.rows.items() if row.fanned_out and row.at < before]
+        old = [key for key in old if key not in needed][:limit]
         for key in old:
-            del self.rows[key]
+            self.delete(key)
         return len(old)
 
     def _waits(self) -> list[tuple[str, Waiting]]:

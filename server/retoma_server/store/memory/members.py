@@ -14,6 +14,7 @@ class MemoryMembers:
         self._members: dict[str, Member] = {}
         self._infos: dict[str, bytes] = {}
         self._definitions: dict[tuple[str, str, str], bytes] = {}
+        self._triggers: dict[str, dict[tuple[str, str], int]] = {}
 
     def extend(self, seconds: float) -> None:
         for member in list(self._members.values()):
@@ -58,9 +59,19 @@ class MemoryMembers:
     async def infos(self, members: Collection[str]) -> dict[str, bytes]:
         return {member: body for member, body in self._infos.items() if member in members}
 
-    async def define(self, namespace: str, definitions: Mapping[tuple[str, str], bytes]) -> None:
+    async def define(
+        self,
+        namespace: str,
+        definitions: Mapping[tuple[str, str], bytes],
+        triggers: Mapping[tuple[str, str], int] = {},
+    ) -> None:
         for (kind, name), body in definitions.items():
             self._definitions[namespace, kind, name] = body
+            self._triggers.setdefault(namespace, {})[kind, name] = triggers.get((kind, name), 0)
+
+    def triggers_of(self, namespace: str) -> int:
+        """Return the sum of the digests of a namespace's triggers."""
+        return sum(self._triggers.get(namespace, {}).values())
 
     async def definitions(self) -> list[tuple[str, str, str, bytes]]:
         return [(*key, body) for key, body in self._definitions.items()]

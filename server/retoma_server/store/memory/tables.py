@@ -3,10 +3,12 @@
 import json
 from dataclasses import dataclass, field
 
+from retoma.v1.triggers_pb2 import REACTION_STATE_DONE, REACTION_STATE_PENDING
 from retoma_server.core.permits import Permit
 from retoma_server.store.base import Committed, Hook
 from retoma_server.store.errors import Rejected
 from retoma_server.store.memory.limits import LimitTables
+from retoma_server.store.reactions import ReactionRow
 from retoma_server.store.rows import Rows
 
 
@@ -68,6 +70,8 @@ class Tables:
         # By (run, number): when it was sent, and its body.
         self.outbox: dict[tuple[bytes, int], tuple[float, bytes]] = {}
         self.hooks: dict[tuple[str, str], Hook] = {}
+        # In the order of their numbers.
+        self.reactions: dict[bytes, ReactionRow] = {}
         self.limits = LimitTables(self._is_claimed)
 
     def commit(self, rows: Rows, now: float) -> Committed:
@@ -98,6 +102,10 @@ class Tables:
         for key, expected in (*((row.run, row.expected) for row in rows.old), *rows.read):
             if key not in self.runs or self.runs[key].version != expected:
                 lost.add(key)
+        for key, source, replaces in rows.links:
+            reaction = self.reactions.get(source)
+            if replaces is None and (reaction is None or reaction.state != REACTION_STATE_PENDING):
+                lost.add(key)
         opened = [
             (r.namespace, r.token) for r in rows.hooks if r.ending is None and r.run not in lost
         ]
@@ -107,6 +115,8 @@ class Tables:
     def _take_ids(self, rows: Rows, lost: set[bytes]) -> None:
         """Free the ids that restarts take over. Whatever else was decided on those runs is lost."""
         for key, source_key, replaces in rows.links:
+            if replaces is None:
+                continue
             source = self.runs.get(source_key)
             if source is None or key in lost or key in self.runs:
                 lost.add(key)
@@ -121,7 +131,9 @@ class Tables:
         for key, source, replaces in rows.links:
             if key in lost:
                 continue
-            if replaces:
+            if replaces is None:
+                self.reactions[source] = self.reactions[source]._replace(state=REACTION_STATE_DONE)
+            elif replaces:
                 seen = self.runs[source].dedupe_keys
                 lasting = {it: seen.pop(it) for it in list(seen) if it.startswith("s:")}
                 self.runs[key].dedupe_keys |= lasting

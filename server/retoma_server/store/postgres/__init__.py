@@ -9,6 +9,7 @@ from retoma_server.store.postgres.events import PostgresEvents
 from retoma_server.store.postgres.members import PostgresMembers
 from retoma_server.store.postgres.permits import PostgresPermits
 from retoma_server.store.postgres.query_relay import PostgresQueryRelay
+from retoma_server.store.postgres.reactions import PostgresReactions
 from retoma_server.store.postgres.replies import PostgresReplies
 from retoma_server.store.postgres.retention import PostgresRetention
 from retoma_server.store.postgres.runs import PostgresRuns
@@ -16,6 +17,7 @@ from retoma_server.store.postgres.schedules import PostgresSchedules
 from retoma_server.store.postgres.stats import PostgresStats
 from retoma_server.store.postgres.streams import PostgresStreams
 from retoma_server.store.postgres.tokens import PostgresTokens
+from retoma_server.store.postgres.webhooks import PostgresWebhooks
 
 _CHANNEL = "retoma"
 
@@ -29,6 +31,8 @@ class PostgresStore:
         self.streams = PostgresStreams(database)
         self.replies = PostgresReplies(database)
         self.events = PostgresEvents(database)
+        self.reactions = PostgresReactions(database)
+        self.webhooks = PostgresWebhooks(database)
         self.permits = PostgresPermits(database)
         self.members = PostgresMembers(database)
         self.query_relay = PostgresQueryRelay(database)

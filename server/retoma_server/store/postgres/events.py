@@ -9,7 +9,7 @@ import asyncpg
 from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import LookBack
 from retoma_server.core.events import Published
-from retoma_server.store.events import Kept, NewEvent, Waiting
+from retoma_server.store.events import PAGE_BYTES, Kept, NewEvent, Waiting
 from retoma_server.store.keys import first_key_at
 from retoma_server.store.postgres.database import Database
 
@@ -22,15 +22,35 @@ class PostgresEvents:
         self._cipher = database.cipher
 
     async def add(self, event: NewEvent) -> float | None:
-        cipher, (id, namespace, name, key, terms, body, labels) = self._cipher, event
+        cipher, (id, namespace, name, key, terms, body, labels, *_) = self._cipher, event
         hashed = key and cipher.hash_key(key), cipher.hash_terms(terms)
         stored = cipher.encrypt(body, id, "events"), json.dumps(dict(labels)) if labels else None
-        rows = await self._fetch("add_event", id, namespace, name, *hashed, *stored, key)
+        row = id, namespace, name, *hashed, *stored, key, event.triggers
+        if event.reactions:
+            reactions = (
+                it._replace(body=cipher.encrypt(it.body, it.id, "reactions"))
+                for it in event.reactions
+            )
+            rows = await self._fetch(
+                "add_event_with_reactions", *row, *zip(*reactions, strict=True)
+            )
+        else:
+            rows = await self._fetch("add_event", *row)
         return rows[0][0] if rows else None
 
     async def find(self, namespace: str, name: str, key: str) -> Kept | None:
         rows = await self._fetch("event_by_key", namespace, name, key, self._cipher.hash_key(key))
         return Kept(self._published(rows[0]), rows[0][0], rows[0][1] or 0) if rows else None
+
+    async def get(self, id: bytes) -> Published | None:
+        rows = await self._fetch("event_by_id", id)
+        return self._published(rows[0]) if rows else None
+
+    async def newest(
+        self, namespace: str, name: str, before: tuple[float, bytes], limit: int
+    ) -> list[Kept]:
+        rows = await self._fetch("newest_events", namespace, name, *before, limit, PAGE_BYTES)
+        return [Kept(self._published(row), row[0], row[1] or 0) for row in rows]
 
     async def overtakes(self, namespace: str, published: Published, terms: Sequence[int]) -> bool:
         event = namespace, published.event.name, published.id, published.at

@@ -48,13 +48,19 @@ class PostgresMembers:
         rows = await self._fetch("member_infos", list(members))
         return {id: self._cipher.decrypt(body, id.encode(), "members") for id, body in rows}
 
-    async def define(self, namespace: str, definitions: Mapping[tuple[str, str], bytes]) -> None:
+    async def define(
+        self,
+        namespace: str,
+        definitions: Mapping[tuple[str, str], bytes],
+        triggers: Mapping[tuple[str, str], int] = {},
+    ) -> None:
         kinds, names = [kind for kind, _ in definitions], [name for _, name in definitions]
         bodies = [
             self._cipher.encrypt(body, name.encode(), f"definitions {namespace} {kind}")
             for (kind, name), body in definitions.items()
         ]
-        await self._fetch("define", namespace, kinds, names, bodies)
+        digests = [triggers.get(key) or None for key in definitions]
+        await self._fetch("define", namespace, kinds, names, bodies, digests)
 
     async def definitions(self) -> list[tuple[str, str, str, bytes]]:
         decrypt = self._cipher.decrypt

@@ -58,6 +58,8 @@ COLUMNS = (
     Column("receipts", "key", {"run": "bytea", "key": "text"}, form="hash"),
     Column("hooks", "ending", _texts("namespace", "token"), "run", "hooks {step}", "text"),
     Column("events", "body", {"id": "bytea"}, "id", "events"),
+    Column("reactions", "body", {"id": "bytea"}, "id", "reactions"),
+    Column("webhooks", "body", _texts("namespace", "id"), "id", "webhooks {namespace}"),
     Column("bulks", "body", {"id": "bytea"}, "id", "bulks"),
     Column("schedules", "body", _texts("namespace", "id"), "id", "schedules {namespace}"),
     Column("members", "body", _texts("id"), "id", "members"),

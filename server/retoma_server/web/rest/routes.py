@@ -70,6 +70,7 @@ _RUN = "/runs/{id}"
 _REPLY = "/runs/{id}/replies/{key}"
 _BULK = "/bulks/{id}"
 _SCHEDULE = "/schedules/{id}"
+_WEBHOOK = "/webhooks/{id}"
 
 ROUTES = (
     Route("POST", "/runs", "Start", "Start a run, and return once it is durable", "fields"),
@@ -100,6 +101,13 @@ ROUTES = (
     Route("POST", f"{_BULK}/stop", "StopBulk", "Leave alone the runs that it has not reached"),
     Route("POST", "/hooks/{token}", "Resume", "Answer a hook; the first answer wins", "payload"),
     Route("POST", "/events/{name}", "Publish", "Publish an event", "payload"),
+    Route("GET", "/events/{name}", "ListEvents", "List events, with what each has started"),
+    Route("GET", "/triggers", "ListTriggers", "List the triggers that are in force"),
+    Route("DELETE", "/triggers", "RemoveTriggers", "Remove the triggers of a retired workflow"),
+    Route("GET", "/webhooks", "ListWebhooks", "List webhooks, without their secrets"),
+    Route("POST", _WEBHOOK, "CreateWebhook", "Let a sender publish events", "fields"),
+    Route("POST", f"{_WEBHOOK}/rotate", "RotateWebhook", "Give a webhook a new secret", "fields"),
+    Route("DELETE", _WEBHOOK, "DeleteWebhook", "Delete a webhook; its events stay"),
     Route("GET", "/schedules", "ListSchedules", "List schedules"),
     Route("PUT", _SCHEDULE, "Schedule", "Create or update a schedule", "fields"),
     Route("GET", _SCHEDULE, "DescribeSchedule", "Read a schedule, its next time and its counts"),

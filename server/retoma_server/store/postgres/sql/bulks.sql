@@ -130,7 +130,9 @@ WITH labelled AS MATERIALIZED (
         SELECT id FROM labelled WHERE namespace = (SELECT namespace FROM retoma.bulks WHERE id = $1)
         LIMIT $2
     ))
-    RETURNING name
+    RETURNING id, name
+), reactions AS (
+    DELETE FROM retoma.reactions WHERE event = ANY (ARRAY(SELECT id FROM deleted))
 )
 UPDATE retoma.bulks
 SET events = events + (SELECT count(*) FROM deleted WHERE NOT starts_with(name, chr(31)))

@@ -3,8 +3,47 @@
 INSERT INTO retoma.events (id, namespace, name, key, terms, body, labels, at)
 SELECT $1, $2, $3, $4, $5, $6, $7, retoma.now()
 WHERE NOT EXISTS (SELECT FROM retoma.events WHERE namespace = $2 AND name = $3 AND key = $8)
+  AND ($9::bigint IS NULL OR $9 = (
+      SELECT coalesce(sum(triggers), 0) FROM retoma.definitions
+      WHERE namespace = $2 AND triggers IS NOT NULL
+  ))
 ON CONFLICT DO NOTHING
 RETURNING at
+
+-- name: add_event_with_reactions
+-- Apart from `add_event`, so that an event which meets no trigger pays nothing for them.
+WITH event AS (
+    INSERT INTO retoma.events (id, namespace, name, key, terms, body, labels, at)
+    SELECT $1, $2, $3, $4, $5, $6, $7, retoma.now()
+    WHERE NOT EXISTS (SELECT FROM retoma.events WHERE namespace = $2 AND name = $3 AND key = $8)
+      AND ($9::bigint IS NULL OR $9 = (
+          SELECT coalesce(sum(triggers), 0) FROM retoma.definitions
+          WHERE namespace = $2 AND triggers IS NOT NULL
+      ))
+    ON CONFLICT DO NOTHING
+    RETURNING at
+), reactions AS (
+    INSERT INTO retoma.reactions (id, event, namespace, workflow, run_id, state, at, due, body)
+    SELECT r.id, $1, $2, r.workflow, r.run_id, r.state, event.at, event.at + r.delay, r.body
+    FROM event, unnest($10::bytea[], $11::text[], $12::text[], $13::int2[], $14::float8[], $15::bytea[])
+        WITH ORDINALITY r(id, workflow, run_id, state, delay, body, place)
+    ORDER BY r.place
+)
+SELECT at FROM event
+
+-- name: event_by_id
+SELECT id, at, body FROM retoma.events WHERE id = $1
+
+-- name: newest_events
+SELECT spread, woken, id, at, body FROM (
+    SELECT *, sum(octet_length(body)) OVER (ORDER BY at DESC, id DESC) - octet_length(body) AS above
+    FROM (
+        SELECT spread, woken, id, at, body FROM retoma.events
+        WHERE namespace = $1 AND name = $2 AND at <= $3 AND (at, id) < ($3, $4)
+        ORDER BY at DESC, id DESC LIMIT $5
+    ) page
+) measured
+WHERE above < $6::bigint ORDER BY at DESC, id DESC
 
 -- name: event_by_key
 SELECT spread, woken, id, at, body FROM unnest(ARRAY[$3::text, $4::text]) k(form), LATERAL (
@@ -71,6 +110,11 @@ WHERE NOT spread AND at < $1 AND at > $2 ORDER BY at LIMIT 20
 
 -- name: forget_events
 WITH old AS MATERIALIZED (
-    SELECT id FROM retoma.events WHERE id < $1 AND spread ORDER BY id LIMIT $2 FOR UPDATE SKIP LOCKED
+    SELECT id FROM retoma.events e
+    WHERE id < $1 AND spread
+      AND (SELECT true FROM retoma.reactions WHERE event = e.id AND state = 1 LIMIT 1) IS NULL
+    ORDER BY id LIMIT $2 FOR UPDATE SKIP LOCKED
+), reactions AS (
+    DELETE FROM retoma.reactions WHERE event = ANY (ARRAY(SELECT id FROM old))
 )
 DELETE FROM retoma.events e USING old WHERE e.id = old.id RETURNING 1

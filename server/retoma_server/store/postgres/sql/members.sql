@@ -47,9 +47,10 @@ SELECT id, body FROM retoma.members WHERE id = ANY ($1::text[]) AND body IS NOT 
 
 -- name: define
 -- Sorted, so that workers that join together lock these rows in one order.
-INSERT INTO retoma.definitions AS d (namespace, kind, name, body)
-SELECT $1, * FROM unnest($2::text[], $3::text[], $4::bytea[]) ORDER BY 2, 3
-ON CONFLICT (namespace, kind, name) DO UPDATE SET body = excluded.body WHERE d.body <> excluded.body
+INSERT INTO retoma.definitions AS d (namespace, kind, name, body, triggers)
+SELECT $1, * FROM unnest($2::text[], $3::text[], $4::bytea[], $5::int8[]) ORDER BY 2, 3
+ON CONFLICT (namespace, kind, name) DO UPDATE SET body = excluded.body, triggers = excluded.triggers
+WHERE d.body <> excluded.body
 
 -- name: definitions
 SELECT namespace, kind, name, body FROM retoma.definitions

@@ -1,0 +1,26 @@
+"""Keeps webhooks in memory."""
+
+from retoma_server.store.webhooks import WebhookRow
+
+
+class MemoryWebhooks:
+    """Implements `WebhookStore` in memory."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[str, str], WebhookRow] = {}
+
+    async def get(self, namespace: str, id: str) -> WebhookRow | None:
+        return self._rows.get((namespace, id))
+
+    async def put(self, row: WebhookRow, replacing: bytes | None) -> bool:
+        stored = self._rows.get((row.namespace, row.id))
+        if (None if stored is None else stored.version) != replacing:
+            return False
+        self._rows[row.namespace, row.id] = row
+        return True
+
+    async def delete(self, namespace: str, id: str) -> None:
+        self._rows.pop((namespace, id), None)
+
+    async def all(self, namespace: str) -> list[WebhookRow]:
+        return sorted(row for row in self._rows.values() if row.namespace == namespace)
