@@ -98,7 +98,7 @@ class EventStoring:
         signal = self._engine.catalog.get(namespace, SIGNAL, event.name)
         # What the publisher has found out is about the signal's type, which may be another.
         is_same = signal and signal.signals[event.name] == workflow.parameters[0].schema
-        stamps = Payload(checked=CHECK_NOTHING, traits=event.payload.traits if is_same else "")
-        argument = wire.with_body_of(event.payload, stamps)
+        argument = wire.with_body_of(event.payload)
+        argument.checked, argument.traits = CHECK_NOTHING, event.payload.traits if is_same else ""
         await self._checks.arguments([argument], workflow.name, workflow)
-        return Payload(name=argument.name, checked=argument.checked, traits=argument.traits)
+        return wire.without_body(argument)

@@ -42,14 +42,20 @@ def raw_body(payload: Payload) -> bytes:
     return payload.data or payload.json.encode()
 
 
-def with_body_of(source: Payload, stamps: Payload) -> Payload:
+def with_body_of(source: Payload, stamps: Payload | None = None) -> Payload:
     """Build a payload from the body of one, and all else of another."""
     if is_opaque(source):
         payload = of_bytes(source.data, source.encoding)
     else:
         payload = of_text(source.json, source.encoding)
-    payload.MergeFrom(stamps)
+    if stamps is not None:
+        payload.MergeFrom(stamps)
     return payload
+
+
+def without_body(payload: Payload) -> Payload:
+    """Copy what has been noted about a payload, for `with_body_of` to put together again."""
+    return Payload(name=payload.name, checked=payload.checked, traits=payload.traits)
 
 
 def set_text(payload: Payload, text: str) -> None:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 from urllib.parse import parse_qsl
 
-import msgspec
+from msgspec import Struct
+from msgspec.json import decode, encode
 
 from retoma._shared.errors import InvalidArgument, InvalidPayload, Unauthenticated
 
-T = TypeVar("T", bound=msgspec.Struct)
+T = TypeVar("T", bound=Struct)
 
 # Stripe, Slack and Standard Webhooks all allow five minutes.
 TOLERANCE = 300
@@ -117,13 +118,13 @@ def form_of(request: Request) -> dict[str, list[str]] | None:
 def json_of(form: Mapping[str, list[str]]) -> str:
     """Write a form as an object. A field that is given several times becomes a list."""
     flat = {name: values if len(values) > 1 else values[0] for name, values in form.items()}
-    return msgspec.json.encode(flat).decode()
+    return encode(flat).decode()
 
 
 def envelope(text: str, kind: type[T]) -> T:
     """Read a few fields at the top of a JSON object, without building the rest."""
     try:
-        return msgspec.json.decode(text, type=kind)
+        return decode(text, type=kind)
     except (ValueError, RecursionError) as error:
         raise InvalidPayload(f"the body is not what this sender sends: {error}") from None
 
