@@ -80,6 +80,12 @@ export async function wrong() {
   await api.POST("/api/v1/runs/{id}/signals/shipped", { params, body: 1 });
   // @ts-expect-error: an update's result is a number
   grown.data?.result?.length;
+  const charged = await api.POST("/api/v1/workflows/charge/execute", {
+    body: { args: { charged: { amountCents: 5, cardId: "c" } } },
+  });
+  charged.data?.result?.amount_cents.toFixed();
+  // @ts-expect-error: only an argument has the field under this name
+  charged.data?.result?.amountCents;
   // @ts-expect-error: a tree has no such field
   ended.data?.result?.cents;
 }

@@ -82,6 +82,29 @@ async def test_calls_fit_their_types_and_only_runs_of_their_workflow(served, htt
     assert "default" in schemas["buy.Order"]["properties"]
 
 
+async def test_a_result_has_the_fields_that_its_type_says(served, http):
+    await served.worker(typed)
+    document = (await http.get(DOCUMENT)).json()
+
+    def response_of(path):
+        response = document["paths"][f"{API}/workflows/{path}"]["post"]["responses"]["200"]
+        return response["content"]["application/json"]["schema"]
+
+    for name, given in (
+        ("charge", {"amountCents": 5, "cardId": "c"}),
+        ("receipt", {"cardId": "c"}),
+        ("receipt", {"cardId": "c", "fee": {"fee_cents": 1}}),
+    ):
+        ended = (await http.post(f"{API}/workflows/{name}/execute", json={"args": [given]})).json()
+        schema = response_of(f"{name}/execute")
+        assert jsonschema_rs.is_valid({**schema, "components": document["components"]}, ended)
+        model = schema["properties"]["result"]["$ref"].rpartition("/")[2]
+        assert set(ended["result"]) <= set(document["components"]["schemas"][model]["properties"])
+
+    of_run, of_update = map(response_of, ("charge/execute", "charge/runs/{id}/updates/echo"))
+    assert of_update["properties"]["result"] == of_run["properties"]["result"]
+
+
 async def test_types_are_shown_only_to_those_who_may_read_the_namespace(cluster):
     roles = {"root": "admin", "ana": "approver", "vera": "viewer", "ben": "admin"}
     entries = [f"{name}:{role}:{TOKENS[name]}" for name, role in roles.items()]

@@ -61,6 +61,37 @@ async def total(first: Nested, *rest: OtherOrder) -> dict[str, int]:
     return {"cents": sum(order.cents for order in rest)}
 
 
+class Charge(BaseModel):
+    """Is read under one name, and written under another."""
+
+    amount_cents: int = Field(validation_alias="amountCents")
+    card_id: str = Field(alias="cardId")
+
+
+class Fee(BaseModel):
+    """Cannot be read under its alias, so all that holds one is written without aliases."""
+
+    fee_cents: int = Field(serialization_alias="feeCents")
+
+
+class Receipt(BaseModel):
+    card_id: str = Field(alias="cardId")
+    fee: Fee | None = None
+
+
+echo = Update("echo", Charge, Charge)
+
+
+@workflow(updates=[echo])
+async def charge(charged: Charge) -> Charge:
+    return charged
+
+
+@workflow
+async def receipt(given: Receipt) -> Receipt:
+    return given
+
+
 @workflow(name="100%")
 async def untyped() -> None:
     """Gets no paths, and must not spoil those of the others."""

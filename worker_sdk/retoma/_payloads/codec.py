@@ -189,6 +189,11 @@ class Codec:
         """
         return self._schema
 
+    @cached_property
+    def written_schema(self) -> dict[str, Any]:
+        """Return the JSON Schema of what `encode` writes, by which results are typed."""
+        return schemas.written_shape_of(self._adapter)
+
     def fits_schema(self, data: bytes) -> bool:
         """Return whether a server that has this type's schema accepts the text.
 

@@ -120,6 +120,27 @@ class _Generator(GenerateJsonSchema):
             self._loosen(list(node.get(keyword, {}).values()))
 
 
+class _AsWritten(_Generator):
+    """Names each field as the encoder writes it, which may not be how it is read."""
+
+    def _get_alias_name(self, field: Any, name: str) -> str:
+        if (alias := field.get("serialization_alias", name)) not in _spellings(name, field):
+            raise ValueError(f"{name} is not read back from {alias}, so aliases may be left out")
+        return str(alias)
+
+
+class _AsWrittenEitherWay(_Generator):
+    """Offers each field under its alias and its name, where the value decides which is written."""
+
+    def _named_required_fields_schema(self, named_required_fields: Any) -> JsonSchemaValue:
+        fields = []
+        for name, required, field in named_required_fields:
+            keys = dict.fromkeys([field.get("serialization_alias", name), name])
+            for key in keys:
+                fields.append((key, required and len(keys) == 1, field | {"validation_alias": key}))
+        return super()._named_required_fields_schema(fields)
+
+
 def _show_only(node: JsonSchemaValue, *keywords: str) -> JsonSchemaValue:
     for keyword in keywords:
         if keyword in node:
@@ -138,8 +159,19 @@ def _spellings(name: str, field: Any) -> list[str]:
 
 def shape_of(adapter: TypeAdapter[Any], *, by_alias: bool = True) -> dict[str, Any]:
     """Return the plain JSON Schema in validation mode, or `{}` where none can be made."""
+    return _generated(adapter, _Generator, by_alias)
+
+
+def written_shape_of(adapter: TypeAdapter[Any]) -> dict[str, Any]:
+    """Return the JSON Schema of encoded values, for those who read them without the SDK."""
+    return _generated(adapter, _AsWritten) or _generated(adapter, _AsWrittenEitherWay)
+
+
+def _generated(
+    adapter: TypeAdapter[Any], generator: type[_Generator], by_alias: bool = True
+) -> dict[str, Any]:
     try:
-        schema = adapter.json_schema(by_alias=by_alias, schema_generator=_Generator)
+        schema = adapter.json_schema(by_alias=by_alias, schema_generator=generator)
         json.dumps(schema, allow_nan=False)
     except Exception:  # a type's own schema hooks may raise anything
         return {}

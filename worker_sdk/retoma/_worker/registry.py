@@ -88,10 +88,9 @@ class Registry:
                 described.signals[signal.name] = info.signals[signal.name] = signal._schema
             for update in workflow._updates.values():
                 types = described.updates[update.name]
-                types.payload, types.result = map(
-                    schema_text, (update._codec, update._result_codec)
-                )
-            described.result = schema_text(workflow._signature.result)
+                types.payload = schema_text(update._codec)
+                types.result = schema_text(update._result_codec.written_schema)
+            described.result = schema_text(workflow._signature.result.written_schema)
         for activity in self.activities.values():
             _ = activity._signature.result
             info.activities.add(name=activity.name, queue=queue or activity.queue)
