@@ -37,6 +37,7 @@ async def ask_for_approvals(
     expires: float | None,
     allow: Sequence[str],
     *,
+    run_id: str | None,
     shows_tools: bool,
 ) -> DeferredToolResults:
     """Open a hook for each tool call that needs approval, all at once, and collect the answers."""
@@ -53,13 +54,14 @@ async def ask_for_approvals(
             _new_token(), prompt=prompt, expires=expires, allow=allow or None
         )
         if shows_tools:
-            show_call(call, shown[call.tool_call_id], approval=hooks[call.tool_call_id].token)
+            token = hooks[call.tool_call_id].token
+            show_call(run_id, call, shown[call.tool_call_id], approval=token)
     results = DeferredToolResults()
     try:
         for call_id, hook in hooks.items():
             decision = await hook.receive()
             if shows_tools:
-                show(call_id, approved=decision is not None and decision.approved)
+                show(run_id, call_id, approved=decision is not None and decision.approved)
             if decision is None:
                 results.approvals[call_id] = ToolDenied("Nobody approved this call in time.")
             elif not decision.approved:

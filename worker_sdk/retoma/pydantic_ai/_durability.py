@@ -223,6 +223,7 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
             requests,
             self._approval_expires,
             self._approvers,
+            run_id=ctx.run_id,
             shows_tools=self._shows_tools,
         )
 
@@ -247,11 +248,11 @@ class RetomaDurability(BaseDurabilityCapability[AgentDepsT]):
     ) -> Any:
         """Run a tool, and show the call and its result if this is the reply to an update."""
         if shows_tools := self._shows_tools:
-            show_call(call, call.args_as_dict())
+            show_call(ctx.run_id, call, call.args_as_dict())
         running = super().wrap_tool_execute(
             ctx, call=call, tool_def=tool_def, args=args, handler=handler
         )
-        return await (showing_result(call, running) if shows_tools else running)
+        return await (showing_result(ctx.run_id, call, running) if shows_tools else running)
 
     # Tokens
 

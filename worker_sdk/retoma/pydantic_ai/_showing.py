@@ -6,6 +6,7 @@ These are the workflow's own chunks. They add nothing to the history, and replay
 import json
 from collections.abc import Awaitable
 from typing import Any
+from uuid import NAMESPACE_OID, uuid5
 
 from pydantic_ai import ApprovalRequired, CallDeferred, ToolReturn
 from pydantic_ai.messages import ToolCallPart
@@ -17,28 +18,29 @@ from retoma._authoring.integration import TOOLS_STREAM, clip
 _LONGEST = 64_000
 
 
-def show_call(call: ToolCallPart, args: Any, **more: Any) -> None:
+def show_call(run_id: str | None, call: ToolCallPart, args: Any, **more: Any) -> None:
     """Show that a tool is called with these arguments."""
-    show(call.tool_call_id, name=call.tool_name, input=_as_json(args), **more)
+    show(run_id, call.tool_call_id, name=call.tool_name, input=_as_json(args), **more)
 
 
-def show(call_id: str, **report: Any) -> None:
-    """Show what has become of a call."""
-    emit_sync({"id": call_id, **report}, TOOLS_STREAM)
+def show(run_id: str | None, call_id: str, **report: Any) -> None:
+    """Show what has become of a call in the agent's run with that id."""
+    # Some models number their calls, so agents that work side by side give the same ids.
+    emit_sync({"id": uuid5(NAMESPACE_OID, f"{run_id} {call_id}").hex, **report}, TOOLS_STREAM)
 
 
-async def showing_result(call: ToolCallPart, running: Awaitable[Any]) -> Any:
+async def showing_result(run_id: str | None, call: ToolCallPart, running: Awaitable[Any]) -> Any:
     """Wait for a tool and show its result. An error's own text is not for a browser."""
     try:
         result = await running
     except (ApprovalRequired, CallDeferred):
         raise  # the call is not over
     except Exception:
-        show(call.tool_call_id, error="The tool reported an error.")
+        show(run_id, call.tool_call_id, error="The tool reported an error.")
         raise
     # The rest of a `ToolReturn` is for the model or for the application.
     value = result.return_value if isinstance(result, ToolReturn) else result
-    show(call.tool_call_id, output=_as_json(value))
+    show(run_id, call.tool_call_id, output=_as_json(value))
     return result
 
 
