@@ -82,8 +82,9 @@ async def answer(text: str) -> str:
             await say("beside", "slow")
 
         await asyncio.gather(stumble(), beside())
-    elif text == "refund":
-        hook = decision.hook(f"refund-{run_info().id}")
+    elif text in ("refund", "for staff"):
+        allow = None if text == "refund" else ["ana"]
+        hook = decision.hook(f"refund-{run_info().id}", allow=allow)
         await emit({"id": "1", "name": "pay", "input": 42, "approval": hook.token}, "tools")
         approved = (await hook.receive())["approved"]
         await emit({"id": "1", "approved": approved}, "tools")
@@ -98,6 +99,6 @@ def validate(text: str) -> None:
 
 
 @workflow(updates=[ask])
-async def chat() -> None:
+async def chat(history: list[str]) -> None:
     ask.on(answer, validate=validate)
     await condition(lambda: False)

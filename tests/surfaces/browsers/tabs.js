@@ -41,6 +41,8 @@ const functions = {
     open(name, transportFor(url, lastKey), messages, { user });
   },
   send: (name, text) => void tabs[name].chat.sendMessage({ text }, tabs[name].options),
+  edit: (name, messageId, text) => tabs[name].chat.sendMessage({ text, messageId }, tabs[name].options),
+  regenerate: (name) => tabs[name].chat.regenerate(tabs[name].options),
   resume: (name) => void tabs[name].chat.resumeStream(tabs[name].options),
   hangUp: (name) => tabs[name].chat.stop(),
   look(name) {

@@ -27,7 +27,7 @@ async def follow(served, ai):
     await served.worker(desk)
 
     async def follow(tab, text, server=served.main):
-        run = await served.client.start(desk.chat, id="a/b", update=(desk.ask, text), key=text)
+        run = await served.client.start(desk.chat, [], id="a/b", update=(desk.ask, text), key=text)
         await ai("follow", tab, f"{server.http_url}/api/v1/runs/a%2Fb/replies/{text}/ui", text)
         return run.reply(text)
 
@@ -187,3 +187,53 @@ async def test_odd_text_and_values_reach_the_browser(ai):
 
     calls = [("tool-fetch", "output-available", json.dumps(it)) for it in outputs]
     assert parts_of(message) == [text, *calls]
+
+
+async def test_each_result_shows_on_the_call_that_it_is_of(ai):
+    def pay(source, cents):
+        return chunk(source, {"id": "1", "name": "pay", "input": cents})
+
+    def report(source, **fields):
+        return chunk(source, {"id": "1", **fields})
+
+    scripts = [
+        # Two activities number their calls alike.
+        [pay("a#1", 1), pay("b#1", 2), report("a#1", output=1), report("b#1", output=2)],
+        # An activity reports on the workflow's call, while another has a call of its own.
+        [pay("workflow", 1), pay("b#1", 2), report("a#1", output=1), report("b#1", output=2)],
+        # The workflow gave up on a payment that then went through, or just after it had.
+        [pay("workflow", 1), report("workflow", error="late"), report("a#1", output=1)],
+        [pay("workflow", 1), report("a#1", output=1), report("workflow", error="late")],
+    ]
+
+    messages = await ai("read", [body_of([script]) for script in scripts])
+
+    shown = [[(it["input"], it.get("output")) for it in each["parts"][1:]] for each in messages]
+    assert shown == [[(1, 1), (2, 2)], [(1, 1), (2, 2)], [(1, 1)], [(1, 1)]]
+
+
+async def test_an_integer_that_javascript_would_round_keeps_its_digits(ai):
+    numbers = [2**53 - 1, 2**53 + 1, -(10**400)]
+    call = {"id": "1", "name": "pay", "input": {"accounts": numbers}, "output": numbers[1]}
+
+    (message,) = await ai("read", [body_of([[chunk("workflow", call)]])])
+
+    part = message["parts"][-1]
+    assert part["input"] == {"accounts": [numbers[0], str(numbers[1]), str(numbers[2])]}
+    assert part["output"] == str(numbers[1])
+
+
+async def test_an_edited_message_does_not_get_the_old_reply(served, ai, monkeypatch):
+    monkeypatch.setenv("RETOMA_ADDRESS", served.main.address)
+    await served.worker(desk)
+    async with serving(recipe.backend()) as url:
+        await ai("visit", "tab", f"{url}/chats/1", "ana")
+        await ai("send", "tab", "quiet")
+        asked, _ = (await shows(ai, "tab", ["only returned"], "ready"))["messages"]
+        await ai("regenerate", "tab")
+        await shows(ai, "tab", ["only returned"], "ready")
+
+        await ai("edit", "tab", asked["id"], "something else")
+
+        tab = await ai("look", "tab")
+        assert tab["status"] == "error" and len(tab["messages"]) == 1

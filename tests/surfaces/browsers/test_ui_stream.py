@@ -27,7 +27,7 @@ def bearer(name):
 @pytest.mark.usefixtures("guarded_shop")
 async def test_a_reader_gets_the_reply_and_nothing_internal(cluster, http, monkeypatch):
     await cluster.worker(desk)
-    run = await cluster.client.start(desk.chat, id="chat")
+    run = await cluster.client.start(desk.chat, [], id="chat")
     endings = {
         "quiet": {"type": "finish", "finishReason": "stop"},
         "crash": {"type": "error", "errorText": "The reply failed."},
@@ -50,7 +50,7 @@ async def test_a_reader_gets_the_reply_and_nothing_internal(cluster, http, monke
     with pytest.raises(ReplyNotFound):
         async for text in run.reply("other").ui_stream():
             sent.append(text)
-    assert events_in("".join(sent))[-1]["type"] == "error"
+    assert events_in("".join(sent))[-1] == {"type": "error", "errorText": "There is no such reply."}
 
     monkeypatch.setattr(ui_stream, "KEEP_ALIVE_SECONDS", 0.01)
     reply = await run.start_update(desk.ask, "slow")
@@ -95,3 +95,24 @@ async def test_the_app_in_the_docs_keeps_each_chat_to_its_user(cluster, monkeypa
         body = (await hers.aread()).decode()
     assert events_in(body)[-1]["type"] == "finish" and desk.paid == [42]
     assert TOKENS["root"] not in body + str(hers.headers)
+
+
+@pytest.mark.usefixtures("guarded_shop")
+async def test_the_app_in_the_docs_refuses_bad_input_and_hooks_for_staff(cluster, monkeypatch):
+    monkeypatch.setenv("RETOMA_ADDRESS", cluster.main.address)
+    monkeypatch.setenv("RETOMA_TOKEN", TOKENS["root"])
+    await cluster.worker(desk)
+    headers = {"User": "ben", "Content-Type": "application/json"}
+    async with (
+        serving(recipe.backend()) as url,
+        httpx.AsyncClient(base_url=url, headers=headers, trust_env=False, timeout=60) as http,
+    ):
+        for key, text in (("k" * 600, "hi"), ("m1", "half of a pair: \ud83d")):
+            body = json.dumps({"key": key, "text": text})
+            assert (await http.post("/chats/1", content=body)).status_code == 422
+
+        async with http.stream("POST", "/chats/1", json={"key": "m1", "text": "for staff"}) as his:
+            asking = await anext(it async for it in his.aiter_lines() if "approvalId" in it)
+        token = json.loads(asking.removeprefix("data: "))["approvalId"]
+        answer = await http.post("/chats/1/approve", json={"token": token, "approved": True})
+    assert answer.status_code == 404 and not desk.paid

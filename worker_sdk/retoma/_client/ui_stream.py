@@ -35,7 +35,7 @@ async def ui_events(connection: Connection, run_id: str, key: str) -> AsyncGener
                 continue
             if isinstance(page, Exception):
                 # The response has begun, so this is how the browser learns that it is not whole.
-                yield stream.cut_off()
+                yield stream.cut_off(page)
                 raise page
             if events := stream.events_of(page):
                 yield events

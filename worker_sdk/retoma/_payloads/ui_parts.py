@@ -9,6 +9,7 @@ from typing import Any
 UiEvent = dict[str, Any]
 
 _WORKFLOW = "workflow"
+_OUTPUT = "tool-output-available"
 _FIELDS: dict[str, type] = {
     "id": str,
     "name": str,
@@ -35,9 +36,11 @@ def is_tool_report(value: Any) -> bool:
 
 @dataclass(slots=True)
 class _Call:
-    """Describes a tool call that has no result yet."""
+    """Describes a tool call that the message shows."""
 
     part_id: str
+    # The type of the event that gave it a result, once it has one.
+    ending: str = ""
     # The token of the approval that it waits for.
     approval: str = ""
 
@@ -49,8 +52,9 @@ class Parts:
         self._numbers = count(1)
         # By source, so that attempts which emit side by side do not mix their words.
         self._texts: dict[str, str] = {}
-        self._calls: dict[str, _Call] = {}
-        self._call_ids: set[str] = set()
+        # The latest calls by id and source, since attempts side by side may number theirs alike.
+        self._calls: dict[str, dict[str, _Call]] = {}
+        self._by_part_id: dict[str, _Call] = {}
 
     def text(self, source: str, text: str) -> Iterator[UiEvent]:
         """Add to the source's text."""
@@ -61,10 +65,14 @@ class Parts:
         yield {"type": "text-delta", "id": self._texts[source], "delta": text}
 
     def tool(self, source: str, report: dict[str, Any]) -> Iterator[UiEvent]:
-        """Begin a tool call, or move it on. A report on a call that is not open is left out."""
+        """Begin a tool call, or move it on. A report on an unknown call is left out."""
         if "name" in report:
             yield from self._begin(source, report)
-        if (call := self._calls.get(report["id"])) is None:
+        if not (calls := self._calls.get(report["id"])):
+            return
+        call = calls.get(source) or calls.get(_WORKFLOW) or [*calls.values()][-1]
+        # An output replaces an error: a payment may go through after its caller has given up.
+        if call.ending == _OUTPUT or (call.ending and "output" not in report):
             return
         if "approval" in report:
             call.approval = report["approval"]
@@ -75,31 +83,29 @@ class Parts:
             yield {"type": "tool-approval-response", **answer}
             call.approval = ""
         if "output" in report:
-            yield _about(call, "tool-output-available", output=_parsable(report["output"]))
+            yield _end(call, _OUTPUT, output=_parsable(report["output"]))
         elif "error" in report:
-            yield _about(call, "tool-output-error", errorText=report["error"])
+            yield _end(call, "tool-output-error", errorText=report["error"])
         elif approved is False:
-            yield _about(call, "tool-output-denied")
-        else:
-            return
-        del self._calls[report["id"]]
+            yield _end(call, "tool-output-denied")
 
     def close(self) -> Iterator[UiEvent]:
         """End every open part, so that nothing seems to go on after the reply."""
         yield from self._end_texts(*self._texts)
-        for call in self._calls.values():
-            yield _about(call, "tool-output-error", errorText=_NO_RESULT)
+        for call in self._by_part_id.values():
+            if not call.ending:
+                yield _end(call, "tool-output-error", errorText=_NO_RESULT)
 
     def _begin(self, source: str, report: dict[str, Any]) -> Iterator[UiEvent]:
-        if (call_id := report["id"]) not in self._calls:
+        calls = self._calls.setdefault(call_id := report["id"], {})
+        if source not in calls or calls[source].ending:
             yield from self._end_texts(source, _WORKFLOW)
             part_id = call_id
-            while part_id in self._call_ids:  # some models number each response's calls afresh
+            while part_id in self._by_part_id:  # some models number each response's calls afresh
                 part_id = f"{call_id}-{next(self._numbers)}"
-            self._call_ids.add(part_id)
-            self._calls[call_id] = _Call(part_id)
+            calls[source] = self._by_part_id[part_id] = _Call(part_id)
         yield _about(
-            self._calls[call_id],
+            calls[source],
             "tool-input-available",
             toolName=report["name"],
             input=_parsable(report.get("input", {})),
@@ -117,8 +123,21 @@ def _about(call: _Call, kind: str, **fields: Any) -> UiEvent:
     return {"type": kind, "toolCallId": call.part_id, **fields}
 
 
+def _end(call: _Call, kind: str, **fields: Any) -> UiEvent:
+    call.ending = kind
+    return _about(call, kind, **fields)
+
+
 def _parsable(value: Any) -> Any:
-    """Return the value, or its JSON text if it has keys for which the AI SDK drops the stream."""
+    """Return the value so that a browser reads it right.
+
+    It becomes JSON text if it has keys for which the AI SDK drops the stream.
+    """
     text = json.dumps(value)
     is_refused = '"__proto__":' in text or ('"constructor":' in text and '"prototype":' in text)
-    return text if is_refused else value
+    return text if is_refused else json.loads(text, parse_int=_unrounded)
+
+
+def _unrounded(digits: str) -> int | str:
+    """Keep as text an integer that JavaScript would round, such as a long account number."""
+    return number if abs(number := int(digits)) < 2**53 else digits

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from retoma._payloads import wire
 from retoma._payloads.ui_parts import Parts, UiEvent, is_tool_report
 from retoma._shared.enums import reply_status_of
-from retoma._shared.errors import RetomaError
+from retoma._shared.errors import NotFound, RetomaError
 from retoma.v1 import history_pb2 as history
 from retoma.v1.run_service_pb2 import ReplyDescription, ReplyPage
 
@@ -27,6 +27,7 @@ _DONE = "data: [DONE]\n\n"
 _STOPPED = (history.REPLY_STATUS_CANCELLED, history.REPLY_STATUS_INTERRUPTED)
 # A failure's own message is for the developer, and may hold anything.
 _FAILED = "The reply failed."
+_LOST, _MISSING = "The connection was lost. The reply may go on.", "There is no such reply."
 _ERRORS = {
     history.REPLY_STATUS_REFUSED: "The message was refused.",
     history.REPLY_STATUS_TIMED_OUT: "The reply ran out of time.",
@@ -62,10 +63,10 @@ class UiStream:
             return _written(events)
         return _written([*events, *self._ending(page.outcome)]) + _DONE
 
-    def cut_off(self) -> str:
+    def cut_off(self, cause: Exception) -> str:
         """Return the end of a stream that cannot go on, which must not pass for a whole reply."""
-        error = {"type": "error", "errorText": "The connection was lost. The reply may go on."}
-        return _written([error]) + _DONE
+        text = _MISSING if isinstance(cause, NotFound) else _LOST
+        return _written([{"type": "error", "errorText": text}]) + _DONE
 
     def _changes(self, chunks: Iterable[history.Chunk]) -> Iterator[UiEvent]:
         fresh: list[_Emitted] = []

@@ -37,7 +37,7 @@ async def serve_ui_stream(request: web.Request) -> web.StreamResponse:
             if not isinstance(error, ConnectionError):
                 as_refusal(error)  # which logs it, if it is unexpected
             with suppress(ConnectionError):
-                await response.write(stream.cut_off().encode())
+                await response.write(stream.cut_off(error).encode())
         finally:
             keeping_alive.cancel()
     return response
