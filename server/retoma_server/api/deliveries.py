@@ -1,9 +1,12 @@
 """Takes a request to a webhook: checks its sender, and publishes its event."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 
 from retoma._payloads import wire
 from retoma._shared.errors import (
+    AlreadySent,
     InvalidArgument,
     NotFound,
     PayloadTooLarge,
@@ -16,10 +19,15 @@ from retoma_server.api.caller import DEFAULT_NAMESPACE
 from retoma_server.api.checks import Checks
 from retoma_server.api.event_storing import EventStoring, Stored
 from retoma_server.core import events, webhooks
+from retoma_server.core.repeats import fingerprint, other_values
 from retoma_server.core.senders import SENDERS
 from retoma_server.core.senders.base import Delivery, Handshake, Request, Stale
 from retoma_server.engine.engine import Engine
 from retoma_server.parsing import parsing
+
+# The answer waits this long for the event's reactions, so that what its sender does next does not
+# overtake a cancel. Slack allows three seconds in all, and any server finishes what is left.
+_PATIENCE = 0.5
 
 # By the first class that fits. These are the values of the metric's label.
 _REFUSALS = {
@@ -28,6 +36,7 @@ _REFUSALS = {
     Unauthenticated: "bad_signature",
     PayloadTooLarge: "too_large",
     InvalidArgument: "malformed",
+    AlreadySent: "malformed",
     Exception: "failed",
 }
 
@@ -97,10 +106,18 @@ class Deliveries:
         event = Event(name=webhook.id, payload=payload, actor=actor, delivery=delivery)
         key = f"w:{delivery}" if delivery else None
         if stored := await self._storing.store(webhook.namespace, event, key, fields, labels):
-            # Senders wait only seconds for the answer, and any server finishes what is cut short.
-            engine.tasks.spawn(self._act_on(webhook.namespace, stored))
+            reacted = asyncio.Event()
+            engine.tasks.spawn(self._act_on(webhook.namespace, stored, reacted))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(reacted.wait(), _PATIENCE)
+        elif key and webhook.scheme == SCHEME_URL:
+            # The other senders make their ids themselves, and may change a body that they repeat.
+            kept = await engine.store.events.find(webhook.namespace, webhook.id, key)
+            if kept and fingerprint(kept.published.event.payload) != fingerprint(payload):
+                raise other_values()
         return stored is not None
 
-    async def _act_on(self, namespace: str, stored: Stored) -> None:
+    async def _act_on(self, namespace: str, stored: Stored, reacted: asyncio.Event) -> None:
         await self._engine.triggers.carry_out(stored.subjects)
+        reacted.set()
         await self._engine.events.fan_out(namespace, stored.published)

@@ -111,7 +111,16 @@ def test_a_secret_address_takes_json_a_form_or_nothing():
 
 
 @pytest.mark.parametrize(
-    ("scheme", "secret"), [("stripe", "sk_live_1"), ("standard", "whpk_AAAA"), ("url", "short")]
+    ("scheme", "secret"),
+    [
+        ("stripe", "sk_live_1"),
+        ("stripe", "whsec_a1 (^C to quit)"),
+        ("slack", "SLACK_SIGNING_SECRET=8f742231"),
+        ("slack", '"8f742231"'),
+        ("slack", "xoxb-1-a"),
+        ("standard", "whpk_AAAA"),
+        ("url", "short"),
+    ],
 )
 def test_a_secret_of_the_wrong_kind_is_refused_and_not_quoted(scheme, secret):
     with pytest.raises(InvalidArgument, match="will not do") as refusal:

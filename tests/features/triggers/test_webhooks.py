@@ -1,5 +1,6 @@
 """Webhooks on a real server: from a signed request to the run that it starts."""
 
+import asyncio
 import json
 
 import httpx
@@ -8,7 +9,7 @@ import pytest
 from retoma import InvalidArgument, PermissionDenied, Unavailable
 from retoma.v1.history_pb2 import Empty
 from retoma.v1.triggers_pb2 import DeleteWebhookRequest
-from retoma_server.api import tokens
+from retoma_server.api import deliveries, tokens
 from retoma_server.core.quotas import Limits
 from retoma_server.engine.config import Config
 from retoma_server.store.encryption.keys import Key
@@ -16,7 +17,7 @@ from retoma_server.store.postgres.database import Database
 from retoma_server.store.postgres.key_registry import cipher_for
 from retoma_server.store.postgres.rotation import Rotation
 from tests.features.triggers import app, senders
-from tests.features.triggers.app import Order, listed, order, settled, states
+from tests.features.triggers.app import Order, listed, order, reactions, settled, states
 from tests.features.triggers.senders import SECRET, SIGNERS, create, rotate, secret_for
 from tests.support.dumps import sql, traces
 
@@ -64,6 +65,42 @@ async def test_each_sender_starts_one_run_however_often_it_delivers(served, post
         ("done", f"order-{it}", "") for it in (*SIGNERS, "url")
     ]
     assert counted(served.main) == {"accepted": 5, "repeated": 5, "unknown": 5}
+
+
+async def test_another_body_under_a_used_idempotency_key_is_refused(served, post):
+    await create(served.client, "w", "url")
+    bodies = '{"a": 1, "b": 2}', '{"b":2,"a":1}', '{"a": 2, "b": 2}'
+    answers = [await post(f"w/{SECRET}", it, {"Idempotency-Key": "k"}) for it in bodies]
+    assert [it.is_success for it in answers] == [True, True, False]
+    assert "other values" in answers[-1].text
+    assert len(await listed(served.client, "w")) == 1
+
+
+async def test_a_cancel_is_not_overtaken_by_what_its_sender_does_next(served, post, monkeypatch):
+    await served.worker(app)
+    await create(served.client, "withdrawn", "url")
+    await served.client.publish(app.placed, order("A"))
+    store = served.main.engine.store.reactions
+    pending = store.pending
+
+    async def busy(*args):
+        for _ in range(30):
+            found = await pending(*args)
+        return found
+
+    monkeypatch.setattr(store, "pending", busy)
+    monkeypatch.setattr(deliveries, "_PATIENCE", 50)
+    assert (await post(f"withdrawn/{SECRET}", body_of("A"))).is_success
+    assert states(await reactions(served.client, "withdrawn")) == ["done"]
+
+
+async def test_a_sender_is_answered_although_the_runs_cannot_be_started(served, post, monkeypatch):
+    async def stuck(subjects):
+        await asyncio.Event().wait()
+
+    await create(served.client, "placed", "url")
+    monkeypatch.setattr(served.main.engine.triggers, "carry_out", stuck)
+    assert (await post(f"placed/{SECRET}", body_of("A"))).is_success
 
 
 async def test_what_is_refused_is_counted_and_stores_nothing(cluster, post):

@@ -57,6 +57,15 @@ async def test_a_senders_secret_comes_from_a_file_and_is_never_printed(retoma, h
     assert (await http.post(made.out.strip(), content="{}", headers=senders.slack("{}"))).is_success
 
 
+async def test_a_secret_file_is_read_as_editors_and_shells_save_it(retoma, http, tmp_path):
+    file = tmp_path / "secret"
+    for encoding in ("utf-8-sig", "utf-16"):  # Notepad's, and that of `>` in Windows PowerShell
+        file.write_text(f"{senders.SECRET} \r\n", encoding)
+        await retoma("webhook", "create", encoding, "--scheme", "slack", "--secret-file", file)
+        answer = await http.post(f"/webhooks/{encoding}", content="{}", headers=senders.slack("{}"))
+        assert answer.is_success
+
+
 @pytest.mark.slow
 async def test_no_secret_reaches_the_servers_log_or_metrics(processes):
     server = await processes.server("--log-level", "debug")

@@ -25,6 +25,11 @@ class _Message(Struct):
 class Slack(Sender):
     """Checks `X-Slack-Signature`, which covers `X-Slack-Request-Timestamp` and the body."""
 
+    def key_of(self, secret: str) -> bytes:
+        if not re.fullmatch(r"[\w+/]+=*", secret):
+            raise base.bad_secret("give only the app's signing secret, with no name or quotes")
+        return secret.encode()
+
     def read(self, request: Request, keys: Sequence[bytes], now: float) -> Delivery | Handshake:
         # Slack tests the certificate of a command's address with a form that need not be signed.
         if _SSL_CHECK.fullmatch(request.body):

@@ -1,5 +1,6 @@
 """Reads Stripe's webhooks."""
 
+import re
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -18,8 +19,10 @@ class Stripe(Sender):
     """Checks `Stripe-Signature`, which has a time and a `v1` signature for each live secret."""
 
     def key_of(self, secret: str) -> bytes:
-        if not secret.startswith("whsec_"):
-            raise base.bad_secret("give the endpoint's signing secret, which begins with whsec_")
+        if not re.fullmatch(r"whsec_[\w+/-]+=*", secret):
+            raise base.bad_secret(
+                "give only the endpoint's signing secret, which begins with whsec_"
+            )
         return secret.encode()
 
     def read(self, request: Request, keys: Sequence[bytes], now: float) -> Delivery:
