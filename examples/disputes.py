@@ -9,7 +9,8 @@
     retoma signal refund-A-1042 approve '{"approved": true}'
 
 The agent answers an inquiry, which a refund still settles. If the dispute is closed before anybody
-approves, that event cancels the run, and nothing is paid.
+approves, that event cancels the run, and nothing is paid. Stripe may deliver the two events in
+either order, so a real agent also asks it for the dispute's status just before it pays.
 """
 
 import hmac

@@ -115,10 +115,17 @@ class Validating:
         what = f"the payload of event {name!r}"
         body = await self._read(payload, what)
         if (known := self._engine.catalog.get(namespace, SIGNAL, name)) is not None:
-            await _check_schema(payload, body, known.signals[name], what)
-            if in_doubt(payload, known.signals[name]):
-                await self._ask_about_event(namespace, name, payload)
-            if self._has_several_types(namespace, name):
+            # One sender has many kinds of event, and each trigger may have a type for its own.
+            armed = self._engine.catalog.triggers.on(namespace, name)
+            others = {it.trigger.schema for it in armed} - {known.signals[name]}
+            try:
+                await _check_schema(payload, body, known.signals[name], what)
+                if in_doubt(payload, known.signals[name]):
+                    await self._ask_about_event(namespace, name, payload)
+            except InvalidPayload:
+                if not any([await _fits(payload, body, schema) for schema in others]):
+                    raise
+            if others or self._has_several_types(namespace, name):
                 payload.checked = CHECK_NOTHING  # so a reader of another type rejects it
         return await parsing(events.fields_in, wire.text_of(payload))
 
@@ -232,6 +239,14 @@ async def _check_schema(payload: Payload, body: bytes, schema: str, what: str) -
         payload.checked = stamp_for(payload, schema)
     if body.strip() == b"null" and not needs_worker(schema):
         raise InvalidPayload(f"{what} is null, which is what a timeout returns: send a value")
+
+
+async def _fits(payload: Payload, body: bytes, schema: str) -> bool:
+    try:
+        await _check_schema(payload, body, schema, "")
+    except InvalidPayload:
+        return False
+    return True
 
 
 async def _surely_fits(payload: Payload, body: bytes, schema: str) -> bool:

@@ -57,6 +57,17 @@ def first_delay(plan: ReactionPlan) -> float:
     return plan.debounce or _ABANDONED_AFTER
 
 
+def is_weaker(second: Pending, first: Pending) -> bool:
+    """Return whether a start may be skipped where the one that it would replace would not be."""
+    is_sure = [bool(it.plan.debounce and it.plan.restart) for it in (first, second)]
+    return second.plan.reaction.verb != VERB_CANCEL and is_sure == [True, False]
+
+
+def waits_for_run(reaction: Pending, due: float) -> bool:
+    """Return whether the first in line has been put off until its id's run ends."""
+    return reaction.plan.restart and due > reaction.ready_at
+
+
 def debounced(first: Pending, second: Pending | None, now: float) -> Skip | Wait | None:
     """Say what keeps the first in line from acting now, if anything does.
 
@@ -82,7 +93,7 @@ def held_by(
         return Skip("the run with this id has ended, and only if_ended='restart' starts another")
     if not (plan.restart and (plan.debounce or holder.cancel_stage)):
         return Skip("the run with this id is still open")
-    if plan.debounce and second is not None:
+    if second is not None and (plan.debounce or second.plan.reaction.verb == VERB_CANCEL):
         return _displaced_by(second)
     return Wait(now + min(max(_SHORTEST_PAUSE, (now - first.ready_at) / 4), _LONGEST_PAUSE))
 
@@ -103,8 +114,10 @@ class StartRun(Create):
     not_before: float = 0.0
 
     @classmethod
-    def of(cls, pending: Pending, namespace: str, event: Payload, after: float) -> "StartRun":
-        """Build the operation. `after` is when the id's last run ended, if there was one."""
+    def of(
+        cls, pending: Pending, namespace: str, event: Payload, last: RunState | None
+    ) -> "StartRun":
+        """Build the operation. `last` is the id's last run, if there was one."""
         plan = pending.plan
         start = Start(
             id=plan.reaction.run_id,
@@ -119,7 +132,11 @@ class StartRun(Create):
             start.args.append(wire.with_body_of(event, plan.argument))
         # The run dates from when it was due. However late a server starts it, its waits then find
         # every event that came after that, and not the one that started it.
-        since = nextafter(max(pending.ready_at, after), inf)
+        since = pending.ready_at
+        # Events up to the last run's end were that run's, unless it was only cleaning up.
+        if last is not None and (plan.debounce or not last.cancel_stage):
+            since = max(since, last.closed_at)
+        since = nextafter(since, inf)
         header = RunState(created_at=since, triggered=True)
         return cls(start, inherited=header, reaction=pending.id, not_before=since)
 

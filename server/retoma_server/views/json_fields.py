@@ -90,6 +90,7 @@ _HIDDEN = {
     "ScheduleRequest": {"origin", "request_id"},
     "Start": {"origin", "defaults", "previous"},
     "StartResponse": {"updated"},
+    "Trigger": {"schema"},
     "Wait": {"number", "selective"},
 }
 _WHOLE = ("Wait", "Rejection", "Problem")

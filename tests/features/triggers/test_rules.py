@@ -1,15 +1,21 @@
 """What events do through triggers, on a clock that skips."""
 
+import asyncio
+
 import pytest
+from pydantic import BaseModel, Field
 
 from retoma import (
     InvalidArgument,
+    InvalidPayload,
+    RetomaError,
     RunCancelled,
     RunNotFound,
     Signal,
     Trigger,
     Worker,
     sleep,
+    wait_for_event,
     workflow,
 )
 from retoma.testing import Environment
@@ -165,6 +171,99 @@ async def test_one_event_may_replace_the_run_that_has_its_id():
         assert states(await reactions(env.client, "pushed")) == ["skipped", *["done"] * 3]
 
 
+async def test_a_restart_follows_the_end_of_the_run_and_costs_a_test_no_skips():
+    async with Environment(app, patience=0.05) as env:
+        for text in ("slow", "second"):
+            await env.client.publish(app.edited, Edit(doc="1", text=text))
+            await env.advance("1h")
+        with pytest.raises(RetomaError, match="would wait for ever"):
+            await env.client.run("index-1").result()
+        await env.client.run("index-1").signal(app.go)
+        await env.settle()
+        assert states(await reactions(env.client, "edited")) == ["done", "done"]
+
+
+@workflow(
+    start_on=[Trigger(app.edited, id="review-{doc}", if_ended="restart")],
+    cancel_on=[Trigger(app.edited, id="review-{doc}"), Trigger(app.deleted, id="review-{doc}")],
+)
+async def review(edit: Edit) -> str:
+    try:
+        return edit.text if await wait_for_event(app.go, timeout="1h") else "unanswered"
+    except asyncio.CancelledError:
+        await sleep(30)
+        raise
+
+
+async def test_a_restart_sees_the_events_that_came_while_the_cancelled_run_cleaned_up():
+    async with Environment(review) as env:
+        for text in ("first", "second"):
+            await env.client.publish(app.edited, Edit(doc="1", text=text))
+            await env.settle()
+        await env.client.publish(app.go)
+        await env.advance("1m")
+        assert await env.client.run("review-1").result() == "second"
+
+
+async def test_a_cancel_calls_off_a_restart_that_waits_for_a_cleanup():
+    async with Environment(review) as env:
+        for event in (app.edited, app.edited, app.deleted):
+            await env.client.publish(event, Edit(doc="1"))
+            await env.settle()
+        await env.advance("2m")
+        assert "called off by event 'deleted'" in (await reactions(env.client, "edited"))[-1][2]
+
+
+@pytest.mark.parametrize("first", ["slow", "quick"])
+async def test_an_event_that_starts_nothing_does_not_replace_a_debounced_one(first):
+    created = Signal("created", Edit)
+    triggers = [Trigger(created, id="{doc}"), Trigger(app.edited, id="{doc}", debounce="10m")]
+    async with Environment(workflow(start_on=triggers)(app.reindex.fn)) as env:
+        for event, text in [(app.edited, "old"), (created, first), (app.edited, "new")]:
+            await env.client.publish(event, Edit(doc="1", text=text))
+            await env.settle()
+        await env.client.publish(created, Edit(doc="1", text="again"))
+        if first == "slow":
+            await env.client.run("1").signal(app.go)
+        await env.advance("11m")
+        assert await env.client.run("1").result() == "new"
+        assert states(await reactions(env.client, "created")) == ["done", "skipped"]
+
+
+async def test_triggers_may_give_the_events_of_one_name_several_types():
+    orders, edits = Signal("shop", Order), Signal("shop", Edit)
+
+    @workflow(start_on=[Trigger(orders, match={"cents": 1}, id="order")])
+    async def on_order(order: Order) -> str:
+        return order.order_id
+
+    @workflow(start_on=[Trigger(edits, match={"text": "a"}, id="edit")])
+    async def on_edit(edit: Edit) -> str:
+        await wait_for_event(edits, timeout=1)  # which must reject an order, and not be blocked
+        return edit.doc
+
+    async with Environment(on_edit, on_order) as env:
+        await env.client.publish(edits, Edit(doc="1", text="a"))
+        await env.client.publish(orders, Order(order_id="A", cents=1))
+        assert [await env.client.run(id).result() for id in ("order", "edit")] == ["A", "1"]
+        with pytest.raises(InvalidPayload):
+            await env.client.publish("shop", {"other": 1})
+
+
+class Basket(BaseModel):
+    basket_id: str = Field(alias="basketId")
+    owner: str = Field(validation_alias="user")
+    orders: list[Order] | None
+
+
+filled = Signal("filled", Basket)
+
+
+async def test_a_path_may_name_a_field_as_it_is_read_or_as_it_is_written(env):
+    triggers = [Trigger(filled, id=it) for it in ("{basketId}", "{owner}", "{user}")]
+    Worker(env.client, workflow(start_on=triggers)(app.audit.fn))
+
+
 async def test_a_workflow_need_take_no_argument():
     @workflow(start_on=[Trigger(app.go, id="once")])
     async def plain() -> str:
@@ -196,6 +295,9 @@ async def test_events_are_listed_in_pages(env):
         (lambda: {"start_on": [Trigger(app.paid, id="{cents:>9}")]}, "only dotted field paths"),
         (lambda: {"start_on": [Trigger(app.paid, id="{order}")]}, "names the field 'order'"),
         (lambda: {"start_on": [Trigger(app.paid, match={"cent": 1})]}, "names the field 'cent'"),
+        (lambda: {"start_on": [Trigger(filled, id="{basket_id}")]}, "by its alias"),
+        (lambda: {"start_on": [Trigger(filled, match={"basket_id": "a"})]}, "by its alias"),
+        (lambda: {"start_on": [Trigger(filled, match={"orders.0.cents": 1})]}, "outside lists"),
         (lambda: {"cancel_on": [Trigger(app.paid)]}, "which run to cancel"),
         (lambda: {"cancel_on": [Trigger(app.paid, id="a", debounce=1)]}, "only a start has"),
     ],

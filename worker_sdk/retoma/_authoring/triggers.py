@@ -82,15 +82,23 @@ class Triggers:
                             f"the id of {trigger!r} names the field {path!r}, which the signal's "
                             "type does not have: correct the path, or add the field to the type"
                         )
+                match = event_match(signal, trigger._match)
+                for path in (*match, *(path for _, path in trigger._parts if path)):
+                    if signal._codec.hides(path):
+                        raise InvalidArgument(
+                            f"{trigger!r} would never find {path!r} in an event: name a field by "
+                            "its alias if it has one, and only fields outside lists"
+                        )
                 usual = "restart" if trigger._debounce else "reuse"
                 workflow.triggers.add(
                     workflow=workflow.name,
                     verb=verb,
                     event=signal.name,
-                    match=event_match(signal, trigger._match),
+                    match=match,
                     id=trigger._id,
                     debounce=trigger._debounce,
                     restart=(trigger._if_ended or usual) == "restart",
+                    schema=signal._schema,
                 )
                 worker.signals[signal.name] = signal._schema
 

@@ -224,6 +224,11 @@ class Codec:
             schemas.shape_of(self._adapter, by_alias=False), names
         )
 
+    def hides(self, path: str) -> bool:
+        """Return whether a dotted path enters a list, or names a field that JSON has by alias."""
+        shapes = self._shape, schemas.written_shape_of(self._adapter)
+        return all(schemas.lacks_path(it, path.split("."), lists=False) for it in shapes)
+
     def _write(self, value: Any, what: str, *, is_result: bool = False) -> bytes:
         flaws: dict[bytes, Flaw] = {}
         for spelling in _SPELLINGS:

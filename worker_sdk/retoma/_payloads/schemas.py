@@ -193,19 +193,26 @@ def with_rules(shape: dict[str, Any], core: Any) -> dict[str, Any]:
     return schema if rules.complete else {**schema, VALIDATORS: True}
 
 
-def lacks_path(root: dict[str, Any], path: list[str], node: Any = None) -> bool:
-    """Return whether the path certainly leads to a field that the schema does not list."""
+def lacks_path(
+    root: dict[str, Any], path: list[str], node: Any = None, *, lists: bool = True
+) -> bool:
+    """Return whether the path certainly leads to a field that the schema does not list.
+
+    Without `lists`, so does any path that enters a list.
+    """
     node = root if node is None else node
     if not path or not isinstance(node, dict):
         return False
     if "$ref" in node:
         target = root.get("$defs", {}).get(node["$ref"].rpartition("/")[2], {})
-        return lacks_path(root, path, target)
+        return lacks_path(root, path, target, lists=lists)
     if "anyOf" in node:
         options = [option for option in node["anyOf"] if option.get("type") != "null"]
-        return all(lacks_path(root, path, option) for option in options)
+        return all(lacks_path(root, path, option, lists=lists) for option in options)
     if path[0] in node.get("properties", ()):
-        return lacks_path(root, path[1:], node["properties"][path[0]])
+        return lacks_path(root, path[1:], node["properties"][path[0]], lists=lists)
+    if not lists and node.get("type") == "array":
+        return True
     return "properties" in node and not node.get("additionalProperties")
 
 

@@ -127,6 +127,7 @@ class Trigger(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     DEBOUNCE_FIELD_NUMBER: _builtins.int
     RESTART_FIELD_NUMBER: _builtins.int
+    SCHEMA_FIELD_NUMBER: _builtins.int
     workflow: _builtins.str
     verb: Global___Verb.ValueType
     event: _builtins.str
@@ -136,6 +137,8 @@ class Trigger(_message.Message):
     """The start waits until the id has had no event for this many seconds."""
     restart: _builtins.bool
     """A start takes the id over from a run that has ended."""
+    schema: _builtins.str
+    """The JSON Schema of its signal's type. Triggers may give one event name several types."""
     @_builtins.property
     def match(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What the event must hold: dotted field paths, each with a JSON scalar."""
@@ -150,10 +153,11 @@ class Trigger(_message.Message):
         id: _builtins.str = ...,
         debounce: _builtins.float = ...,
         restart: _builtins.bool = ...,
+        schema: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["debounce", b"debounce", "event", b"event", "id", b"id", "match", b"match", "restart", b"restart", "verb", b"verb", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["debounce", b"debounce", "event", b"event", "id", b"id", "match", b"match", "restart", b"restart", "schema", b"schema", "verb", b"verb", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

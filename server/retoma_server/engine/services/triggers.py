@@ -12,6 +12,8 @@ from retoma_server.core import reactions
 from retoma_server.core.events import Published
 from retoma_server.core.reactions import Pending, Skip, Wait
 from retoma_server.core.reopening import Look
+from retoma_server.core.run import Changes, Run
+from retoma_server.engine.catalog import WORKFLOW
 from retoma_server.engine.heartbeat import Heartbeat
 from retoma_server.engine.runtime import Runtime
 from retoma_server.engine.service import Occasion, Service
@@ -46,13 +48,28 @@ class Triggers(Service):
         self._look_soon = tasks.when(self._look)
         tasks.every(2 * self._runtime.config.heartbeat, self._remind)
 
+    def on_commit(self, run: Run, changes: Changes) -> None:
+        if not (run.closed and changes.records):
+            return
+        state, runtime = run.state, self._runtime
+        known = runtime.catalog.get(state.namespace, WORKFLOW, state.workflow)
+        if known is not None and any(it.restart for it in known.triggers):
+            # A restart may be waiting for this.
+            subject = Subject(state.namespace, state.workflow, state.id)
+            runtime.tasks.spawn(self.carry_out([subject]))
+
     def rescan(self, occasion: Occasion) -> None:
         if occasion is Occasion.TIME_SKIPPED:
             self._look_soon()
 
     async def next_due(self) -> float:
-        soonest = await self._store.reactions.soonest(1)
-        return soonest[0][0] if soonest else inf
+        store = self._store.reactions
+        for due, subject in await store.soonest(_ALL):
+            # Time alone does nothing for a restart that waits: it follows the end of its run.
+            for first in await store.pending(subject, 1):
+                if not reactions.waits_for_run(pending_of(first), due):
+                    return due
+        return inf
 
     async def _remind(self) -> None:
         self._look_soon()
@@ -136,22 +153,35 @@ class Triggers(Service):
     ) -> Wait | bool:
         """Settle the first in line. Returns False if the line must be read again."""
         outcome: Skip | Wait | bool | None = reactions.debounced(first, second, now)
-        if outcome is None:
-            try:
-                if first.plan.reaction.verb == VERB_CANCEL:
-                    outcome = await self._cancel(subject, first)
-                else:
-                    outcome = await self._start(subject, first, second, now)
-            except RunNotFound:  # it has just been deleted
+        try:
+            if second and reactions.is_weaker(second, first) and await self._drop(subject, second):
                 return False
-        counts = self._runtime.metrics.reactions
+            if outcome is None and first.plan.reaction.verb == VERB_CANCEL:
+                outcome = await self._cancel(subject, first)
+            elif outcome is None:
+                outcome = await self._start(subject, first, second, now)
+        except RunNotFound:  # it has just been deleted
+            return False
         if isinstance(outcome, Skip):
-            first.plan.reaction.reason = outcome.reason
-            skipped = await self._store.reactions.skip(first.id, first.plan.SerializeToString())
-            counts.labels("skipped").inc(skipped)
-            return skipped
-        counts.labels("done").inc(outcome is True)
+            return await self._skip(first, outcome)
+        self._runtime.metrics.reactions.labels("done").inc(outcome is True)
         return outcome
+
+    async def _skip(self, pending: Pending, why: Skip) -> bool:
+        pending.plan.reaction.reason = why.reason
+        skipped = await self._store.reactions.skip(pending.id, pending.plan.SerializeToString())
+        self._runtime.metrics.reactions.labels("skipped").inc(skipped)
+        return skipped
+
+    async def _drop(self, subject: Subject, start: Pending) -> bool:
+        """Skip a start out of its turn if it would start nothing, so that it replaces no other."""
+        if (found := await self._store.runs.find(subject.namespace, subject.run_id)) is None:
+            return False
+        holder = await self._runtime.apply(found.key, Look())
+        obstacle = reactions.held_by(holder.state, start, None, self._clock.now())
+        if isinstance(obstacle, Skip):
+            await self._skip(start, obstacle)
+        return isinstance(obstacle, Skip)
 
     async def _cancel(self, subject: Subject, pending: Pending) -> Skip | bool:
         if (found := await self._store.runs.find(subject.namespace, subject.run_id)) is None:
@@ -168,8 +198,8 @@ class Triggers(Service):
                 return obstacle
         if (published := await self._store.events.get(first.event)) is None:
             return False  # it has just been erased
-        after = ended.state.closed_at if ended else 0.0
-        create = reactions.StartRun.of(first, subject.namespace, published.event.payload, after)
+        last = ended.state if ended else None
+        create = reactions.StartRun.of(first, subject.namespace, published.event.payload, last)
         if found and ended:
             create.take_over(found.key, ended.state, ended.version or -1)
         key = keys.new_key(create.not_before)
