@@ -284,6 +284,8 @@ class Starting:
             keys += [send.dedupe_key, send.lasting_key] if send else []
             seen = await engine.apply(existing.key, Look([it for it in keys if it]))
             if seen.is_repeat:
+                if update is not None:  # which refuses a key that another update has used
+                    await self._updating.send(existing.key, update)
                 return existing
             if seen.state.closed_at:
                 if misfit is not None:

@@ -40,6 +40,20 @@ class Failed:
         self.causes, self.unanswered = set[int](), set(self.ending.unanswered)
         # The code went on from all before this place.
         self.tail = min(self._cancelled_at, self.fed)
+        # The replies that callers were given for good, each with its place, by update.
+        self.replies = {
+            event.update: (at, event)
+            for at, event in enumerate(events)
+            if event.kind == history.KIND_REPLY
+            and event.reply_status != history.REPLY_STATUS_RUN_ENDED
+        }
+        # The steps that their handlers had issued by then.
+        self.replied = {
+            step: reply
+            for step, command in self.issued.items()
+            for at, reply in [self.replies.get(command.update, (0, command))]
+            if self._places[step] < at < self._cancelled_at
+        }
         self._unstarted: set[int] = set()
         self._expired_at = -1
         if ended_at < self._cancelled_at:
@@ -61,6 +75,15 @@ class Failed:
             for step in sorted(done)
             if (step > self.failed_after or self._places.get(step, 0) > self._cancelled_at)
             and done[step].kind != history.KIND_TIMER
+        ]
+
+    def replies_to_cancel(self) -> list[Event]:
+        """Return the replies of the handlers that made something else of the run's cancel."""
+        own_doing = (history.REPLY_STATUS_COMPLETED, history.REPLY_STATUS_FAILED)
+        return [
+            reply
+            for at, reply in self.replies.values()
+            if at > self._cancelled_at and reply.reply_status in own_doing
         ]
 
     def unawaitable(self) -> dict[int, Failure]:

@@ -1,7 +1,7 @@
 """Keeps the item of each open update, and stores its reply when it ends."""
 
 from retoma.v1 import history_pb2 as history
-from retoma.v1.history_pb2 import Failure, Payload, ReplyStatus
+from retoma.v1.history_pb2 import Event, Failure, Payload, ReplyStatus
 from retoma.v1.run_service_pb2 import ReplyDescription
 from retoma.v1.storage_pb2 import ITEM_KIND_UPDATE, UPDATE_STAGE_BEGUN, Item, StoredReply
 from retoma_server.core import repeats
@@ -35,9 +35,16 @@ def describe(run_id: str, item: Item) -> StoredReply:
     has_begun = item.stage == UPDATE_STAGE_BEGUN
     status = history.REPLY_STATUS_RUNNING if has_begun else history.REPLY_STATUS_WAITING
     described = ReplyDescription(id=run_id, key=item.key, name=item.name, status=status)
+    described.began = has_begun
     return StoredReply(
         described=described, number=item.update, after=item.after, fingerprint=item.fingerprint
     )
+
+
+def as_told(reply: Event) -> "ReplyStatus.ValueType":
+    """Return the status that a caller gets. It is a failure if a result could not be sent."""
+    is_unsent = reply.reply_status == history.REPLY_STATUS_COMPLETED and reply.HasField("failure")
+    return history.REPLY_STATUS_FAILED if is_unsent else reply.reply_status
 
 
 def end(

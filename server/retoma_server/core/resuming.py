@@ -53,6 +53,7 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
     inputs, reused = _until(past, last, again, first_afresh, exactly=step > past.failed_after)
     if first_afresh <= max(last, past.source.step - 1):
         inputs = _afresh_from(past, first_afresh, inputs, reused)
+    undoing.require_replies_stand(state.id, past, reused, first_afresh)
     before = past.events[: past.place_of(first_afresh)]
 
     started_at = past.source.started_at or next((it.at for it in records if it.turn), 0)
@@ -74,12 +75,10 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
             is_apart = command.options.detached and number not in past.causes
             children[number].options.detached = is_apart or number in settled
     planned.resumed.extend(children[number] for number in sorted(children.keys() - reused.keys()))
-    told = {it.update: it.reply_status for it in past.events if it.kind == history.KIND_REPLY}
     for event in inputs:
         event.inherited = True
-        status = told.get(event.update, history.REPLY_STATUS_RUN_ENDED)
-        if event.kind == history.KIND_UPDATE and status != history.REPLY_STATUS_RUN_ENDED:
-            event.reply_status = status
+        if event.kind == history.KIND_UPDATE and event.update in past.replies:
+            event.reply_status = event.reply_status or past.replies[event.update][1].reply_status
     cut_off = {step: it for record in records for step, it in record.cut_off.items()}
     resets = [chunk for step in sorted(cut_off.keys() - reused) for chunk in cut_off[step].chunks]
     return Plan(planned, inputs, first_afresh, resets)
@@ -131,7 +130,8 @@ def _until(
 ) -> tuple[list[Event], dict[int, Event]]:
     """Return the inputs and the reused commands of the steps up to `last`, but for those `again`.
 
-    Unless `exactly`, a timeout that led to the end is left out, and so is what it cut short.
+    Unless `exactly`, a timeout that led to the end is left out, and so is what it cut short. What
+    led to a reply always stays.
     """
     cut = past.place_of(last + 1)
     tail = cut if exactly else past.tail
@@ -139,6 +139,7 @@ def _until(
     ended, led = {it.step for it in past.events if it.kind == history.KIND_RESULT}, Event()
     for at, event in enumerate(past.events):
         step, has_failed = event.step, event.HasField("failure")
+        stays, is_late = (True, False) if step in past.replied else (at < tail, at >= cut)
         led = event if event.kind in INPUTS else led
         if event.kind in MESSAGES:
             inputs.append(event)
@@ -148,7 +149,7 @@ def _until(
             if step not in ended:
                 reused.pop(step, None)  # what cut it short runs again, and may not do so twice
         elif event.kind not in OUTCOMES:
-            if at < tail and step <= last and fork.is_over_without_result(event, past.issued):
+            if stays and step <= last and fork.is_over_without_result(event, past.issued):
                 reused[step] = past.command_to_reuse(step)
         elif feeding.is_mark(event, past.taken):
             inputs.append(_mark(event))
@@ -158,9 +159,9 @@ def _until(
             inputs += [_mark(event)] * (at < tail and step not in past.unanswered)
         elif event.inherited:
             inputs.append(event)
-        elif step > last or (has_failed and (at >= cut or step in past.unfed)):
+        elif step > last or (has_failed and (is_late or step in past.unfed)):
             continue
-        elif event.kind != history.KIND_TIMER_FIRED or at < tail or not past.is_timeout(at):
+        elif event.kind != history.KIND_TIMER_FIRED or stays or not past.is_timeout(at):
             inputs.append(event)
             if event.kind != history.KIND_CHILD_STARTED:
                 reused[step] = past.command_to_reuse(step)
@@ -180,6 +181,9 @@ def _afresh_from(
         return event.kind in MESSAGES or (asked and event.HasField("payload"))
 
     last_answer = max((at for at, event in enumerate(inputs) if is_answer(event)), default=-1)
+    # A signal can wait in its buffer for a timer, but an update acts at once on what it finds.
+    updates = (at for at, event in enumerate(inputs) if event.kind == history.KIND_UPDATE)
+    last_update = max(updates, default=-1)
     kept, offered = [], {}
     for at, event in enumerate(inputs):
         waited = event.kind == history.KIND_TIMER_FIRED and event.step > step and at < last_answer
@@ -188,7 +192,7 @@ def _afresh_from(
         elif is_answer(event) or (waited and event.step in reused and not reused[event.step].name):
             offered[event.step] = reused[event.step]
             kept.append(event)
-        elif at < last_answer:
+        elif at < (last_update if event.kind == history.KIND_TIMER_FIRED else last_answer):
             kept.append(_mark(event))
     for number in [number for number in reused if number >= step]:
         del reused[number]

@@ -186,11 +186,10 @@ def store_reply(decision: Decision, reply: Event) -> None:
     what, limit = f"the result of update {reply.name!r}", decision.world.limits.payload_bytes
     if (error := oversize.check(reply.payload, what, limit)) is not None:
         reply.ClearField("payload")
-        reply.reply_status = history.REPLY_STATUS_FAILED
         reply.failure.CopyFrom(Failure(type=type(error).__name__, message=str(error)))
     if (item := replies.item_of(decision.run, reply.update)) is not None:
         outcome = reply.failure if reply.HasField("failure") else reply.payload
-        replies.end(decision, item, reply.reply_status, outcome)
+        replies.end(decision, item, replies.as_told(reply), outcome)
 
 
 def offer(decision: Decision, names: Iterable[str]) -> None:

@@ -13,6 +13,7 @@ from retoma._shared.enums import kind_of, status_of
 from retoma._shared.protocol import STEPS
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Failure, Payload, Record
+from retoma_server.core.replies import as_told
 from retoma_server.core.triggers import cause_text
 
 OPEN = "open"
@@ -159,7 +160,7 @@ class Timeline:
             actor = row.actor
             _take_outcome(row, event)
             row.actor = actor
-            self._end(row, _REPLIED_AS.get(event.reply_status, "cancelled"), at)
+            self._end(row, _REPLIED_AS.get(as_told(event), "cancelled"), at)
         elif kind in _NOTES:
             if kind == history.KIND_STOPPING:
                 self._cancel_steps(at, timers=False)

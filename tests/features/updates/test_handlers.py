@@ -263,3 +263,23 @@ def test_a_worker_does_not_begin_an_update_whose_deadline_has_passed():
     take_turn(instance, turn := Turn(), 6, [late])
     instance.close()
     assert [event.reply_status for event in turn.record.events] == [0, 0]
+
+
+async def is_small(amount):
+    return amount < 10
+
+
+@workflow
+async def guarded(waits: bool) -> None:
+    check = is_small if waits else lambda amount: amount % 2
+    withdraw.on(lambda amount: amount, validate=lambda amount: check(amount))
+    await close.receive()
+
+
+@pytest.mark.parametrize(("waits", "reason"), [(True, "cannot wait"), (False, "returned 0")])
+async def test_a_validator_that_gives_no_yes_refuses(waits, reason):
+    async with Environment(guarded) as env:
+        run = await env.client.start(guarded, waits)
+        with pytest.raises(UpdateFailed, match=reason) as caught:
+            await run.update(withdraw, 500)
+        assert (caught.value.status, caught.value.began) == ("refused", False)

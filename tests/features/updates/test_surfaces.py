@@ -28,6 +28,7 @@ async def test_an_update_and_its_reply_over_http(served, run, http):
         return await http.post(f"{RUN}/updates/ask", json={"text": text}, **options)
 
     reply = {"id": "a/chat", "key": "k/1", "name": "ask", "status": "completed", "result": "A"}
+    reply["began"] = True
     assert (await post("a", headers={"Idempotency-Key": "k/1"})).json() == reply
     assert (await post("b", params={"key": "k/1"})).json() == reply
     assert (await post("b", headers={"Idempotency-Key": "k/1"})).status_code == 409

@@ -271,6 +271,17 @@ async def test_a_start_sends_its_update_once_whether_or_not_the_run_exists(app):
     assert await app.client.run("chat").result() == ["a", "b"]
     assert [await post(text) for text in "acb"] == ["A", "C", "B"]
     assert log == ["a began", "b began", "c began"]
+    with pytest.raises(AlreadySent, match="was used for update 'ask'"):
+        await app.client.start(chat, id="chat", update=("tell", 1), key="a", if_ended="restart")
+
+
+async def test_a_caller_is_told_whether_the_handler_had_begun(served):
+    run = await started(served)
+    replies = [await send(run, "slow"), await send(run, "a")]
+    await logged("slow began")
+    await run.terminate()
+    errors = await asyncio.gather(*(it.result() for it in replies), return_exceptions=True)
+    assert [(it.status, it.began) for it in errors] == [("run_ended", True), ("run_ended", False)]
 
 
 async def test_bad_calls_are_refused_with_their_reasons(served):

@@ -169,5 +169,5 @@ def require_completed(described: service.ReplyDescription) -> None:
     if described.status != history.REPLY_STATUS_COMPLETED:
         described.failure.ClearField("reason")  # whatever the handler raised, it has failed
         failed = cast(UpdateFailed, exception_for(described.failure, UpdateFailed))
-        failed.status = reply_status_of(described.status)
+        failed.status, failed.began = reply_status_of(described.status), described.began
         raise failed

@@ -104,9 +104,8 @@ class Commands:
             state.reads.hooks.add(step)
         turn = state.turn
         if (handling := current_handling.get()) is not None:
-            if kind in _ATTEMPTED:
-                fields["update"] = handling.number
-            elif options is None or not options.detached:
+            fields["update"] = handling.number
+            if kind not in _ATTEMPTED and (options is None or not options.detached):
                 handling.steps.append(step)
         if kind == history.KIND_INLINE and (branch := failing.current_branch()) and branch.parent:
             fields["task"] = branch.identity()

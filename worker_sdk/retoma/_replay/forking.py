@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from math import inf
 
 from retoma._replay.digests import Orders
+from retoma._replay.handling import current_handling
 from retoma._replay.inline_keys import InlineKeys
 from retoma._replay.loop.cancels import NumberedTask
 from retoma._replay.script import command_text
 from retoma._replay.state import State
-from retoma._shared.protocol import INPUTS
+from retoma._shared.protocol import FAILED_REPLIES, INPUTS
 from retoma.v1.history_pb2 import (
     KIND_CANCEL,
     KIND_CHILD_STARTED,
@@ -22,6 +23,7 @@ from retoma.v1.history_pb2 import (
     KIND_SIGNAL,
     KIND_STARTED,
     KIND_STOP_UPDATE,
+    KIND_TIMER,
     KIND_TIMER_FIRED,
     KIND_UPDATE,
     Event,
@@ -122,6 +124,12 @@ class Inheritance:
             command.inherited = True
         if state.cancelled:
             return
+        handling = current_handling.get()
+        if handling is not None and handling.told in FAILED_REPLIES and not command.inherited:
+            goes_on = command.options.detached and step < fork.step
+            if command.kind != KIND_TIMER and not goes_on:
+                does = f"issues {command_text(command.kind, command.name)}"
+                state.loop.refuse(handling.contradiction(does))
         drawn = state.rng.digest if state.rng is not None else b""
         if step < fork.step and self._draws.get(step, drawn) != drawn:
             state.loop.refuse(
@@ -154,12 +162,11 @@ class Inheritance:
         state, index = self._state, 0
         while index < len(self._inherited):
             event = self._inherited[index]
-            awaited = state.starting if event.kind == KIND_CHILD_STARTED else state.pending
             if event.step > state.steps:
                 index += 1  # changed code has yet to issue it
             elif not event.step or event.step in state.reused:
                 return self._inherited.pop(index)
-            elif event.step not in awaited or event.HasField("payload"):
+            elif not self._is_awaited(event) or event.HasField("payload"):
                 del self._inherited[index]
             else:
                 steps = [fresh.step for fresh in self._fresh]
@@ -171,6 +178,13 @@ class Inheritance:
             return None
         self._has_diverged |= self._fresh[0].kind != KIND_STARTED
         return self._fresh.pop(0)
+
+    def _is_awaited(self, mark: Event) -> bool:
+        """Return whether what follows a mark must wait for its step's fresh outcome."""
+        state = self._state
+        if mark.kind == KIND_TIMER_FIRED:
+            return mark.step in state.timers
+        return mark.step in (state.starting if mark.kind == KIND_CHILD_STARTED else state.pending)
 
     def _running_tasks(self) -> Iterator[bytes]:
         for task in self._state.loop.tasks():

@@ -13,7 +13,8 @@ from retoma._replay.loop.failing import Branch
 from retoma._replay.scopes import Scope
 from retoma._replay.specs import UpdateSpec
 from retoma._replay.state import State
-from retoma._shared.errors import DeadlineExceeded
+from retoma._shared.enums import reply_status_of
+from retoma._shared.errors import DeadlineExceeded, InvalidPayload
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Failure, ReplyStatus
 
@@ -36,12 +37,26 @@ class Handling:
         self.steps: list[int] = []
         # Set once it has been told to stop: how its reply ends, and why.
         self.stopped: tuple[ReplyStatus.ValueType, str] | None = None
+        # In a retry: how its caller was told that it ended, if it did.
+        self.told = update.reply_status
+        self._deadline: Scope | None = None
 
     def stop(self, status: "ReplyStatus.ValueType", why: str) -> None:
         """Cancel the handler. A second cancel would cut its cleanup short, so only one counts."""
-        if self.stopped is None:
+        deadline = self._deadline
+        if self.stopped is None and not (deadline is not None and deadline.expired):
             self.stopped = status, why
+            if deadline is not None:
+                deadline.disarm()
             self.task.cancel(why)
+
+    def contradiction(self, does: str) -> str:
+        """Say why a retry cannot go on, now that the handler `does` something else than it did."""
+        return (
+            f"The caller of update {self.name!r} was told that it {reply_status_of(self.told)}, "
+            f"but in this retry its handler {does}. Bring the old code back, or terminate the run "
+            "and retry it from a step after that reply."
+        )
 
     async def run(
         self,
@@ -52,14 +67,17 @@ class Handling:
         """Call the handler once the `earlier` ones have ended, and return its reply."""
         reply = Event(kind=history.KIND_REPLY, name=self.name, update=self.number, key=self._key)
         current_handling.set(self)
-        scope = open_scope(max(0.0, self._until - self._state.now)) if self._until else None
+        if self._until:
+            self._deadline = open_scope(max(0.0, self._until - self._state.now))
+            if self.told and self._deadline.step not in self._state.reused:
+                self._deadline.disarm()  # it ended in time, however long repeating it takes
+        scope = self._deadline
         try:
             if earlier:
                 await asyncio.wait([each.task for each in earlier])
             if inspect.isawaitable(value := call()):
                 value = await value
-            reply.payload.CopyFrom(payload_of(self._spec._encode_result(value)))
-            reply.reply_status = history.REPLY_STATUS_COMPLETED
+            self._complete(reply, value)
         except (Exception, asyncio.CancelledError, BaseExceptionGroup) as error:
             if self._state.ended or self._state.loop.sealed:
                 raise
@@ -68,10 +86,17 @@ class Handling:
             reply.failure.CopyFrom(failure)
         if scope is not None:
             scope.disarm()
-        has_timed_out = reply.reply_status == history.REPLY_STATUS_TIMED_OUT
-        if self.stopped is not None or has_timed_out or (scope is not None and scope.expired):
-            await self._stop_the_rest()
+        has_returned = reply.reply_status == history.REPLY_STATUS_COMPLETED
+        if self.stopped is not None or not has_returned or (scope is not None and scope.expired):
+            await self._stop_the_rest(reply.reply_status)
         return reply
+
+    def _complete(self, reply: Event, value: object) -> None:
+        reply.reply_status = history.REPLY_STATUS_COMPLETED
+        try:
+            reply.payload.CopyFrom(payload_of(self._spec._encode_result(value)))
+        except InvalidPayload as error:
+            reply.failure.CopyFrom(failure_of(error))
 
     def _ending(
         self, error: BaseException, is_late: bool
@@ -85,19 +110,22 @@ class Handling:
             return history.REPLY_STATUS_FAILED, failure_of(error)
         return status, Failure(message=f"update {self.name!r} was cut off: {why}")
 
-    async def _stop_the_rest(self) -> None:
+    async def _stop_the_rest(self, status: "ReplyStatus.ValueType") -> None:
         """Stop what the handler had begun and was not waiting for: tasks, hooks and children."""
         state = self._state
-        self.stopped = self.stopped or (history.REPLY_STATUS_TIMED_OUT, "")
+        self.stopped = self.stopped or (status, "")
         if tasks := [it for it in state.loop.tasks() if it is not self.task and self._owns(it)]:
             for task in tasks:
                 if not task.cancelling():
                     task.cancel()
             await asyncio.wait(tasks)
+        why = f"update {self.name!r}, which began it, has ended"
+        cancel = Failure(type="RunCancelled", message=why, reason=history.REASON_CANCELLED)
         for step in self.steps:
             if (future := state.pending.get(step)) is not None:
                 state.withdraw(step)
-                future.cancel()
+                if not future.done():  # other code may be waiting for such a child
+                    future.set_result(Event(step=step, failure=cancel))
 
     def _owns(self, task: "asyncio.Task[Any]") -> bool:
         branch = task.branch if isinstance(task, NumberedTask) else None

@@ -91,7 +91,8 @@ class Mailbox:
         ending = "continued as new" if kind == KIND_CONTINUE else "ended"
         cut: dict[str, list[asyncio.Future[Any]]] = {}
         for work in self.tasks():
-            cut.setdefault(self._handling[work], []).append(work)
+            if work is not asyncio.current_task(state.loop):
+                cut.setdefault(self._handling[work], []).append(work)
         for name, calls in cut.items():
             count = "a call" if len(calls) == 1 else f"{len(calls):,} calls"
             self._warn(
@@ -103,9 +104,8 @@ class Mailbox:
             )
 
     def tasks(self) -> "list[asyncio.Future[Any]]":
-        """Return the unfinished calls of async handlers, but for the one that is asking."""
-        current = asyncio.current_task(self._state.loop)
-        return [work for work in self._handling if work is not current and not work.done()]
+        """Return the unfinished calls of async handlers."""
+        return [work for work in self._handling if not work.done()]
 
     def drop_async_handlers(self) -> None:
         """Have signals be buffered from now on, where their handlers could be cut off."""

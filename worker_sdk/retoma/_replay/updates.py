@@ -6,11 +6,14 @@ the rule that was recorded with it, and never runs a validator.
 """
 
 import asyncio
+import inspect
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
+
+import structlog
 
 from retoma._payloads.failures import failure_of
 from retoma._payloads.wire import body_of
@@ -21,10 +24,13 @@ from retoma._replay.scopes import Scope, current_scope
 from retoma._replay.script import REMEDY, Mismatch
 from retoma._replay.specs import UpdateSpec
 from retoma._replay.state import State
-from retoma._shared.errors import InvalidPayload
+from retoma._shared.enums import reply_status_of
+from retoma._shared.errors import InvalidArgument, InvalidPayload
 from retoma.v1 import history_pb2 as history
-from retoma.v1.history_pb2 import Busy, Event, Failure
+from retoma.v1.history_pb2 import Busy, Event, Failure, ReplyStatus
 from retoma.v1.worker_service_pb2 import Turn
+
+_log = structlog.get_logger("retoma.workflow")
 
 
 @dataclass(slots=True)
@@ -47,11 +53,12 @@ class Updates:
         self._open_scope = open_scope
         self._handlers: dict[str, _Handler] = {}
         self.running: dict[int, Handling] = {}
-        # How many calls of `finish` are waiting, and the names that have kept them waiting.
-        self._finishing = 0
+        # The tasks that wait in `finish`, and the names that have kept them waiting.
+        self._finishing: list[asyncio.Future[Any] | None] = []
         self._held: set[str] = set()
         # Replies that replay has come to and the history does not have. The next turn has them.
         self._unreported: dict[int, Event] = {}
+        self._warned: set[str] = set()
 
     def set_handler(
         self,
@@ -70,14 +77,17 @@ class Updates:
         """Wait until no handler is running and there are no `others`, and then take no updates.
 
         Meanwhile each name may keep it waiting once, since a handler may be waiting for another.
+        A handler waits neither for itself, nor for one that is waiting here for it.
         """
-        self._finishing += 1
+        asking = it.task if (it := current_handling.get()) else asyncio.current_task()
+        self._finishing.append(asking)
+        spared = self._finishing if asking in self.tasks() + others() else []
         try:
-            while tasks := self.tasks() + others():
+            while tasks := [task for task in self.tasks() + others() if task not in spared]:
                 self._hold_running()
                 await asyncio.wait(tasks)
         finally:
-            self._finishing -= 1
+            self._finishing.remove(asking)
             self._held = self._held if self._finishing else set()
         self._handlers.clear()
 
@@ -113,7 +123,7 @@ class Updates:
             return False
         if not calls:
             return True
-        if self._finishing or handler.busy == history.BUSY_QUEUE:
+        if self._finishing or handler.busy == history.BUSY_QUEUE or any(it.told for it in calls):
             return False
         # An interrupting update begins before the next may interrupt it.
         return handler.busy != history.BUSY_INTERRUPT or len(calls) == 1
@@ -138,8 +148,8 @@ class Updates:
                 return
             state.turn = None  # so that it can only read
             try:
-                if handler.validate is not None and handler.validate(value) is False:
-                    raise ValueError(f"the validator of update {update.name!r} returned False")
+                if handler.validate is not None:
+                    _require_yes(update.name, handler.validate(value))
             except Exception as error:
                 refusals.append(failure_of(error))
 
@@ -182,8 +192,7 @@ class Updates:
             handling.stop(history.REPLY_STATUS_RUN_ENDED, why)
 
     def tasks(self) -> "list[asyncio.Future[Any]]":
-        """Return the tasks of the running handlers, but for the one that is asking."""
-        return [it.task for it in self.running.values() if it is not current_handling.get()]
+        return [it.task for it in self.running.values()]
 
     async def _handle(
         self, handling: Handling, call: Callable[[], object], earlier: list[Handling]
@@ -195,6 +204,8 @@ class Updates:
             del self.running[handling.number]
         # Its caller hears of any error, so no retry of the run may take a failed step up again.
         state.loop.responses.acted(is_handling=True)
+        if handling.told and not state.cancelled and _differ(handling.told, reply.reply_status):
+            state.loop.refuse(handling.contradiction(_what_it_does(reply)))
         if state.turn is None:
             self._unreported[handling.number] = reply
         elif not state.ended:
@@ -205,13 +216,38 @@ class Updates:
     def replayed(self, reply: Event) -> None:
         """Block the run unless a handler has ended as its caller was told."""
         own = self._unreported.pop(reply.update, None)
-        was_completed = reply.reply_status == history.REPLY_STATUS_COMPLETED
-        if own is None or (was_completed and own.HasField("failure")):
-            does = "goes on" if own is None else f"raises {own.failure.type}"
-            problem = f"The history has the reply to update {reply.name!r}, but its handler {does}."
+        if own is None or _differ(reply.reply_status, own.reply_status):
+            problem = (
+                f"The history has the reply to update {reply.name!r} as "
+                f"{reply_status_of(reply.reply_status)}, but its handler "
+                f"{'goes on' if own is None else _what_it_does(own)}."
+            )
             self._state.block(Mismatch(problem, REMEDY), own.failure.traceback if own else "")
+        if own.payload != reply.payload and reply.name not in self._warned:
+            self._warned.add(reply.name)
+            _log.warning("a handler's result differs from its caller's reply", update=reply.name)
 
     def add_unreported(self, turn: Turn) -> None:
         """Put the replies of handlers that changed code has ended sooner into a live turn."""
         turn.record.events.extend(self._unreported.values())
         self._unreported.clear()
+
+
+def _require_yes(name: str, verdict: object) -> None:
+    if inspect.isawaitable(verdict):
+        if inspect.iscoroutine(verdict):
+            verdict.close()
+        raise InvalidArgument(f"the validator of update {name!r} cannot wait: use plain `def`")
+    if verdict is not None and not verdict:
+        raise ValueError(f"the validator of update {name!r} returned {verdict!r}")
+
+
+def _differ(*endings: "ReplyStatus.ValueType") -> bool:
+    """Return whether a handler returned in one of two endings, and not in the other."""
+    return endings.count(history.REPLY_STATUS_COMPLETED) == 1
+
+
+def _what_it_does(reply: Event) -> str:
+    if reply.reply_status == history.REPLY_STATUS_COMPLETED:
+        return "returns"
+    return f"raises {reply.failure.type}" if reply.failure.type else "is cut off"

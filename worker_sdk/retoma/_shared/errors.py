@@ -60,6 +60,8 @@ class UpdateFailed(RemoteError):
 
     # "failed", "refused", "interrupted", "cancelled" or "run_ended".
     status = "failed"
+    # False if the handler was never called, so that sending it again under a new key is safe.
+    began = False
 
 
 class DeadlineExceeded(RetomaError, TimeoutError):

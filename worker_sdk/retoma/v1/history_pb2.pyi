@@ -153,7 +153,9 @@ class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Kind.ValueType],
     KIND_WARNING: _Kind.ValueType  # 43
     """`failure` describes something that the code probably did not mean to do."""
     KIND_REPLY: _Kind.ValueType  # 44
-    """An update's handler has ended, with `payload` or with `failure`."""
+    """An update's handler has ended, with `payload` or with `failure`. One that has completed has a
+    `failure` if its result could not be sent.
+    """
     KIND_CREATED: _Kind.ValueType  # 60
     """Notes: written by the server, never shown to the code."""
     KIND_ATTEMPT_FAILED: _Kind.ValueType  # 61
@@ -206,7 +208,9 @@ KIND_REJECTED: Kind.ValueType  # 42
 KIND_WARNING: Kind.ValueType  # 43
 """`failure` describes something that the code probably did not mean to do."""
 KIND_REPLY: Kind.ValueType  # 44
-"""An update's handler has ended, with `payload` or with `failure`."""
+"""An update's handler has ended, with `payload` or with `failure`. One that has completed has a
+`failure` if its result could not be sent.
+"""
 KIND_CREATED: Kind.ValueType  # 60
 """Notes: written by the server, never shown to the code."""
 KIND_ATTEMPT_FAILED: Kind.ValueType  # 61
@@ -815,7 +819,7 @@ class Event(_message.Message):
     task: _builtins.bytes
     """On an inline step: stands for the task that issued it. Empty for the run's main task."""
     update: _builtins.int
-    """The update that this is about, or whose handler issued this activity. Updates count from 1."""
+    """The update that this is about, or whose handler issued this command. Updates count from 1."""
     key: _builtins.str
     """An update's key, and its deadline if it has one."""
     until: _builtins.float

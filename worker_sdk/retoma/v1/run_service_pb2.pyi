@@ -526,12 +526,15 @@ class ReplyDescription(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    BEGAN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The run's."""
     key: _builtins.str
     name: _builtins.str
     """The update's."""
     status: _history_pb2.ReplyStatus.ValueType
+    began: _builtins.bool
+    """Its handler has been called."""
     @_builtins.property
     def result(self) -> _history_pb2.Payload: ...
     @_builtins.property
@@ -545,10 +548,11 @@ class ReplyDescription(_message.Message):
         status: _history_pb2.ReplyStatus.ValueType = ...,
         result: _history_pb2.Payload | None = ...,
         failure: _history_pb2.Failure | None = ...,
+        began: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id", "key", b"key", "name", b"name", "result", b"result", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["began", b"began", "failure", b"failure", "id", b"id", "key", b"key", "name", b"name", "result", b"result", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
