@@ -30,7 +30,7 @@ demo: $(READY) ## Run the refund agent, and kill its server and worker on the wa
 test: $(READY) ## Run the tests on a real Postgres (ARGS go to pytest)
 	$(PYTEST) -m 'not programs and not slow' $(ARGS)
 
-test-all: $(READY) programs ## Run those, the slow ones, and those that need Chromium, PgBouncer or git
+test-all: $(READY) programs ## Run those, the slow ones, and those that need Chromium, Node, PgBouncer or git
 	$(PYTEST) $(ARGS)
 
 programs:
