@@ -25,6 +25,7 @@ async def publish(store, *delays, key=None, triggers=None):
 
 
 async def test_reactions_are_stored_with_their_event_or_not_at_all(store):
+    await store.members.define("default", {("workflow", "w"): b"a"})  # as a server of 0.1.0 does
     await store.members.define("default", {("workflow", "w"): b"a"}, {("workflow", "w"): 5})
     await store.members.define("other", {("workflow", "w"): b"a"}, {("workflow", "w"): 6})
     first = await publish(store, 9, 1, key="k", triggers=5)

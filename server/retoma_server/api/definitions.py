@@ -1,8 +1,9 @@
-"""Tells callers what workers have registered, and which workflow a run is of."""
+"""Tells callers what workers have registered, and holds their calls to it."""
 
 from dataclasses import dataclass
 
-from retoma._shared.errors import RunNotFound
+from retoma._shared.errors import InvalidArgument, RunNotFound
+from retoma.v1.run_service_pb2 import StartRequest
 from retoma.v1.worker_service_pb2 import Definition
 from retoma_server.api.caller import Caller
 from retoma_server.api.roles import authorise, may
@@ -40,3 +41,27 @@ async def require_run_of(api: Api, caller: Caller, method: str, run_id: str, wor
             f"run {run_id!r} is not a run of workflow {workflow!r:.200}: check the id, or name "
             "the run's own workflow in the path"
         )
+
+
+def put_in_order(api: Api, caller: Caller, method: str, start: StartRequest) -> None:
+    """Sort a start's named arguments by their parameters, since 0.1.0 takes them by position."""
+    authorise(caller, method)
+    engine, workflow = api.engine, start.workflow
+    if (known := engine.catalog.get(caller.namespace, WORKFLOW, workflow)) is None:
+        raise InvalidArgument(
+            f"no worker has registered {workflow!r:.200}, so its parameters are not known: start "
+            "one, or give args as a list"
+        )
+    places = {parameter.name: place for place, parameter in enumerate(known.parameters)}
+    start.args.sort(key=lambda argument: places.get(argument.name, len(places)))
+    goes_by_position = any(
+        worker.namespace == caller.namespace and not worker.info.protocol
+        for worker in engine.membership.workers.values()
+        if any(it.name == workflow for it in worker.info.workflows)
+    )
+    for name, argument in zip(places, start.args if goes_by_position else (), strict=False):
+        if argument.name != name:
+            raise InvalidArgument(
+                f"a worker of 0.1.0 serves {workflow!r}, and takes arguments by position: give "
+                f"{name!r} too, or upgrade it"
+            )

@@ -130,8 +130,8 @@ class Validating:
         return await parsing(events.fields_in, wire.text_of(payload))
 
     async def _ask_about_event(self, namespace: str, name: str, payload: Payload) -> None:
-        # The catalog has the schema of the worker that joined last.
-        for worker in sorted(self._validators(namespace), key=lambda w: -w.member.joined_at):
+        # The catalog has the schema of the worker that started last.
+        for worker in sorted(self._validators(namespace), key=lambda w: -w.started_at):
             served = [lane for lane in worker.lanes if lanes.kind_of(lane) is LaneKind.TURN]
             if served and name in worker.info.signals and not worker.info.retiring:
                 to = Addressee("", min(served), holder=worker.info.id)

@@ -43,7 +43,7 @@ class Catalog:
             for namespace, kind, name, body in await self._store.definitions()
         }
         stored = dict(definitions)
-        for worker in sorted(live, key=lambda worker: worker.member.joined_at):
+        for worker in sorted(live, key=lambda worker: worker.started_at):
             if not worker.info.retiring:
                 for (kind, name), definition in _definitions_of(worker.info).items():
                     definitions[worker.namespace, kind, name] = definition

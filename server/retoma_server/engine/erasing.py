@@ -35,6 +35,8 @@ async def next_batch(
         if not bulk.after:
             await _look_for_more(runtime, bulk, progress)
         return
+    # Else a debounced event could start its run too late to be looked for.
+    await store.bulks.erase_events(bulk.id, _EVENTS)
     runs = [run for _, run in targets if run is not None]
     if earlier := [run.state.predecessor for run in runs if run.state.predecessor]:
         await store.bulks.add_relatives(bulk.id, earlier, ())

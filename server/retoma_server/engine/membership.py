@@ -25,6 +25,10 @@ class KnownWorker:
     lanes: frozenset[str]
     member: Member
 
+    @property
+    def started_at(self) -> float:
+        return self.member.joined_at - self.info.age
+
 
 class Membership:
     """Renews this server's lease, and keeps the lists of live and ended members."""

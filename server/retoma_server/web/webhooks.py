@@ -1,5 +1,6 @@
 """Serves `POST /webhooks/NAME`, at which other systems publish events."""
 
+from contextlib import ExitStack
 from functools import partial
 
 from aiohttp import web
@@ -8,7 +9,7 @@ from retoma._shared.errors import PayloadTooLarge, Unauthenticated
 from retoma_server.api.statuses import http_status
 from retoma_server.web.access import API
 from retoma_server.web.rest.handlers import refusal_response
-from retoma_server.web.rest.reading import read_body
+from retoma_server.web.rest.reading import is_small, read_body, read_counted
 
 PREFIX = "/webhooks/"
 
@@ -28,26 +29,34 @@ def is_delivery(request: web.Request) -> bool:
 
 
 async def _receive(request: web.Request) -> web.Response:
-    path = request.match_info
+    path, held = request.match_info, ExitStack()
     try:
         text, headers = await request.app[API].deliveries.receive(
             request.query.get("namespace", ""),
             path["name"],
             path.get("secret", ""),
             {name.lower(): value for name, value in request.headers.items()},
-            partial(_read, request),
+            partial(_read, request, held),
         )
     except Unauthenticated as error:
         response = refusal_response(Unauthenticated(str(error)), http_status(error))
         del response.headers["WWW-Authenticate"]  # no token would help
         return response
+    finally:
+        held.close()
     return web.Response(text=text, headers=headers)
 
 
-async def _read(request: web.Request) -> bytes:
+async def _read(request: web.Request, held: ExitStack) -> bytes:
     limit = request.app[API].config.limits.webhook_bytes
     try:
-        return await read_body(request.clone(client_max_size=limit))
+        request = request.clone(client_max_size=limit)
+        if is_small(request) or (request.content_length or 0) > limit:
+            return await read_body(request)
+        # Anybody can post here, so these bodies are counted apart from any namespace's.
+        body, let_go = await read_counted(request, PREFIX)
+        held.callback(let_go)
+        return body
     except PayloadTooLarge:
         raise PayloadTooLarge(
             f"the body is over the limit of {limit:,} bytes: raise --max-webhook-bytes"

@@ -13,7 +13,7 @@ from retoma_server.engine.config import Config
 from tests.features.triggers import app
 from tests.features.triggers.app import Edit, Order, listed, order, reactions, settled, states
 from tests.support.dumps import traces
-from tests.support.waiting import until_explained
+from tests.support.waiting import until, until_explained
 
 
 def release(template, **options):
@@ -58,6 +58,16 @@ async def test_a_server_that_has_not_heard_of_a_deploy_uses_the_new_triggers(ser
     assert [run_id for _, run_id, _ in await settled(client, "paid")] == ["old-0", "new-1", "old-3"]
 
 
+async def test_an_old_worker_that_joins_again_does_not_bring_its_triggers_back(served):
+    old = await served.worker(release("old-{order_id}"))
+    await served.worker(release("new-{order_id}"))
+    engine, first = served.main.engine, old._info.id
+    await engine.store.members.leave(first, graceful=False)
+    await until(lambda: engine.membership.workers.keys() & {old._info.id} - {first})
+    await served.client.publish(app.paid, Order(order_id="A"))
+    assert await settled(served.client, "paid") == [("done", "new-A", "")]
+
+
 @pytest.mark.slow
 async def test_a_debounce_outlives_its_server_and_a_deploy_that_removes_its_trigger(served):
     worker = await served.worker(release("ship-{order_id}", debounce=2))
@@ -100,6 +110,25 @@ async def test_an_erasure_takes_the_runs_the_reasons_and_a_start_that_waits(serv
     assert "reactions.run_id" in await traces(served.database_url, "lovelace")
     assert await client.erase(labels=labels) == (1, 3, 0)
     assert await traces(served.database_url, "lovelace") == set()
+
+
+async def test_an_erasure_takes_a_start_that_waits_before_it_is_through_with_the_runs(
+    served, monkeypatch
+):
+    client, labels, waiting = served.client, {"customer": "c-1"}, []
+    await served.worker(app)
+    await client.publish(app.placed, order("A"), labels=labels)
+    await client.publish(app.edited, Edit(doc="A"), labels=labels)
+    retention = served.main.engine.store.retention
+    delete = retention.delete
+
+    async def watched(key):
+        waiting.append(await reactions(client, "edited"))
+        return await delete(key)
+
+    monkeypatch.setattr(retention, "delete", watched)
+    await client.erase(labels=labels)
+    assert waiting[0] == []
 
 
 async def test_retention_keeps_an_event_until_it_has_acted(served):

@@ -16,10 +16,12 @@ from retoma_server.store.encryption.keys import Key
 from retoma_server.store.postgres.database import Database
 from retoma_server.store.postgres.key_registry import cipher_for
 from retoma_server.store.postgres.rotation import Rotation
+from retoma_server.web import webhooks
 from tests.features.triggers import app, senders
 from tests.features.triggers.app import Order, listed, order, reactions, settled, states
 from tests.features.triggers.senders import SECRET, SIGNERS, create, rotate, secret_for
 from tests.support.dumps import sql, traces
+from tests.support.waiting import until
 
 
 def body_of(id, **fields):
@@ -248,3 +250,15 @@ async def test_secrets_and_reasons_are_encrypted_and_survive_a_rotation_of_keys(
     await cluster.start(encryption_keys=new.text)
     assert (await post("placed", body, senders.stripe(body))).is_success
     assert await settled(cluster.client, "placed") == before
+
+
+async def test_large_deliveries_wait_for_room_and_hold_up_no_other_call(served, post):
+    await create(served.client, "placed", "url")
+    intake, path = served.main.api.intake, f"placed/{SECRET}"
+    make_room = intake.hold(webhooks.PREFIX, 2**30)
+    large = asyncio.ensure_future(post(path, body_of("A", note="x" * 2**20)))
+    await until(lambda: webhooks.PREFIX in intake._waiting)
+    assert (await post(path, body_of("B"))).status_code == 200
+    await served.client.publish("other", "x" * 2**20)
+    make_room()
+    assert (await large).status_code == 200

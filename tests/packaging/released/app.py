@@ -45,6 +45,11 @@ async def paying(refund: Refund) -> str:
     return await pay(source="shop", target="buyer", refund=refund)
 
 
+@workflow
+async def transfer(source: str, target: str = "shop", note: str = "") -> str:
+    return f"{source} pays {target}"
+
+
 @workflow(signals=[decide, go])
 async def order(token: str) -> list[str]:
     stage.on(lambda: "open")

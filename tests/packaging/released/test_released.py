@@ -2,6 +2,7 @@
 
 import sys
 
+import httpx
 import pytest
 
 from retoma import RetomaError, Update, Worker, workflow
@@ -103,3 +104,16 @@ async def test_a_released_server_that_is_left_running_commits_nothing(processes,
     with pytest.raises(RetomaError):
         await processes.client(left.address, patience=0.5).start("anything", id="late")
     assert [run async for run in processes.client(processes.servers[-1].address).runs()] == []
+
+
+async def test_named_arguments_reach_a_released_worker_in_their_places(processes, old):
+    server = await processes.server()
+    async with httpx.AsyncClient(base_url=server.http_url, trust_env=False, timeout=50) as http:
+
+        async def start(call, **args):
+            return (await http.post(f"/api/v1/workflows/transfer/{call}", json={"args": args})).text
+
+        assert "give args as a list" in await start("runs", target="B", source="A")
+        await processes.worker(APP, env=old)
+        assert "A pays B" in await start("execute", target="B", source="A")
+        assert "give 'target' too" in await start("execute", source="A", note="rent")

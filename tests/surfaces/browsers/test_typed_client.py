@@ -133,3 +133,11 @@ async def test_types_are_shown_only_to_those_who_may_read_the_namespace(cluster)
 )
 def test_a_schema_that_cannot_be_followed_takes_anything(text):
     assert Components({}).add("owner", text) == {}
+
+
+async def test_a_key_means_the_same_start_under_either_path(served, http):
+    await served.worker(typed)
+    key = {"Idempotency-Key": "k"}
+    plain = await http.post(f"{API}/runs", json={"workflow": "idle"}, headers=key)
+    named = await http.post(f"{API}/workflows/idle/runs", json={}, headers=key)
+    assert named.json()["id"] == plain.json()["id"]

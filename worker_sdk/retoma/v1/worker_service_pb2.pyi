@@ -199,6 +199,7 @@ class WorkerInfo(_message.Message):
     PROTOCOL_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     WORK_BYTES_FIELD_NUMBER: _builtins.int
+    AGE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Never used again once its lease has ended."""
     build: _builtins.str
@@ -214,6 +215,8 @@ class WorkerInfo(_message.Message):
     """Changes when the source of its workflows does."""
     work_bytes: _builtins.int
     """It is given no more large inputs while it has this many bytes of them. Zero is the default."""
+    age: _builtins.float
+    """The seconds since it first joined, if it is joining again after its lease has ended."""
     @_builtins.property
     def workflows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Definition]: ...
     @_builtins.property
@@ -235,10 +238,11 @@ class WorkerInfo(_message.Message):
         protocol: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
         work_bytes: _builtins.int = ...,
+        age: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "build", b"build", "concurrency", b"concurrency", "fingerprint", b"fingerprint", "id", b"id", "protocol", b"protocol", "retiring", b"retiring", "signals", b"signals", "work_bytes", b"work_bytes", "workflows", b"workflows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "age", b"age", "build", b"build", "concurrency", b"concurrency", "fingerprint", b"fingerprint", "id", b"id", "protocol", b"protocol", "retiring", b"retiring", "signals", b"signals", "work_bytes", b"work_bytes", "workflows", b"workflows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,10 +1,9 @@
 """Implements `retoma webhook` and its subcommands."""
 
 import sys
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Sequence
 from getpass import getpass
-from json import loads
+from json import detect_encoding, loads
 from pathlib import Path
 from secrets import token_hex
 from typing import Annotated, Literal
@@ -149,9 +148,7 @@ def _secret(scheme: int, file: str | None) -> tuple[str, bool]:
     if file is not None:
         try:
             data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
-            # Windows PowerShell writes UTF-16.
-            is_wide = data.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
-            return data.decode("utf-16" if is_wide else "utf-8-sig").strip(), False
+            return data.decode(detect_encoding(data)).strip(), False
         except OSError as error:
             # Without the file's name, which may be the secret itself, given by mistake.
             raise InvalidArgument(f"--secret-file cannot be read: {error.strerror}") from None

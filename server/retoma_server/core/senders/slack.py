@@ -32,7 +32,7 @@ class Slack(Sender):
 
     def read(self, request: Request, keys: Sequence[bytes], now: float) -> Delivery | Handshake:
         # Slack tests the certificate of a command's address with a form that need not be signed.
-        if _SSL_CHECK.fullmatch(request.body):
+        if len(request.body) < 1000 and _SSL_CHECK.fullmatch(request.body):
             return Handshake()
         given = base.header(request, "X-Slack-Signature")
         timestamp = base.header(request, "X-Slack-Request-Timestamp")

@@ -14,17 +14,22 @@ from retoma._shared.calls import OUTCOME_GRACE
 from retoma._shared.durations import describe
 from retoma._shared.errors import DeadlineExceeded, RetomaError, Unauthenticated
 from retoma._shared.methods import METHODS
-from retoma._shared.sizes import LARGE
-from retoma.v1.run_service_pb2 import StartResponse
+from retoma.v1.run_service_pb2 import StartRequest, StartResponse
 from retoma_server.api.authentication import WAITING_METHODS
 from retoma_server.api.caller import Caller
-from retoma_server.api.definitions import registered_for, require_run_of
+from retoma_server.api.definitions import put_in_order, registered_for, require_run_of
 from retoma_server.api.intake import WITH_PAYLOADS
 from retoma_server.views.json_output import error_json, to_json
 from retoma_server.web.access import API, identify, path_values
 from retoma_server.web.rest import openapi, ui_stream
 from retoma_server.web.rest.events import serve_events
-from retoma_server.web.rest.reading import read_body, read_budget, read_request
+from retoma_server.web.rest.reading import (
+    is_small,
+    read_body,
+    read_budget,
+    read_counted,
+    read_request,
+)
 from retoma_server.web.rest.routes import PREFIX, ROUTES, Route
 from retoma_server.web.rest.typed_paths import typed_document
 from retoma_server.web.rest.workflow_routes import WORKFLOW_ROUTES
@@ -70,25 +75,15 @@ async def _document(request: web.Request) -> web.Response:
     return _json(await asyncio.to_thread(written))
 
 
-def _is_small(request: web.Request) -> bool:
-    size = request.content_length
-    return size is not None and size < LARGE and "Content-Encoding" not in request.headers
-
-
 async def _serve(route: Route, request: web.Request) -> web.StreamResponse:
     caller = replace(await identify(request), timeout=read_budget(request))
     if "workflow" in route.in_path and "id" in route.in_path:
         named = path_values(request)
         await require_run_of(request.app[API], caller, route.method, named["id"], named["workflow"])
-    if route.method not in WITH_PAYLOADS or _is_small(request):
+    if route.method not in WITH_PAYLOADS or is_small(request):
         return await _answer(route, request, caller, await _begin(route, request, caller))
-    intake = request.app[API].intake
-    end_read = await intake.begin_read(caller.namespace)
-    try:
-        body = await read_body(request)
-        caller = replace(caller, let_go=intake.hold(caller.namespace, len(body)))
-    finally:
-        end_read()
+    body, let_go = await read_counted(request, caller.namespace)
+    caller = replace(caller, let_go=let_go)
     try:
         call = await _begin(route, request, caller, body)
         del body
@@ -102,7 +97,10 @@ async def _begin(
 ) -> Any:
     if body is None:
         body = await read_body(request) if route.body else b""
-    return request.app[API].call(route.method, caller, await read_request(route, request, body))
+    api, message = request.app[API], await read_request(route, request, body)
+    if isinstance(message, StartRequest) and any(argument.name for argument in message.args):
+        put_in_order(api, caller, route.method, message)
+    return api.call(route.method, caller, message)
 
 
 async def _answer(

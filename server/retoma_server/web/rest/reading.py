@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -14,12 +15,13 @@ from retoma._shared.durations import seconds
 from retoma._shared.errors import InvalidArgument, PayloadTooLarge
 from retoma._shared.methods import METHODS
 from retoma._shared.names import check_name
+from retoma._shared.sizes import LARGE
 from retoma.v1.history_pb2 import Payload
 from retoma_server.api.checks import check_count, suggestion
 from retoma_server.parsing import parsing
 from retoma_server.views import json_text
 from retoma_server.views.json_fields import enum_names, field_kind, is_list, is_map
-from retoma_server.web.access import path_values, printable
+from retoma_server.web.access import API, path_values, printable
 from retoma_server.web.rest.routes import Route
 
 BUDGET_HEADER = "Retoma-Budget-Ms"
@@ -45,6 +47,7 @@ async def read_request(route: Route, request: web.Request, body: bytes) -> Any:
             if "key" not in values:
                 values |= {"key": key, "require_same": True}
         else:
+            named.pop("workflow", None)  # a start is the same call under either of its paths
             values["request_id"] = request_id_for(named, key)
     trace = request.headers.get("traceparent", "")
     if "trace" in route.fields and _TRACEPARENT.fullmatch(trace):
@@ -71,6 +74,22 @@ async def read_body(request: web.Request) -> bytes:
     raise PayloadTooLarge(
         f"the body is over the limit of {limit:,} bytes: store it elsewhere and pass a reference"
     )
+
+
+def is_small(request: web.Request) -> bool:
+    size = request.content_length
+    return size is not None and size < LARGE and "Content-Encoding" not in request.headers
+
+
+async def read_counted(request: web.Request, source: str) -> tuple[bytes, Callable[[], None]]:
+    """Read a large body once there is room. It is counted until the returned function is called."""
+    intake = request.app[API].intake
+    end_read = await intake.begin_read(source)
+    try:
+        body = await read_body(request)
+        return body, intake.hold(source, len(body))
+    finally:
+        end_read()
 
 
 def read_budget(request: web.Request) -> float | None:

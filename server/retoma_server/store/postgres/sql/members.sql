@@ -50,7 +50,7 @@ SELECT id, body FROM retoma.members WHERE id = ANY ($1::text[]) AND body IS NOT 
 INSERT INTO retoma.definitions AS d (namespace, kind, name, body, triggers)
 SELECT $1, * FROM unnest($2::text[], $3::text[], $4::bytea[], $5::int8[]) ORDER BY 2, 3
 ON CONFLICT (namespace, kind, name) DO UPDATE SET body = excluded.body, triggers = excluded.triggers
-WHERE d.body <> excluded.body
+WHERE (d.body, d.triggers) IS DISTINCT FROM (excluded.body, excluded.triggers)
 
 -- name: definitions
 SELECT namespace, kind, name, body FROM retoma.definitions
