@@ -6,6 +6,7 @@ from retoma._shared.protocol import INPUTS, MESSAGES, STEPS
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Failure, Record
 from retoma_server.core import feeding
+from retoma_server.core.told import Replies
 
 _QUESTIONS = (history.KIND_HOOK, history.KIND_WAIT_EVENT)
 
@@ -40,20 +41,7 @@ class Failed:
         self.causes, self.unanswered = set[int](), set(self.ending.unanswered)
         # The code went on from all before this place.
         self.tail = min(self._cancelled_at, self.fed)
-        # The replies that callers were given for good, each with its place, by update.
-        self.replies = {
-            event.update: (at, event)
-            for at, event in enumerate(events)
-            if event.kind == history.KIND_REPLY
-            and event.reply_status != history.REPLY_STATUS_RUN_ENDED
-        }
-        # The steps that their handlers had issued by then.
-        self.replied = {
-            step: reply
-            for step, command in self.issued.items()
-            for at, reply in [self.replies.get(command.update, (0, command))]
-            if self._places[step] < at < self._cancelled_at
-        }
+        self.replies = Replies(events, self.issued, self._cancelled_at)
         self._unstarted: set[int] = set()
         self._expired_at = -1
         if ended_at < self._cancelled_at:
@@ -75,15 +63,6 @@ class Failed:
             for step in sorted(done)
             if (step > self.failed_after or self._places.get(step, 0) > self._cancelled_at)
             and done[step].kind != history.KIND_TIMER
-        ]
-
-    def replies_to_cancel(self) -> list[Event]:
-        """Return the replies of the handlers that made something else of the run's cancel."""
-        own_doing = (history.REPLY_STATUS_COMPLETED, history.REPLY_STATUS_FAILED)
-        return [
-            reply
-            for at, reply in self.replies.values()
-            if at > self._cancelled_at and reply.reply_status in own_doing
         ]
 
     def unawaitable(self) -> dict[int, Failure]:

@@ -40,7 +40,8 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
     last = max(past.failed_after, step - 1)
     first_afresh = step or last + 1
     settled = undoing.settled_children(state.id, past, first_afresh)
-    again = set() if step > past.failed_after else (past.causes | past.unanswered) - settled
+    unanswered = past.unanswered - past.replies.settled
+    again = set() if step > past.failed_after else (past.causes | unanswered) - settled
     for number, refusal in past.unawaitable().items():
         if number in again and number < first_afresh:
             if number in past.causes:
@@ -53,12 +54,12 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
     inputs, reused = _until(past, last, again, first_afresh, exactly=step > past.failed_after)
     if first_afresh <= max(last, past.source.step - 1):
         inputs = _afresh_from(past, first_afresh, inputs, reused)
-    undoing.require_replies_stand(state.id, past, reused, first_afresh)
+    answered = past.replies.require_kept(state.id, past.source, reused, first_afresh)
     before = past.events[: past.place_of(first_afresh)]
 
     started_at = past.source.started_at or next((it.at for it in records if it.turn), 0)
     planned = Fork(source_id=state.id, step=first_afresh, started_at=started_at, retry=True)
-    planned.exact_from = past.beside_from
+    planned.MergeFrom(Fork(exact_from=past.beside_from, answered=answered))
     if not past.events or past.events[0].HasField("emitted"):
         planned.emitted = past.events[0].emitted if past.events else past.source.emitted
     planned.reused.extend(event for event in past.source.reused if not event.step)
@@ -77,8 +78,10 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
     planned.resumed.extend(children[number] for number in sorted(children.keys() - reused.keys()))
     for event in inputs:
         event.inherited = True
-        if event.kind == history.KIND_UPDATE and event.update in past.replies:
-            event.reply_status = event.reply_status or past.replies[event.update][1].reply_status
+        if event.kind == history.KIND_UPDATE and (
+            reply := past.replies.by_update.get(event.update)
+        ):
+            event.reply_status = event.reply_status or reply.reply_status
     cut_off = {step: it for record in records for step, it in record.cut_off.items()}
     resets = [chunk for step in sorted(cut_off.keys() - reused) for chunk in cut_off[step].chunks]
     return Plan(planned, inputs, first_afresh, resets)
@@ -139,7 +142,7 @@ def _until(
     ended, led = {it.step for it in past.events if it.kind == history.KIND_RESULT}, Event()
     for at, event in enumerate(past.events):
         step, has_failed = event.step, event.HasField("failure")
-        stays, is_late = (True, False) if step in past.replied else (at < tail, at >= cut)
+        stays, is_late = (True, False) if at in past.replies.led_to else (at < tail, at >= cut)
         led = event if event.kind in INPUTS else led
         if event.kind in MESSAGES:
             inputs.append(event)

@@ -4,10 +4,8 @@ A failure to which the code responded is part of its past, and stays. But if tha
 ends the run, the response may have undone earlier steps, and a person must choose where to go on.
 """
 
-from collections.abc import Container
-
 from retoma._shared.errors import InvalidArgument
-from retoma._shared.protocol import FAILED_REPLIES, OUTCOMES
+from retoma._shared.protocol import OUTCOMES
 from retoma.v1 import history_pb2 as history
 from retoma_server.core.failed import Failed
 
@@ -50,34 +48,6 @@ def require_no_signal_undone(run_id: str, past: Failed, step: int) -> None:
                 f"twice: to send it again, fork the run at step {step}. If nothing was undone, "
                 f"give step={max(number + 1, past.first_cut())}"
             )
-
-
-def require_replies_stand(
-    run_id: str, past: Failed, reused: Container[int], first_afresh: int
-) -> None:
-    """Refuse to give a handler a second chance at what its caller was told had not worked."""
-    fired = (it.step for it in past.events if it.kind == history.KIND_TIMER_FIRED)
-    setbacks = {step for step in fired if step in past.replied and past.issued[step].name}
-    setbacks |= {event.step for event in past.events if event.HasField("failure")}
-    changed = past.replies_to_cancel()
-    remedy = "fork the run, which gives the update a reply of its own"
-    if not changed:
-        for step, reply in past.replied.items():
-            command = past.issued[step]
-            is_work = command.kind != history.KIND_TIMER
-            if step in reused or (command.options.detached and step < first_afresh):
-                continue
-            if step in setbacks or (is_work and reply.reply_status in FAILED_REPLIES):
-                changed.append(reply)
-        updates = {reply.update for reply in changed}
-        last = max((step for step, it in past.replied.items() if it.update in updates), default=0)
-        remedy = f"give step={last + 1} or a later one, or {remedy}"
-    if changed:
-        raise InvalidArgument(
-            f"run {run_id!r} has answered update {changed[-1].name!r} with the key "
-            f"{changed[-1].key!r}, and this retry could make its handler do otherwise than its "
-            f"caller was told: {remedy}"
-        )
 
 
 def settled_children(run_id: str, past: Failed, first_afresh: int) -> set[int]:

@@ -83,7 +83,7 @@ _HIDDEN = {
     },
     "Chunk": {"update"},
     "BulkRequest": {"request_id"},
-    "Fork": {"fixed", "resumed", "emitted", "exact_from", "inline", "spare_events"},
+    "Fork": {"answered", "fixed", "resumed", "emitted", "exact_from", "inline", "spare_events"},
     "HistoryPage": {"inbox", "arguments"},
     "Options": {"since"},
     "Record": {"reads", "draws", "left", "cut_off"},

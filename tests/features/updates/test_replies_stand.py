@@ -77,6 +77,19 @@ async def test_a_retry_that_would_carry_out_what_was_answered_with_no_is_refused
     assert "charge began" not in log
 
 
+async def test_the_refusal_outlasts_a_retry_that_no_worker_has_seen(served):
+    worker = await served.worker(till, model)
+    run = await served.client.start(till, "returns")
+    await logged("setup began")
+    assert await run.update(pay, "fatal") == "not charged"
+    await failed(run)
+    await served.stop(worker)
+    await run.retry()
+    await run.terminate()
+    with pytest.raises(InvalidArgument, match="has answered update 'pay'"):
+        await run.retry(step=1)
+
+
 @workflow
 async def lingering() -> None:
     async def charge(_: str) -> str:

@@ -39,6 +39,8 @@ class Inheritance:
         self._fresh: list[Event] = []
         # A fresh input has been fed out of any place that the source had for it.
         self._has_diverged = False
+        # The update whose handler issued a step, by step.
+        self._updates: dict[int, int] = {}
         self._keys = InlineKeys()
         for inline in state.start.fork.inline:
             self._keys.learn(inline)
@@ -59,6 +61,8 @@ class Inheritance:
 
     def consider(self, command: Event, was_used: bool | None) -> None:
         """Give up an answer that a retry offers for this step, unless the question is the same."""
+        if self._state.start.fork.retry and (handling := current_handling.get()) is not None:
+            self._updates[command.step] = handling.number
         offered = self._state.reused.get(command.step)
         if offered is None or not offered.inherited:
             return
@@ -127,7 +131,7 @@ class Inheritance:
         handling = current_handling.get()
         if handling is not None and handling.told in FAILED_REPLIES and not command.inherited:
             goes_on = command.options.detached and step < fork.step
-            if command.kind != KIND_TIMER and not goes_on:
+            if command.kind != KIND_TIMER and not (goes_on or handling.is_stopping):
                 does = f"issues {command_text(command.kind, command.name)}"
                 state.loop.refuse(handling.contradiction(does))
         drawn = state.rng.digest if state.rng is not None else b""
@@ -171,7 +175,7 @@ class Inheritance:
             else:
                 steps = [fresh.step for fresh in self._fresh]
                 if event.step not in steps:
-                    return self._way_out()
+                    return self._way_out(event.step)
                 del self._inherited[index]
                 return self._fresh.pop(steps.index(event.step))
         if not self._fresh:
@@ -191,11 +195,15 @@ class Inheritance:
             if isinstance(task, NumberedTask) and task.branch.parent is not None:
                 yield task.branch.identity()
 
-    def _way_out(self) -> Event | None:
-        """Let a timeout or a Stop through, as it may be all that ends the awaited step."""
+    def _way_out(self, awaited: int) -> Event | None:
+        """Let a timeout or a Stop through, as it may be all that ends the awaited step.
+
+        Another handler's timer waits, or it could overtake the Stop or signal that is held for it.
+        """
         unbegun = {it.update for it in self._inherited if it.kind == KIND_UPDATE}
         for at, event in enumerate(self._fresh):
             is_timeout = event.kind == KIND_TIMER_FIRED and self._state.start.fork.retry
+            is_timeout &= self._updates.get(event.step) in (None, self._updates.get(awaited))
             if is_timeout or (event.kind == KIND_STOP_UPDATE and event.update not in unbegun):
                 return self._fresh.pop(at)
         return None

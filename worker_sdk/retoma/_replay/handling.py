@@ -41,13 +41,16 @@ class Handling:
         self.told = update.reply_status
         self._deadline: Scope | None = None
 
+    @property
+    def is_stopping(self) -> bool:
+        return self.stopped is not None or (self._deadline is not None and self._deadline.expired)
+
     def stop(self, status: "ReplyStatus.ValueType", why: str) -> None:
         """Cancel the handler. A second cancel would cut its cleanup short, so only one counts."""
-        deadline = self._deadline
-        if self.stopped is None and not (deadline is not None and deadline.expired):
+        if not self.is_stopping:
             self.stopped = status, why
-            if deadline is not None:
-                deadline.disarm()
+            if self._deadline is not None:
+                self._deadline.disarm()
             self.task.cancel(why)
 
     def contradiction(self, does: str) -> str:
@@ -86,8 +89,7 @@ class Handling:
             reply.failure.CopyFrom(failure)
         if scope is not None:
             scope.disarm()
-        has_returned = reply.reply_status == history.REPLY_STATUS_COMPLETED
-        if self.stopped is not None or not has_returned or (scope is not None and scope.expired):
+        if self.is_stopping or reply.reply_status != history.REPLY_STATUS_COMPLETED:
             await self._stop_the_rest(reply.reply_status)
         return reply
 

@@ -1165,6 +1165,7 @@ class Fork(_message.Message):
     EXACT_FROM_FIELD_NUMBER: _builtins.int
     INLINE_FIELD_NUMBER: _builtins.int
     SPARE_EVENTS_FIELD_NUMBER: _builtins.int
+    ANSWERED_FIELD_NUMBER: _builtins.int
     source_id: _builtins.str
     step: _builtins.int
     """The first step that runs afresh."""
@@ -1200,6 +1201,12 @@ class Fork(_message.Message):
         so a wait with the same name and match takes one, as its command's `payload`.
         """
 
+    @_builtins.property
+    def answered(self) -> Global___Event:
+        """For a retry: the last step that no later retry may run again, because an update's caller has
+        been told what came of it. It has that update's `name` and `key`.
+        """
+
     def __init__(
         self,
         *,
@@ -1214,10 +1221,11 @@ class Fork(_message.Message):
         exact_from: _builtins.int = ...,
         inline: _abc.Iterable[Global___Event] | None = ...,
         spare_events: _abc.Iterable[Global___Event] | None = ...,
+        answered: Global___Event | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "emitted", b"emitted"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "answered", b"answered", "emitted", b"emitted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "emitted", b"emitted", "exact_from", b"exact_from", "fixed", b"fixed", "inline", b"inline", "resumed", b"resumed", "retry", b"retry", "reused", b"reused", "source_id", b"source_id", "spare_events", b"spare_events", "started_at", b"started_at", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "answered", b"answered", "emitted", b"emitted", "exact_from", b"exact_from", "fixed", b"fixed", "inline", b"inline", "resumed", b"resumed", "retry", b"retry", "reused", b"reused", "source_id", b"source_id", "spare_events", b"spare_events", "started_at", b"started_at", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__emitted: _TypeAlias = _typing.Literal["emitted"]  # noqa: Y015
     _WhichOneofArgType__emitted: _TypeAlias = _typing.Literal["_emitted", b"_emitted"]  # noqa: Y015
