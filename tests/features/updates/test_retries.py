@@ -35,16 +35,16 @@ async def job() -> None:
 
 
 @workflow
-async def pause() -> None:
+async def later(text: str) -> None:
     await sleep("1h")
-    await model("charge")
+    await model(text)
 
 
 @workflow
 async def beside_a_job() -> None:
     async def charge(how: str) -> str:
         if how == "in a child":
-            await pause()
+            await later("charge")
         elif how != "next" and not await approve.receive(timeout="1h"):
             await model("charge")
         return "done"
@@ -76,7 +76,7 @@ async def test_a_handlers_timer_does_not_overtake_what_ended_it(how):
 
 
 async def test_work_that_a_stop_cut_short_is_not_run_again():
-    async with Environment(beside_a_job, job, pause, model) as env:
+    async with Environment(beside_a_job, job, later, model) as env:
         run = await env.client.start(beside_a_job)
         reply = await run.start_update(pay, "in a child")
         await env.advance("20m")
@@ -117,8 +117,7 @@ async def undoing() -> None:
         try:
             await sleep("1d")
         except asyncio.CancelledError:
-            await sleep("2h")
-            await model("refund")
+            await later("refund")
             raise
         return "charged"
 
@@ -128,8 +127,8 @@ async def undoing() -> None:
 
 
 async def test_a_retry_finishes_the_cleanup_of_a_handler_that_had_run_out_of_time():
-    async with Environment(undoing, model) as env:
-        run = await env.client.start(undoing, deadline="2h")
+    async with Environment(undoing, later, model) as env:
+        run = await env.client.start(undoing, deadline="90m")
         await run.start_update(pay, "a", deadline="1h")
         with pytest.raises(DeadlineExceeded):
             await run.result()
