@@ -215,7 +215,7 @@ async def test_a_retry_on_code_that_would_apply_a_failed_update_blocks(served, t
     await served.stop(worker)
     await served.worker(account(most=600, then=then), model)
     await run.retry(step=1)
-    await until_explained(run, "was told that it failed")
+    await until_explained(run, "has its reply (failed)")
     assert log == []
 
 

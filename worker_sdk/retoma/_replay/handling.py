@@ -56,7 +56,7 @@ class Handling:
     def contradiction(self, does: str) -> str:
         """Say why a retry cannot go on, now that the handler `does` something else than it did."""
         return (
-            f"The caller of update {self.name!r} was told that it {reply_status_of(self.told)}, "
+            f"The caller of update {self.name!r} has its reply ({reply_status_of(self.told)}), "
             f"but in this retry its handler {does}. Bring the old code back, or terminate the run "
             "and retry it from a step after that reply."
         )
