@@ -16,17 +16,22 @@ READING = {"Describe", "History", "List", "Result", "Query", "Stream", "Approval
 async def error_of(client, name):
     """Call a method with an empty request, as a gRPC call of its own."""
     transport, method = client._connection.transport, METHODS[name]
+
+    async def exchange():
+        message = method.request()
+        if name == "Session":
+            message.calls.add(id=1, method="Approvals")
+        else:
+            message.reports.add(id=1)
+        duplex = transport.duplex(name)
+        await duplex.write(message)
+        await duplex.read()
+        duplex.close()
+
     try:
         if method.streams_in:
-            message = method.request()
-            if name == "Session":
-                message.calls.add(id=1, method="Approvals")
-            else:
-                message.reports.add(id=1)
-            duplex = transport.duplex(name)
-            await duplex.write(message)
-            await duplex.read()
-            duplex.close()
+            # As the SDK does, since gRPC loses the status of a stream that ends during a write.
+            await client._connection.repeat(exchange)
         elif method.streams_back:
             call = transport._callable(0, name)(method.request(), metadata=transport._metadata)
             await transport.answer(0, call, call.read())

@@ -280,7 +280,9 @@ class _GrpcDuplex:
         try:
             await self._call.write(message)
         except (grpc.RpcError, asyncio.InvalidStateError):
-            return  # `read` fails too, and has the reason
+            # `read` fails too. It has the reason, unless the stream ended during this write: then
+            # gRPC drops the status, `read` raises `Unavailable`, and the next try is told.
+            return
 
     async def read(self) -> Any:
         message = await self._transport.answer(self._index, self._call, self._call.read())
