@@ -69,7 +69,13 @@ class Workers:
             return Lease()
         await engine.heartbeat.refresh()
         engine.hints.send(Hints(members=True))
-        return Lease(seconds=engine.config.lease, protocol=PROTOCOL, has_triggers=True)
+        known = engine.membership.workers.get(info.id)
+        return Lease(
+            seconds=engine.config.lease,
+            protocol=PROTOCOL,
+            has_triggers=True,
+            started_at=known.started_at if known else 0.0,
+        )
 
     async def renew(self, caller: Caller, request: RenewRequest) -> Delivery:
         engine, worker = self._engine, self._checks.name(request.worker, "the worker's id")

@@ -27,7 +27,7 @@ class KnownWorker:
 
     @property
     def started_at(self) -> float:
-        return self.member.joined_at - self.info.age
+        return self.info.started_at or self.member.joined_at
 
 
 class Membership:

@@ -62,8 +62,10 @@ async def test_an_old_worker_that_joins_again_does_not_bring_its_triggers_back(s
     old = await served.worker(release("old-{order_id}"))
     await served.worker(release("new-{order_id}"))
     engine, first = served.main.engine, old._info.id
+    started_at = engine.membership.workers[first].started_at
     await engine.store.members.leave(first, graceful=False)
     await until(lambda: engine.membership.workers.keys() & {old._info.id} - {first})
+    assert engine.membership.workers[old._info.id].started_at == started_at
     await served.client.publish(app.paid, Order(order_id="A"))
     assert await settled(served.client, "paid") == [("done", "new-A", "")]
 

@@ -93,7 +93,6 @@ class Worker:
         self._metrics_address = str(metrics or "")
         self._clock = Clock()
         self._session: LeaseSession | None = None
-        self._first_joined: float | None = None
 
     async def run(self) -> None:
         """Serve until cancelled, and then give running activities `grace` to finish."""
@@ -166,11 +165,9 @@ class Worker:
         return copy_context()
 
     async def _join(self, impatient: bool) -> Lease:
-        connection, loop = self._connection, asyncio.get_running_loop()
+        connection = self._connection
 
         async def try_once() -> Lease:
-            if self._first_joined is not None:
-                self._info.age = loop.time() - self._first_joined
             self._info.id = f"{socket.gethostname()}-{os.getpid()}-{token_hex(4)}"
             try:
                 lease: Lease = await connection.transport.call("Join", self._info, _JOIN_TIMEOUT)
@@ -185,7 +182,7 @@ class Worker:
                     raise RetomaError(
                         "the server is too old for start_on and cancel_on: upgrade it first"
                     )
-                self._first_joined = self._first_joined or loop.time()
+                self._info.started_at = self._info.started_at or lease.started_at
                 return lease
             except Unavailable as error:
                 if impatient:

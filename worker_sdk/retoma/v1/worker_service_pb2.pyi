@@ -199,7 +199,7 @@ class WorkerInfo(_message.Message):
     PROTOCOL_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     WORK_BYTES_FIELD_NUMBER: _builtins.int
-    AGE_FIELD_NUMBER: _builtins.int
+    STARTED_AT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Never used again once its lease has ended."""
     build: _builtins.str
@@ -215,8 +215,8 @@ class WorkerInfo(_message.Message):
     """Changes when the source of its workflows does."""
     work_bytes: _builtins.int
     """It is given no more large inputs while it has this many bytes of them. Zero is the default."""
-    age: _builtins.float
-    """The seconds since it first joined, if it is joining again after its lease has ended."""
+    started_at: _builtins.float
+    """The `started_at` of its last lease, if it is joining again after that has ended."""
     @_builtins.property
     def workflows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Definition]: ...
     @_builtins.property
@@ -238,11 +238,11 @@ class WorkerInfo(_message.Message):
         protocol: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
         work_bytes: _builtins.int = ...,
-        age: _builtins.float = ...,
+        started_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "age", b"age", "build", b"build", "concurrency", b"concurrency", "fingerprint", b"fingerprint", "id", b"id", "protocol", b"protocol", "retiring", b"retiring", "signals", b"signals", "work_bytes", b"work_bytes", "workflows", b"workflows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "build", b"build", "concurrency", b"concurrency", "fingerprint", b"fingerprint", "id", b"id", "protocol", b"protocol", "retiring", b"retiring", "signals", b"signals", "started_at", b"started_at", "work_bytes", b"work_bytes", "workflows", b"workflows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -255,21 +255,25 @@ class Lease(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
     HAS_TRIGGERS_FIELD_NUMBER: _builtins.int
+    STARTED_AT_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     protocol: _builtins.int
     """The revision of this protocol that the server speaks."""
     has_triggers: _builtins.bool
     """The server acts on triggers. One of 0.1.0 would ignore them."""
+    started_at: _builtins.float
+    """When the worker first joined, by the database's clock. The latest to start has the newest code."""
     def __init__(
         self,
         *,
         seconds: _builtins.float = ...,
         protocol: _builtins.int = ...,
         has_triggers: _builtins.bool = ...,
+        started_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_triggers", b"has_triggers", "protocol", b"protocol", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_triggers", b"has_triggers", "protocol", b"protocol", "seconds", b"seconds", "started_at", b"started_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
