@@ -70,6 +70,7 @@ def mismatch(history):
     return histories.mismatch(history, WORKFLOWS[history.start.workflow])
 
 
+@pytest.mark.slow
 def test_the_first_recording_is_kept_and_never_overwritten():
     before = (HERE / "0.1.0" / DUMP).read_bytes()
     command = [sys.executable, "-m", "tests.histories.record", "0.1.0"]

@@ -108,6 +108,7 @@ async def test_model_and_parallel_tool_calls_are_steps_and_tokens_stream(app, pr
     ]
 
 
+@pytest.mark.slow
 async def test_a_tool_that_needs_approval_waits_for_its_own_answer(app, provider):
     agent, paid = durable(), []
 
@@ -129,6 +130,7 @@ async def test_a_tool_that_needs_approval_waits_for_its_own_answer(app, provider
     assert paid == [1] and provider.tool_results() == ["paid", "too much"]
 
 
+@pytest.mark.slow
 async def test_long_arguments_hide_no_other_from_the_approver(served, provider):
     agent = durable()
 

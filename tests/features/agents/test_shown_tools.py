@@ -42,6 +42,7 @@ def chat_with(provider, **settings):
     return chat
 
 
+@pytest.mark.slow
 async def test_calls_results_and_approvals_show_once_although_each_turn_replays(served, provider):
     provider.replies = [
         calls(("look", {"order": 0})),

@@ -26,6 +26,7 @@ async def counter(count: int, per_history: int) -> None:
 
 
 @pytest.mark.parametrize(("signals", "per_history"), [(5000, 10_000), (450, 100)])
+@pytest.mark.slow
 async def test_a_query_sees_every_acknowledged_signal(served, signals, per_history):
     run = await served.client.start(counter, 0, per_history)
     for _ in range(signals // 50):

@@ -96,6 +96,7 @@ async def test_every_wait_is_listed(served, count):
     assert [it.prompt for it in await questions(served.client)] == list(map(str, range(count)))
 
 
+@pytest.mark.slow
 async def test_waits_keep_their_identity_while_others_are_answered_in_any_order(app):
     await app.worker(many)
     run = await app.client.start(many, 45)

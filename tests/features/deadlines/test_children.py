@@ -177,6 +177,7 @@ async def tree(widths: list[int]) -> None:
         await idle()
 
 
+@pytest.mark.slow
 async def test_a_tree_of_a_thousand_children_stops(served):
     await served.worker(tree, idle, concurrency=1000)
     run = await served.client.start(tree, [2, 500])

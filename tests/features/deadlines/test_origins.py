@@ -27,6 +27,7 @@ async def test_the_leaf_knows_which_caller_stopped_it(once, how):
         assert "run 'a'" in str(stopping.error)
 
 
+@pytest.mark.slow
 async def test_show_draws_the_tree_with_budgets(once):
     run = await run_out(once, chain, 2, reached="leaf started")
     await ended(once.client.run(f"{run.id}/2/1"))

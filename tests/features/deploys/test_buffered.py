@@ -93,6 +93,7 @@ async def test_a_signal_that_expires_in_the_buffer_does_not_block(fleet, kind):
     assert await fate(run) == ("completed", "read")
 
 
+@pytest.mark.slow
 async def test_an_event_of_another_workflows_type_blocks_no_run(served):
     mine, theirs = Signal("refund", WithCurrency), Signal("refund", Refund)
 

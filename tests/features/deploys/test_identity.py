@@ -100,6 +100,7 @@ async def create_user(name: str) -> str:
 """
 
 
+@pytest.mark.slow
 async def test_a_function_may_move_to_another_module(processes, tmp_path):
     def release(name):
         folder = tmp_path / name

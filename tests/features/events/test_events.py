@@ -70,6 +70,7 @@ async def test_a_run_sees_events_since_its_start_in_order_and_each_once(app):
     assert await run.result() == ["first", "second", "third", "none"]
 
 
+@pytest.mark.slow
 async def test_no_event_is_missed_when_it_and_its_wait_commit_together_on_two_servers(served):
     publisher = await served.connect(await served.server())
     await served.worker(reviews)
@@ -88,6 +89,7 @@ async def test_no_event_is_missed_when_it_and_its_wait_commit_together_on_two_se
 
 
 @pytest.mark.parametrize("timeout", [3600, 1.5])
+@pytest.mark.slow
 async def test_an_event_whose_server_failed_before_waking_anybody_still_arrives(served, timeout):
     await served.worker(reviews)
     run = await served.client.start(reviews, {"order.id": "A"}, 1, timeout)

@@ -21,6 +21,7 @@ async def stamped() -> int:
     return await pay(now().isoformat()) + await pay("fee") + await pay("fee")
 
 
+@pytest.mark.slow
 async def test_a_fork_does_not_pay_again_unless_it_is_given_new_keys(served):
     await served.worker(checkout, do, pay)
     world.broken.add("pay")

@@ -248,6 +248,7 @@ async def test_a_full_inbox_refuses_signals_and_keeps_those_it_took(limited, clu
     assert await run.result() == notes
 
 
+@pytest.mark.slow
 async def test_overload_is_resource_exhausted_and_the_sdk_backs_off(cluster):
     with Proxy.for_database(cluster.database_url) as proxy:
         await cluster.start(database_url=proxy.url, engine=Config(max_backlog=5))
@@ -271,6 +272,7 @@ async def test_overload_is_resource_exhausted_and_the_sdk_backs_off(cluster):
         await cluster.stop(server)
 
 
+@pytest.mark.slow
 async def test_one_variable_sets_the_payload_limit_of_server_and_sdk(processes):
     env = {"RETOMA_MAX_PAYLOAD_BYTES": "1KiB"}
     await processes.server(env=env)

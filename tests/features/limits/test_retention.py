@@ -87,6 +87,7 @@ async def test_deletion_covers_every_table_that_has_rows_of_runs(sql):
     assert set(await tables_of_runs(sql)) - set(covered) == {"outbox", "permits"}
 
 
+@pytest.mark.slow
 async def test_ended_runs_leave_no_row_and_open_ones_stay(cluster, sql):
     await cluster.start(retention=inf)
     await cluster.worker(*EVERYTHING)
@@ -123,6 +124,7 @@ async def test_an_id_used_again_after_an_interrupted_deletion_is_a_fresh_run(ser
     assert await sql.fetchval("SELECT count(DISTINCT run) FROM retoma.history") == 1
 
 
+@pytest.mark.slow
 async def test_one_run_is_deleted_on_request(served, sql):
     await served.worker(*EVERYTHING)
     run = await served.client.start(successor, id="open")
@@ -211,6 +213,7 @@ async def test_a_long_lived_run_sheds_old_generations_and_receipts(served, sql):
     assert await run.result() == 3
 
 
+@pytest.mark.slow
 async def test_the_period_is_a_duration_or_forever(processes):
     await processes.server("--retention", "Forever")
     refused = await run_cli("server", "--database-url", processes.database_url, "--retention", "0")

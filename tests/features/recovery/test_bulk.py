@@ -124,6 +124,7 @@ async def test_a_draft_that_nobody_confirms_expires(env):
         await bulk.confirm()
 
 
+@pytest.mark.slow
 async def test_another_server_finishes_it(cluster):
     await cluster.start(engine=Config(lease=1))
     runs = await waiters(cluster.client, 30)

@@ -56,6 +56,7 @@ async def test_it_works_in_the_test_environment():
         assert [run async for run in env.client.runs()] == []
 
 
+@pytest.mark.slow
 async def test_it_holds_while_the_runs_breed_and_are_forked_and_retried(served):
     client, other = served.client, await served.connect(await served.server())
     await served.worker(breeder, chain, do)
@@ -99,6 +100,7 @@ async def relay(secret: str) -> None:
     await relay.options(detached=True).start(secret)
 
 
+@pytest.mark.slow
 async def test_it_catches_up_with_runs_that_each_start_the_next(served):
     await served.worker(relay)
     await served.client.start(relay, SECRET, labels={"customer": "ada"})
@@ -112,6 +114,7 @@ async def wide(secret: str, width: int) -> None:
     await asyncio.gather(*(wide(secret, 0) for _ in range(width)))
 
 
+@pytest.mark.slow
 async def test_a_second_call_waits_for_the_runs_that_the_first_has_yet_to_reach(served):
     await served.worker(wide)
     await served.client.execute(wide, SECRET, 200, labels={"customer": "ada"})

@@ -155,6 +155,7 @@ async def test_awaiting_a_result_skips_to_a_firing_that_ends_the_wait(env):
     assert await run.result() is None
 
 
+@pytest.mark.slow
 async def test_awaiting_a_stuck_run_fails_though_a_schedule_keeps_coming_due(env):
     await env.client.schedule("s", app.napping, 60, cron="@hourly")
     with pytest.raises(RetomaError, match=r"(?s)Only schedules are due.*never"):

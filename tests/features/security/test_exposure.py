@@ -76,6 +76,7 @@ async def test_both_ports_speak_tls_and_nothing_else(cluster, pem):
             await http.get(f"http://127.0.0.1:{server.http_port}/healthz")
 
 
+@pytest.mark.slow
 async def test_an_untrusted_certificate_gets_one_message(cluster, pem):
     server = await cluster.server(tls_cert=pem / "cert", tls_key=pem / "key")
     refused = await run_cli("runs", "--address", server.address, "--tls", pem / "other")

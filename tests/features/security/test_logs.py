@@ -60,6 +60,7 @@ async def test_a_server_and_a_worker_log_no_secret(processes, database_url):
         "postgresql://app:{password}@127.0.0.1:{port}x/db",
     ],
 )
+@pytest.mark.slow
 async def test_a_database_that_cannot_be_used_is_named_without_its_password(url):
     done = await run_cli(
         "migrate", "--database-url", url.format(password=PASSWORD, port=free_port())

@@ -13,6 +13,8 @@ from retoma_server.engine import flows
 from retoma_server.engine.services import permits
 from tests.support.waiting import until, until_described, until_explained
 
+pytestmark = pytest.mark.slow
+
 
 class Desk:
     """Serves one call at a time. The first, `hold`, keeps the others waiting until `open`."""

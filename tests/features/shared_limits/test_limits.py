@@ -97,6 +97,7 @@ async def test_waiting_obeys_the_deadline_and_a_cancel_frees_the_slot(app):
     assert await app.client.execute(tenants.job, "a", 1, False) == 1
 
 
+@pytest.mark.slow
 async def test_a_dead_workers_slots_come_back(cluster):
     await cluster.start(engine=Config(lease=1.5))
     doomed, heir = Tenants(1), Tenants(1)
@@ -255,6 +256,7 @@ async def test_an_activity_that_nobody_serves_holds_no_permit_for_long(cluster):
     assert await stranded.result() == "served"
 
 
+@pytest.mark.slow
 async def test_a_rate_holds_when_its_tasks_are_held_up_on_their_way(served):
     starts = []
 
@@ -342,6 +344,7 @@ def test_a_key_is_reserved_by_one_call_and_only_while_a_later_key_is_awaited():
 
 
 @pytest.mark.parametrize("names", ["xy", "yx"])
+@pytest.mark.slow
 async def test_a_rate_that_another_keys_waiter_fills_is_looked_at_again(served, monkeypatch, names):
     slow, quick = Rate(names[0], 1, per=2.4), Rate(names[1], 1, per=0.9)
     starts = []
@@ -373,6 +376,7 @@ async def test_a_rate_that_another_keys_waiter_fills_is_looked_at_again(served, 
     await run.result()
 
 
+@pytest.mark.slow
 async def test_a_call_that_waits_for_a_busy_worker_gives_up_its_slot(cluster):
     await cluster.start(engine=Config(lease=1))
     slot, gates = Concurrency("one", 1), {"first": asyncio.Event(), "long": asyncio.Event()}

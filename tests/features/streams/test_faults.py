@@ -83,6 +83,7 @@ async def test_an_attempt_that_is_handed_back_is_withdrawn(served):
 
 
 @pytest.mark.parametrize("hints", [True, False])
+@pytest.mark.slow
 async def test_a_reader_on_another_server_follows_live_and_outlasts_that_server(cluster, hints):
     dictation = Dictation()
     await cluster.start(listen=hints, engine=Config(cache_size=0))

@@ -208,6 +208,7 @@ async def test_a_stream_goes_on_when_its_run_continues_as_new(app):
     assert len({chunk.source for chunk in chunks[::2]}) == 3
 
 
+@pytest.mark.slow
 async def test_floods_are_held_back_and_a_slow_reader_misses_nothing(served):
     filler, count = "x" * 2000, 1500
 

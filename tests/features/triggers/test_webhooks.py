@@ -134,6 +134,7 @@ async def test_what_is_refused_is_counted_and_stores_nothing(cluster, post):
     assert counted(cluster.main) == refusals
 
 
+@pytest.mark.slow
 async def test_the_answer_waits_for_the_commit_and_a_lost_one_is_harmless(
     served, post, monkeypatch
 ):

@@ -38,6 +38,7 @@ async def test_a_caller_on_another_server_gets_the_stream_and_the_reply(served):
     assert (await chunks(stream), await waiting) == (["done"], "A")
 
 
+@pytest.mark.slow
 async def test_a_caller_waits_through_a_change_of_server_and_worker(cluster):
     first, second = await cluster.server(), await cluster.server()
     cluster.client = await cluster.connect(first, second)

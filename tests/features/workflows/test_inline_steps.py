@@ -105,6 +105,7 @@ async def test_another_worker_replays_its_way_to_an_unfinished_step(app):
     assert calls == ["first", (41, calls[1][1]), calls[1]]
 
 
+@pytest.mark.slow
 async def test_a_step_that_new_code_cannot_reach_blocks_the_run_and_costs_no_attempt(served):
     calls = []
     worker = await served.worker(story(calls))

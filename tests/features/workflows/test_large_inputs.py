@@ -33,6 +33,7 @@ def test_any_text_is_rebuilt_from_any_other():
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["one worker", "two workers"])
+@pytest.mark.slow
 async def test_inputs_that_grow_shrink_and_change_arrive_exactly(app, apart):
     for code in [[converse], [read_all]] if apart else [[converse, read_all]]:
         await app.worker(*code)

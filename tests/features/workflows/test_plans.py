@@ -131,6 +131,7 @@ async def test_a_step_of_a_wide_run_reads_no_siblings(database_url):
 
 
 @pytest.mark.parametrize("vacuumed", [False, True], ids=["new", "vacuumed while idle"])
+@pytest.mark.slow
 async def test_no_hot_statement_reads_other_runs_rows(database_url, vacuumed):
     database = Database(database_url)
     connection = await database._take()

@@ -143,6 +143,7 @@ async def test_a_run_that_has_ended_never_changes(app):
     assert await fetch(app.database_url, left) == []
 
 
+@pytest.mark.slow
 async def test_listing_pages_and_filters_while_runs_are_added(served):
     client = served.client
 

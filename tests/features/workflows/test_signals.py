@@ -99,6 +99,7 @@ async def test_a_timeout_counts_from_when_the_code_reaches_the_wait(served, appr
     assert await run.result() is True
 
 
+@pytest.mark.slow
 async def test_with_everything_down_the_time_of_acceptance_decides(served):
     worker = await served.worker(by_condition, by_receive)
     early, late = [], []

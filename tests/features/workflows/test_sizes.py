@@ -4,6 +4,8 @@ import asyncio
 import random
 from collections import Counter
 
+import pytest
+
 from retoma import Signal, activity, workflow
 from retoma_server.engine.service import Service
 from retoma_server.store.base import FEW_ITEMS
@@ -46,6 +48,7 @@ async def test_a_sequential_step_is_one_round_trip_and_one_commit(served):
     assert len(await fetch(served.database_url, writers, changes[0])) == 40 + 2
 
 
+@pytest.mark.slow
 async def test_a_fan_out_wider_than_what_a_cold_run_loads(app):
     width, calls = FEW_ITEMS + 60, Counter()
 
@@ -93,6 +96,7 @@ async def test_a_cold_run_fires_and_withdraws_timers_beyond_those_it_loads(app):
     assert await fetch(app.database_url, timers) == []
 
 
+@pytest.mark.slow
 async def test_values_past_grpcs_default_limit(app):
     @activity
     async def reverse(text: str) -> str:
@@ -107,6 +111,7 @@ async def test_values_past_grpcs_default_limit(app):
     assert await app.client.execute(large, text) == text[::-1]
 
 
+@pytest.mark.slow
 async def test_a_chat_that_passes_its_whole_conversation_has_a_linear_history(served):
     noise = random.Random(0)
 

@@ -255,6 +255,7 @@ def test_the_size_limit_counts_bytes(monkeypatch):
             codec_for(annotation).encode(value, "it")
 
 
+@pytest.mark.slow
 def test_sets_encode_alike_under_any_hash_seed():
     program = """
 from pydantic import BaseModel

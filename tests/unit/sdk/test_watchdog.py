@@ -221,6 +221,7 @@ def python(source, **variables):
     )
 
 
+@pytest.mark.slow
 def test_a_stopped_process_is_not_taken_for_a_hang():
     with python(STOPPED_MID_DRAIN, RETOMA_TURN_BLOCKED_LIMIT="1.5") as process:
         os.waitpid(process.pid, os.WUNTRACED)
