@@ -79,6 +79,7 @@ def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, li
         event.inherited = True
         # A fork has replies and streams of its own.
         event.reply_status, event.after = history.REPLY_STATUS_UNSPECIFIED, 0
+        event.ClearField("handled")
     return fork, inputs
 
 

@@ -4,7 +4,7 @@ A retry is a fork that keeps its run. The code runs from the top, and finds wait
 signal and answer that it had. Only what failed or never finished is carried out again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from retoma._shared.errors import InvalidArgument
@@ -40,7 +40,7 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
     last = max(past.failed_after, step - 1)
     first_afresh = step or last + 1
     settled = undoing.settled_children(state.id, past, first_afresh)
-    unanswered = past.unanswered - past.replies.settled
+    unanswered = past.unanswered - past.replies.final.keys()
     again = set() if step > past.failed_after else (past.causes | unanswered) - settled
     for number, refusal in past.unawaitable().items():
         if number in again and number < first_afresh:
@@ -54,7 +54,7 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
     inputs, reused = _until(past, last, again, first_afresh, exactly=step > past.failed_after)
     if first_afresh <= max(last, past.source.step - 1):
         inputs = _afresh_from(past, first_afresh, inputs, reused)
-    answered = past.replies.require_kept(state.id, past.source, reused, first_afresh)
+    answered = past.replies.last_answered(state.id, past.source, reused, first_afresh)
     before = past.events[: past.place_of(first_afresh)]
 
     started_at = past.source.started_at or next((it.at for it in records if it.turn), 0)
@@ -67,6 +67,7 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
     planned.reused.extend(reused[number] for number in sorted(reused))
     planned.fixed.extend(fixed.of(records, before, inputs, reused, state.accepted + 1))
     planned.spare_events.extend(_spare_events(past, reused))
+    planned.forestalled.extend(_forestalled(past, reused))
     children = {event.step: event for event in past.source.resumed if event.step not in past.issued}
     for number, command in past.issued.items():
         if command.kind == history.KIND_CHILD and number <= last:
@@ -78,10 +79,8 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
     planned.resumed.extend(children[number] for number in sorted(children.keys() - reused.keys()))
     for event in inputs:
         event.inherited = True
-        if event.kind == history.KIND_UPDATE and (
-            reply := past.replies.by_update.get(event.update)
-        ):
-            event.reply_status = event.reply_status or reply.reply_status
+        if event.kind == history.KIND_UPDATE:
+            past.replies.mark(event)
     cut_off = {step: it for record in records for step, it in record.cut_off.items()}
     resets = [chunk for step in sorted(cut_off.keys() - reused) for chunk in cut_off[step].chunks]
     return Plan(planned, inputs, first_afresh, resets)
@@ -115,6 +114,22 @@ def _spare_events(past: Failed, reused: dict[int, Event]) -> list[Event]:
     return dropped + unused
 
 
+def _forestalled(past: Failed, reused: Container[int]) -> list[int]:
+    """List the timers that were withdrawn at an input which the retry feeds again."""
+    found, is_fed_again = set(past.source.forestalled), False
+    for at, event in enumerate(past.events):
+        if event.kind in INPUTS:
+            is_fed_again = event.kind in MESSAGES or event.step in reused
+        if event.kind == history.KIND_TIMER_FIRED:
+            found.discard(event.step)
+        elif event.kind == history.KIND_WITHDRAW and is_fed_again:
+            is_timer = past.issued[event.step].kind == history.KIND_TIMER
+            # The run's ending withdraws the timers that were merely open.
+            if is_timer and (at < past.last_input or at in past.replies.led_to):
+                found.add(event.step)
+    return sorted(found)
+
+
 def _count_chunks(past: Failed, cut: int) -> None:
     """Mark the inputs of which not all that follows has been emitted."""
     for at, event in enumerate(past.events):
@@ -134,7 +149,7 @@ def _until(
     """Return the inputs and the reused commands of the steps up to `last`, but for those `again`.
 
     Unless `exactly`, a timeout that led to the end is left out, and so is what it cut short. What
-    led to a reply always stays.
+    led to a reply is not left out for that.
     """
     cut = past.place_of(last + 1)
     tail = cut if exactly else past.tail

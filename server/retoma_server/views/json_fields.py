@@ -67,6 +67,7 @@ _SCHEMAS = {
 _HIDDEN = {
     "Event": {
         "delivery",
+        "handled",
         "request_id",
         "semantics",
         "parameters",
@@ -83,7 +84,16 @@ _HIDDEN = {
     },
     "Chunk": {"update"},
     "BulkRequest": {"request_id"},
-    "Fork": {"answered", "fixed", "resumed", "emitted", "exact_from", "inline", "spare_events"},
+    "Fork": {
+        "answered",
+        "fixed",
+        "resumed",
+        "emitted",
+        "exact_from",
+        "inline",
+        "spare_events",
+        "forestalled",
+    },
     "HistoryPage": {"inbox", "arguments"},
     "Options": {"since"},
     "Record": {"reads", "draws", "left", "cut_off"},

@@ -6,18 +6,26 @@ from contextlib import suppress
 import pytest
 
 from retoma import (
+    ActivityError,
+    ChildError,
     DeadlineExceeded,
+    FatalError,
     InvalidArgument,
+    RetomaError,
     RunFailed,
     Update,
+    activity,
+    condition,
     finish_handlers,
     sleep,
     workflow,
 )
 from retoma.testing import Environment
 from tests.features.updates.app import approve, ending, log, model, opened, order
+from tests.support.waiting import until
 
 pay = Update("pay", str, str)
+begin = Update("begin", str, str)
 
 
 async def failed(run):
@@ -136,3 +144,196 @@ async def test_a_retry_finishes_the_cleanup_of_a_handler_that_had_run_out_of_tim
         await run.retry(deadline="1d")
         await run.result()
         assert log == ["refund began"]
+
+
+async def blocks(env):
+    with pytest.raises(RetomaError, match=r"has its reply .* but in this retry its handler issues"):
+        await env.advance("2d")
+
+
+@workflow
+async def sharing(owner: str) -> None:
+    jobs = []
+
+    async def start(_: str) -> str:
+        jobs.append(await job.start())
+        return "started"
+
+    async def charge(_: str) -> str:
+        try:
+            await jobs[0]
+        except ChildError:
+            return "not charged"
+        return await model("charge")
+
+    if owner == "main":
+        await start("")
+    begin.on(start)
+    pay.on(charge)
+    await order.receive()
+    await finish_handlers()
+    await jobs[0]
+
+
+@pytest.mark.parametrize("owner", ["main", "handler"])
+async def test_a_failure_that_a_handler_saw_stays_whoever_issued_the_step(owner):
+    async with Environment(sharing, job, model) as env:
+        run = await env.client.start(sharing, owner)
+        if owner == "handler":
+            await run.update(begin, "")
+        assert await run.update(pay, "a") == "not charged"
+        await failed(run)
+        with pytest.raises(InvalidArgument, match="has answered update 'pay'"):
+            await run.retry()
+
+
+@workflow
+async def window() -> None:
+    is_open = []
+
+    async def opening() -> None:
+        await sleep("1h")
+        is_open.append(True)
+
+    async def charge(_: str) -> str:
+        await condition(lambda: is_open)
+        return await model("charge")
+
+    pay.on(charge)
+    tasks = [asyncio.ensure_future(opening()), asyncio.ensure_future(job())]
+    await order.receive()
+    await tasks[1]
+
+
+async def test_a_stopped_handler_that_another_tasks_timer_wakes_carries_out_nothing():
+    async with Environment(window, job, model) as env:
+        run = await env.client.start(window)
+        reply = await run.start_update(pay, "a")
+        await env.advance("20m")
+        await reply.cancel()
+        assert await ending(reply) == "cancelled"
+        await failed(run)
+        await run.retry()
+        await blocks(env)
+        assert "charge began" not in log
+
+
+@activity
+async def has_funds() -> bool:
+    return "fatal" in opened
+
+
+@workflow
+async def branching() -> None:
+    async def charge(_: str) -> str:
+        if await has_funds():
+            return await model("charge")
+        await later("decline")
+        return "not charged"
+
+    pay.on(charge)
+    await order.receive()
+    await model("fatal")
+
+
+async def test_a_step_that_runs_afresh_does_not_lead_an_answered_handler_to_other_steps():
+    async with Environment(branching, has_funds, later, model) as env:
+        run = await env.client.start(branching)
+        assert await run.update(pay, "a") == "not charged"
+        await failed(run)
+        await run.retry(step=1)
+        await blocks(env)
+        assert "charge began" not in log
+
+
+@workflow
+async def swallowing() -> None:
+    async def charge(_: str) -> str:
+        try:
+            await sleep("1d")
+        except asyncio.CancelledError:
+            if "fatal" not in opened:  # stands for a deploy
+                raise
+        return await model("charge")
+
+    pay.on(charge)
+    await order.receive()
+    await model("fatal")
+
+
+async def test_changed_code_carries_out_nothing_under_a_reply_that_timed_out():
+    async with Environment(swallowing, model) as env:
+        run = await env.client.start(swallowing)
+        with pytest.raises(DeadlineExceeded):
+            await (await run.start_update(pay, "a", deadline="1h")).result()
+        await failed(run)
+        await run.retry()
+        await blocks(env)
+        assert "charge began" not in log
+
+
+@workflow
+async def refunding() -> None:
+    async def charge(_: str) -> str:
+        try:
+            await later("charge")
+        except asyncio.CancelledError:
+            await later("refund")
+            raise
+        return "charged"
+
+    pay.on(charge)
+    await asyncio.gather(later("setup"), order.receive())
+
+
+@pytest.mark.parametrize("pause", ["1m", "2h"])
+async def test_a_stop_stands_even_if_the_run_was_cancelled_during_its_cleanup(pause):
+    async with Environment(refunding, later, model) as env:
+        run = await env.client.start(refunding)
+        await env.advance("50m")
+        reply = await run.start_update(pay, "a")
+        await env.advance("20m")
+        await reply.cancel()
+        await env.advance(pause)
+        await run.cancel()
+        assert await ending(reply) == "cancelled"
+        await env.advance("1m")
+        with pytest.raises(InvalidArgument, match="has answered update 'pay'"):
+            await run.retry(step=1)
+
+
+@workflow
+async def two_handlers() -> None:
+    async def charge(_: str) -> str:
+        with suppress(ActivityError):
+            await model("fatal")
+        return "not charged"
+
+    async def asking(_: str) -> str:
+        await approve.hook(token="may I").receive()
+        raise FatalError("no")
+
+    pay.on(charge)
+    begin.on(asking)
+    await order.receive()
+    raise FatalError("closed")
+
+
+async def test_a_second_retry_keeps_all_that_the_first_had_to_keep(served):
+    worker = await served.worker(two_handlers, model)
+    run = await served.client.start(two_handlers)
+    await run.update(pay, "a")
+    reply = await run.start_update(begin, "b")
+
+    async def is_asking():
+        return any([it.token == "may I" async for it in served.client.approvals()])
+
+    await until(is_asking)
+    await served.client.resume("may I")
+    assert await ending(reply) == "failed"
+    await failed(run)
+    await served.stop(worker)
+    await run.retry()
+    await run.terminate()
+    with pytest.raises(InvalidArgument, match="has answered update"):
+        await run.retry(step=1)

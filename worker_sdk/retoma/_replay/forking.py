@@ -13,9 +13,10 @@ from retoma._replay.digests import Orders
 from retoma._replay.handling import current_handling
 from retoma._replay.inline_keys import InlineKeys
 from retoma._replay.loop.cancels import NumberedTask
+from retoma._replay.loop.failing import Branch, current_branch
 from retoma._replay.script import command_text
 from retoma._replay.state import State
-from retoma._shared.protocol import FAILED_REPLIES, INPUTS
+from retoma._shared.protocol import INPUTS
 from retoma.v1.history_pb2 import (
     KIND_CANCEL,
     KIND_CHILD_STARTED,
@@ -39,8 +40,10 @@ class Inheritance:
         self._fresh: list[Event] = []
         # A fresh input has been fed out of any place that the source had for it.
         self._has_diverged = False
-        # The update whose handler issued a step, by step.
-        self._updates: dict[int, int] = {}
+        # The timers that never fired in the source, because an inherited input came first.
+        self._forestalled = set(state.start.fork.forestalled)
+        # The task that issued each step. It decides whether such a timer is held.
+        self._task_of_step: dict[int, Branch] = {}
         self._keys = InlineKeys()
         for inline in state.start.fork.inline:
             self._keys.learn(inline)
@@ -60,9 +63,11 @@ class Inheritance:
                 self._draws[fixed.step] = fixed.draws
 
     def consider(self, command: Event, was_used: bool | None) -> None:
-        """Give up an answer that a retry offers for this step, unless the question is the same."""
-        if self._state.start.fork.retry and (handling := current_handling.get()) is not None:
-            self._updates[command.step] = handling.number
+        """Note who issues a step, and give up an offered answer unless its question is the same."""
+        if self._forestalled and (branch := current_branch()) is not None:
+            self._task_of_step[command.step] = branch
+        if (handling := current_handling.get()) is not None and command.kind != KIND_TIMER:
+            handling.issued[command.name] += 1
         offered = self._state.reused.get(command.step)
         if offered is None or not offered.inherited:
             return
@@ -129,11 +134,10 @@ class Inheritance:
         if state.cancelled:
             return
         handling = current_handling.get()
-        if handling is not None and handling.told in FAILED_REPLIES and not command.inherited:
-            goes_on = command.options.detached and step < fork.step
-            if command.kind != KIND_TIMER and not (goes_on or handling.is_stopping):
-                does = f"issues {command_text(command.kind, command.name)}"
-                state.loop.refuse(handling.contradiction(does))
+        is_live = command.kind != KIND_TIMER and not command.inherited
+        if is_live and handling is not None and handling.has_overstepped(command.name):
+            does = f"issues {command_text(command.kind, command.name)}"
+            state.loop.refuse(handling.contradiction(does))
         drawn = state.rng.digest if state.rng is not None else b""
         if step < fork.step and self._draws.get(step, drawn) != drawn:
             state.loop.refuse(
@@ -196,17 +200,24 @@ class Inheritance:
                 yield task.branch.identity()
 
     def _way_out(self, awaited: int) -> Event | None:
-        """Let a timeout or a Stop through, as it may be all that ends the awaited step.
-
-        Another handler's timer waits, or it could overtake the Stop or signal that is held for it.
-        """
+        """Let a timer or a Stop through, as it may be all that ends the awaited step."""
         unbegun = {it.update for it in self._inherited if it.kind == KIND_UPDATE}
         for at, event in enumerate(self._fresh):
-            is_timeout = event.kind == KIND_TIMER_FIRED and self._state.start.fork.retry
-            is_timeout &= self._updates.get(event.step) in (None, self._updates.get(awaited))
-            if is_timeout or (event.kind == KIND_STOP_UPDATE and event.update not in unbegun):
+            is_timer = event.kind == KIND_TIMER_FIRED and self._state.start.fork.retry
+            if is_timer and not self._would_overtake(event.step, awaited):
+                return self._fresh.pop(at)
+            if event.kind == KIND_STOP_UPDATE and event.update not in unbegun:
                 return self._fresh.pop(at)
         return None
+
+    def _would_overtake(self, timer: int, awaited: int) -> bool:
+        """Return whether a timer must yield to the held input that forestalled it in the source.
+
+        One whose block the awaited step was begun in need not, as that step must still time out.
+        """
+        outer, inner = self._task_of_step.get(timer), self._task_of_step.get(awaited)
+        bounds = outer and inner and timer < awaited and inner.is_within(outer, since=timer)
+        return timer in self._forestalled and not bounds
 
 
 def _question(command: Event) -> tuple[object, ...]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -39,6 +40,9 @@ class Handling:
         self.stopped: tuple[ReplyStatus.ValueType, str] | None = None
         # In a retry: how its caller was told that it ended, if it did.
         self.told = update.reply_status
+        self._handled = update.handled
+        # In a retry: how many steps of each name it has issued, timers aside.
+        self.issued = Counter[str]()
         self._deadline: Scope | None = None
 
     @property
@@ -52,6 +56,12 @@ class Handling:
             if self._deadline is not None:
                 self._deadline.disarm()
             self.task.cancel(why)
+
+    def has_overstepped(self, name: str) -> bool:
+        """Return whether it has issued a step of this name beyond those behind its reply."""
+        if not self.told or (self._handled.cut_off and self.is_stopping) or self.task.done():
+            return False
+        return self.issued[name] > self._handled.steps.get(name, 0)
 
     def contradiction(self, does: str) -> str:
         """Say why a retry cannot go on, now that the handler `does` something else than it did."""
@@ -70,6 +80,8 @@ class Handling:
         """Call the handler once the `earlier` ones have ended, and return its reply."""
         reply = Event(kind=history.KIND_REPLY, name=self.name, update=self.number, key=self._key)
         current_handling.set(self)
+        responses = self._state.loop.responses
+        errors_before = responses.count
         if self._until:
             self._deadline = open_scope(max(0.0, self._until - self._state.now))
             if self.told and self._deadline.step not in self._state.reused:
@@ -87,6 +99,7 @@ class Handling:
             is_late = scope is not None and (scope.expired or scope.until <= self._state.turn_at)
             reply.reply_status, failure = self._ending(error, is_late)
             reply.failure.CopyFrom(failure)
+        reply.causes.extend(responses.seen_by(self.branch, errors_before))
         if scope is not None:
             scope.disarm()
         if self.is_stopping or reply.reply_status != history.REPLY_STATUS_COMPLETED:
@@ -130,7 +143,4 @@ class Handling:
                     future.set_result(Event(step=step, failure=cancel))
 
     def _owns(self, task: "asyncio.Task[Any]") -> bool:
-        branch = task.branch if isinstance(task, NumberedTask) else None
-        while branch is not None and branch is not self.branch:
-            branch = branch.parent
-        return branch is not None
+        return isinstance(task, NumberedTask) and task.branch.is_within(self.branch)

@@ -19,8 +19,6 @@ STUB = "?"
 INPUTS = frozenset(range(history.KIND_ACTIVITY))
 # The inputs that come from callers, and belong to no step.
 MESSAGES = frozenset({history.KIND_SIGNAL, history.KIND_UPDATE, history.KIND_STOP_UPDATE})
-# How an update ends that neither completed nor was stopped from outside.
-FAILED_REPLIES = frozenset({history.REPLY_STATUS_FAILED, history.REPLY_STATUS_TIMED_OUT})
 # The inputs that say how a step stands.
 OUTCOMES = frozenset({history.KIND_RESULT, history.KIND_TIMER_FIRED, history.KIND_CHILD_STARTED})
 # The commands that begin a step, and those that end the code.

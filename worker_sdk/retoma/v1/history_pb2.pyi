@@ -760,6 +760,7 @@ class Event(_message.Message):
     BUSY_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
     DELIVERY_FIELD_NUMBER: _builtins.int
+    HANDLED_FIELD_NUMBER: _builtins.int
     kind: Global___Kind.ValueType
     step: _builtins.int
     """Steps count from 1, in the order in which the code issued them."""
@@ -808,7 +809,7 @@ class Event(_message.Message):
     """
     steps_before: _builtins.int
     """On `KIND_FAIL`: how many steps the code had issued when the failure began, and the steps whose
-    errors led to it.
+    errors led to it. On `KIND_REPLY`, `causes` are the steps whose errors its handler saw.
     """
     emitted: _builtins.int
     """On `KIND_FAIL`: how many chunks the code has emitted since its last input. On an input that a
@@ -852,6 +853,10 @@ class Event(_message.Message):
     @_builtins.property
     def unanswered(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """On `KIND_FAIL`: the failed steps in response to which the code has done nothing."""
+
+    @_builtins.property
+    def handled(self) -> Global___Handled:
+        """On an update that a retry inherits, if its caller has been told how it ended."""
 
     def __init__(
         self,
@@ -897,10 +902,11 @@ class Event(_message.Message):
         busy: Global___Busy.ValueType = ...,
         after: _builtins.int = ...,
         delivery: _builtins.str = ...,
+        handled: Global___Handled | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "emitted", b"emitted", "failure", b"failure", "options", b"options", "payload", b"payload", "seconds", b"seconds", "start", b"start", "steps_before", b"steps_before"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "emitted", b"emitted", "failure", b"failure", "handled", b"handled", "options", b"options", "payload", b"payload", "seconds", b"seconds", "start", b"start", "steps_before", b"steps_before"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "actor", b"actor", "after", b"after", "at", b"at", "attempt", b"attempt", "busy", b"busy", "causes", b"causes", "claim", b"claim", "delivery", b"delivery", "digest", b"digest", "draws", b"draws", "emitted", b"emitted", "failure", b"failure", "if_asked_again", b"if_asked_again", "inherited", b"inherited", "input_chain", b"input_chain", "key", b"key", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "reply_status", b"reply_status", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "steps_before", b"steps_before", "task", b"task", "unanswered", b"unanswered", "until", b"until", "update", b"update", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "actor", b"actor", "after", b"after", "at", b"at", "attempt", b"attempt", "busy", b"busy", "causes", b"causes", "claim", b"claim", "delivery", b"delivery", "digest", b"digest", "draws", b"draws", "emitted", b"emitted", "failure", b"failure", "handled", b"handled", "if_asked_again", b"if_asked_again", "inherited", b"inherited", "input_chain", b"input_chain", "key", b"key", "kind", b"kind", "name", b"name", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "reply_status", b"reply_status", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "steps_before", b"steps_before", "task", b"task", "unanswered", b"unanswered", "until", b"until", "update", b"update", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__emitted: _TypeAlias = _typing.Literal["emitted"]  # noqa: Y015
     _WhichOneofArgType__emitted: _TypeAlias = _typing.Literal["_emitted", b"_emitted"]  # noqa: Y015
@@ -916,6 +922,54 @@ class Event(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__steps_before) -> _WhichOneofReturnType__steps_before | None: ...
 
 Global___Event: _TypeAlias = Event  # noqa: Y015
+
+@_typing.final
+class Handled(_message.Message):
+    """What the handler of an answered update did. In a retry it may repeat that, and do no more."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class StepsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    CUT_OFF_FIELD_NUMBER: _builtins.int
+    cut_off: _builtins.bool
+    """The run was cancelled before the handler had finished its cleanup, which may therefore go on."""
+    @_builtins.property
+    def steps(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """How many steps of each name it issued, timers aside."""
+
+    def __init__(
+        self,
+        *,
+        steps: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        cut_off: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_off", b"cut_off", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Handled: _TypeAlias = Handled  # noqa: Y015
 
 @_typing.final
 class StepInput(_message.Message):
@@ -1166,6 +1220,7 @@ class Fork(_message.Message):
     INLINE_FIELD_NUMBER: _builtins.int
     SPARE_EVENTS_FIELD_NUMBER: _builtins.int
     ANSWERED_FIELD_NUMBER: _builtins.int
+    FORESTALLED_FIELD_NUMBER: _builtins.int
     source_id: _builtins.str
     step: _builtins.int
     """The first step that runs afresh."""
@@ -1207,6 +1262,10 @@ class Fork(_message.Message):
         been told what came of it. It has that update's `name` and `key`.
         """
 
+    @_builtins.property
+    def forestalled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For a retry: the timers that never fired because an inherited input came first."""
+
     def __init__(
         self,
         *,
@@ -1222,10 +1281,11 @@ class Fork(_message.Message):
         inline: _abc.Iterable[Global___Event] | None = ...,
         spare_events: _abc.Iterable[Global___Event] | None = ...,
         answered: Global___Event | None = ...,
+        forestalled: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "answered", b"answered", "emitted", b"emitted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "answered", b"answered", "emitted", b"emitted", "exact_from", b"exact_from", "fixed", b"fixed", "inline", b"inline", "resumed", b"resumed", "retry", b"retry", "reused", b"reused", "source_id", b"source_id", "spare_events", b"spare_events", "started_at", b"started_at", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "answered", b"answered", "emitted", b"emitted", "exact_from", b"exact_from", "fixed", b"fixed", "forestalled", b"forestalled", "inline", b"inline", "resumed", b"resumed", "retry", b"retry", "reused", b"reused", "source_id", b"source_id", "spare_events", b"spare_events", "started_at", b"started_at", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__emitted: _TypeAlias = _typing.Literal["emitted"]  # noqa: Y015
     _WhichOneofArgType__emitted: _TypeAlias = _typing.Literal["_emitted", b"_emitted"]  # noqa: Y015

@@ -27,16 +27,25 @@ class Branch:
     function: str
     # How many tasks of the same function its parent had created before it.
     index: int = 0
+    # How many steps the run had issued when it was created.
+    steps_before: int = 0
     acted_at: int = 0
     _created: dict[str, int] | None = None
 
     @classmethod
-    def below(cls, parent: "Branch | None", function: str) -> "Branch":
+    def below(cls, parent: "Branch | None", function: str, steps: int) -> "Branch":
         if parent is None:
             return cls(None, function)
         created = parent._created = parent._created or {}
         created[function] = created.get(function, -1) + 1
-        return cls(parent, function, created[function])
+        return cls(parent, function, created[function], steps)
+
+    def is_within(self, other: "Branch", since: int = 0) -> bool:
+        """Return whether this is the `other` task, or stems from it after step `since`."""
+        branch: Branch | None = self
+        while branch is not None and branch is not other and branch.steps_before >= since:
+            branch = branch.parent
+        return branch is other
 
     def identity(self) -> bytes:
         """Return a digest of the functions that led to it, and then one of their indexes."""
@@ -91,6 +100,16 @@ class Responses:
             self._handled_at = self._clock
         else:
             branch.acted_at = self._clock
+
+    @property
+    def count(self) -> int:
+        """How many times a step's error has been raised."""
+        return len(self._raised)
+
+    def seen_by(self, branch: Branch, since: int) -> list[int]:
+        """Return the steps whose errors were raised within a task, after the first `since`."""
+        recent = self._raised[since:]
+        return sorted({step for step, _, it in recent if it is not None and it.is_within(branch)})
 
     def unanswered(self) -> list[int]:
         steps = set(self.unraised)
