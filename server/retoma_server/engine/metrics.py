@@ -64,6 +64,8 @@ class Metrics:
         self.reactions = Counter(
             "retoma_reactions", "What events did through triggers", ["state"], registry=registry
         )
+        for state in ("done", "skipped", "refused"):
+            self.reactions.labels(state)  # so that the first of each shows as a rise
         self.webhook_requests = Counter(
             "retoma_webhook_requests", "Requests to webhooks", ["outcome"], registry=registry
         )
