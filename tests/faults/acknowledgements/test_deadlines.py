@@ -253,8 +253,7 @@ async def test_the_last_caller_of_a_longer_run_says_that_it_is_cancelled(
     first = asyncio.create_task(served.client.execute(hanging, "work", id="r"))
     await seen("work started")
     second = asyncio.create_task(served.client.execute(hanging, "work", id="r", deadline=1))
-    attached = engine.callers.attached
-    await until(lambda: len(attached) == 2)
+    await until(lambda: engine.cache.find("default", "r").state.attachments == 2)
     first.cancel()
     with pytest.raises(DeadlineExceeded, match="is being cancelled"):
         await second
