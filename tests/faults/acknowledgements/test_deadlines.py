@@ -253,7 +253,8 @@ async def test_the_last_caller_of_a_longer_run_says_that_it_is_cancelled(
     first = asyncio.create_task(served.client.execute(hanging, "work", id="r"))
     await seen("work started")
     second = asyncio.create_task(served.client.execute(hanging, "work", id="r", deadline=1))
-    await until(lambda: engine.cache.find("default", "r").state.attachments == 2)
+    key = engine.cache.find("default", "r").key
+    await until(lambda: engine.cache.get(key).state.attachments == 2)
     first.cancel()
     with pytest.raises(DeadlineExceeded, match="is being cancelled"):
         await second
