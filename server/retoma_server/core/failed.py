@@ -31,8 +31,6 @@ class Failed:
         self.fed = min(ended_at, len(events) - len(records[-1].left))
         self.unfed = {event.step for event in records[-1].left if not event.inherited}
         self.last_fed = self._last_input_before(ended_at) if ended_at < self._cancelled_at else -1
-        # The place of the input at which it began to end: a cancel, or the last before it failed.
-        self.last_input = self.last_fed if self.last_fed >= 0 else self._cancelled_at
         # An execution that ended before it had caught up still stands where its source did.
         caught_up = self.source.step - 1
         self.reach = max(caught_up, sum(at < self._cancelled_at for at in self._places.values()))

@@ -4,7 +4,7 @@ A retry is a fork that keeps its run. The code runs from the top, and finds wait
 signal and answer that it had. Only what failed or never finished is carried out again.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from retoma._shared.errors import InvalidArgument
@@ -67,7 +67,6 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
     planned.reused.extend(reused[number] for number in sorted(reused))
     planned.fixed.extend(fixed.of(records, before, inputs, reused, state.accepted + 1))
     planned.spare_events.extend(_spare_events(past, reused))
-    planned.forestalled.extend(_forestalled(past, reused))
     children = {event.step: event for event in past.source.resumed if event.step not in past.issued}
     for number, command in past.issued.items():
         if command.kind == history.KIND_CHILD and number <= last:
@@ -112,22 +111,6 @@ def _spare_events(past: Failed, reused: dict[int, Event]) -> list[Event]:
         if event.step not in reused:
             dropped.append(spare)
     return dropped + unused
-
-
-def _forestalled(past: Failed, reused: Container[int]) -> list[int]:
-    """List the timers that were withdrawn at an input which the retry feeds again."""
-    found, is_fed_again = set(past.source.forestalled), False
-    for at, event in enumerate(past.events):
-        if event.kind in INPUTS:
-            is_fed_again = event.kind in MESSAGES or event.step in reused
-        if event.kind == history.KIND_TIMER_FIRED:
-            found.discard(event.step)
-        elif event.kind == history.KIND_WITHDRAW and is_fed_again:
-            is_timer = past.issued[event.step].kind == history.KIND_TIMER
-            # The run's ending withdraws the timers that were merely open.
-            if is_timer and (at < past.last_input or at in past.replies.led_to):
-                found.add(event.step)
-    return sorted(found)
 
 
 def _count_chunks(past: Failed, cut: int) -> None:

@@ -205,7 +205,7 @@ async def window() -> None:
     await tasks[1]
 
 
-async def test_a_stopped_handler_that_another_tasks_timer_wakes_carries_out_nothing():
+async def test_another_tasks_timer_does_not_wake_a_handler_that_was_stopped():
     async with Environment(window, job, model) as env:
         run = await env.client.start(window)
         reply = await run.start_update(pay, "a")
@@ -214,7 +214,7 @@ async def test_a_stopped_handler_that_another_tasks_timer_wakes_carries_out_noth
         assert await ending(reply) == "cancelled"
         await failed(run)
         await run.retry()
-        await blocks(env)
+        await run.result()
         assert "charge began" not in log
 
 

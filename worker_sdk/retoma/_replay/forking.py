@@ -6,14 +6,13 @@ all that follows waits for its fresh outcome.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import inf
 
 from retoma._replay.digests import Orders
 from retoma._replay.handling import current_handling
 from retoma._replay.inline_keys import InlineKeys
 from retoma._replay.loop.cancels import NumberedTask
-from retoma._replay.loop.failing import Branch, current_branch
 from retoma._replay.script import command_text
 from retoma._replay.state import State
 from retoma._shared.protocol import INPUTS
@@ -40,10 +39,6 @@ class Inheritance:
         self._fresh: list[Event] = []
         # A fresh input has been fed out of any place that the source had for it.
         self._has_diverged = False
-        # The timers that never fired in the source, because an inherited input came first.
-        self._forestalled = set(state.start.fork.forestalled)
-        # The task that issued each step. It decides whether such a timer is held.
-        self._task_of_step: dict[int, Branch] = {}
         self._keys = InlineKeys()
         for inline in state.start.fork.inline:
             self._keys.learn(inline)
@@ -63,9 +58,7 @@ class Inheritance:
                 self._draws[fixed.step] = fixed.draws
 
     def consider(self, command: Event, was_used: bool | None) -> None:
-        """Note who issues a step, and give up an offered answer unless its question is the same."""
-        if self._forestalled and (branch := current_branch()) is not None:
-            self._task_of_step[command.step] = branch
+        """Count a handler's step, and give up an offered answer unless its question is the same."""
         if (handling := current_handling.get()) is not None and command.kind != KIND_TIMER:
             handling.issued[command.name] += 1
         offered = self._state.reused.get(command.step)
@@ -157,16 +150,19 @@ class Inheritance:
         counted = event if event.inherited else self._state.start.fork
         return counted.emitted if counted.HasField("emitted") else inf
 
-    def release(self, event: Event) -> Iterator[Event]:
-        """Yield what may be fed now that `event` has come. Feed each before asking for the next."""
+    def release(self, event: Event, can_take: Callable[[Event], bool]) -> Iterator[Event]:
+        """Yield what may be fed now that `event` has come. Feed each before asking for the next.
+
+        `can_take` says whether the code could take a message ahead of its place.
+        """
         if event.kind == KIND_CANCEL and self._inherited:
             self._inherited.clear()
             self._state.reused.clear()  # cleanup takes the numbers of steps not reached
         (self._inherited if event.inherited else self._fresh).append(event)
-        while not self._state.ended and (ready := self._next()) is not None:
+        while not self._state.ended and (ready := self._next(can_take)) is not None:
             yield ready
 
-    def _next(self) -> Event | None:
+    def _next(self, can_take: Callable[[Event], bool]) -> Event | None:
         state, index = self._state, 0
         while index < len(self._inherited):
             event = self._inherited[index]
@@ -179,7 +175,7 @@ class Inheritance:
             else:
                 steps = [fresh.step for fresh in self._fresh]
                 if event.step not in steps:
-                    return self._way_out(event.step)
+                    return self._way_out(can_take)
                 del self._inherited[index]
                 return self._fresh.pop(steps.index(event.step))
         if not self._fresh:
@@ -199,25 +195,34 @@ class Inheritance:
             if isinstance(task, NumberedTask) and task.branch.parent is not None:
                 yield task.branch.identity()
 
-    def _way_out(self, awaited: int) -> Event | None:
-        """Let a timer or a Stop through, as it may be all that ends the awaited step."""
+    def _way_out(self, can_take: Callable[[Event], bool]) -> Event | None:
+        """Let a timer or a Stop past a step that runs again, as it may be all that ends that step.
+
+        A timer passes nothing else. What came before it goes first, or a wait would time out
+        although its answer had come in time.
+        """
+        state = self._state
         unbegun = {it.update for it in self._inherited if it.kind == KIND_UPDATE}
+
+        def may_pass(event: Event) -> bool:
+            if event.kind == KIND_STOP_UPDATE:
+                return event.update not in unbegun
+            if event.inherited and event.step:
+                return event.step <= state.steps and event.step in state.reused
+            return can_take(event)
+
         for at, event in enumerate(self._fresh):
-            is_timer = event.kind == KIND_TIMER_FIRED and self._state.start.fork.retry
-            if is_timer and not self._would_overtake(event.step, awaited):
-                return self._fresh.pop(at)
-            if event.kind == KIND_STOP_UPDATE and event.update not in unbegun:
+            if event.kind == KIND_TIMER_FIRED and state.start.fork.retry:
+                self._has_diverged = True
+                for place, held in enumerate(self._inherited):
+                    if held.step == event.step:
+                        break  # the rest came after this timer in the source too
+                    if may_pass(held):
+                        return self._inherited.pop(place)
+                return self._fresh.pop(next((i for i in range(at) if may_pass(self._fresh[i])), at))
+            if event.kind == KIND_STOP_UPDATE and may_pass(event):
                 return self._fresh.pop(at)
         return None
-
-    def _would_overtake(self, timer: int, awaited: int) -> bool:
-        """Return whether a timer must yield to the held input that forestalled it in the source.
-
-        One whose block the awaited step was begun in need not, as that step must still time out.
-        """
-        outer, inner = self._task_of_step.get(timer), self._task_of_step.get(awaited)
-        bounds = outer and inner and timer < awaited and inner.is_within(outer, since=timer)
-        return timer in self._forestalled and not bounds
 
 
 def _question(command: Event) -> tuple[object, ...]:

@@ -67,8 +67,8 @@ class Handling:
         """Say why a retry cannot go on, now that the handler `does` something else than it did."""
         return (
             f"The caller of update {self.name!r} has its reply ({reply_status_of(self.told)}), "
-            f"but in this retry its handler {does}. Bring the old code back, or terminate the run "
-            "and retry it from a step after that reply."
+            f"but in this retry its handler {does}. Terminate the run, and retry it from a step "
+            "after that reply. Or, if the code has changed, bring the old code back."
         )
 
     async def run(

@@ -90,7 +90,7 @@ class Instance(State):
         if self.inheritance is None:
             self._deliver(event, cleanup)
         else:
-            for ready in self.inheritance.release(event):
+            for ready in self.inheritance.release(event, self._can_take):
                 self._deliver(ready, cleanup)
 
     def _deliver(self, event: Event, cleanup: float) -> None:
@@ -220,6 +220,12 @@ class Instance(State):
         is_stopping = self.cancelled and not (self.ended or self.loop.sealed)
         if is_stopping and self.updates is not None and (tasks := self.updates.tasks()):
             await asyncio.wait(tasks)
+
+    def _can_take(self, event: Event) -> bool:
+        """Return whether the code is ready for an input that would come ahead of its place."""
+        if event.kind == history.KIND_UPDATE:
+            return self.updates is not None and self.updates.can_begin(event)
+        return event.kind != history.KIND_SIGNAL or self.mailbox.can_take(event)
 
     def _cancel_timer(self, step: int) -> None:
         if self.timers.pop(step, None) is not None:

@@ -135,6 +135,13 @@ class Mailbox:
             buffer = self._buffers.setdefault(event.name, deque())
             buffer.insert(0 if first else len(buffer), kept)
 
+    def can_take(self, event: Event) -> bool:
+        """Return whether a signal is no inherited answer to a question that is yet to be asked."""
+        if event.if_asked_again:
+            return self._is_asked_again(event)
+        is_bound = event.inherited and event.wait
+        return not is_bound or self.addressee(event.name, event.wait) is not None
+
     def _is_asked_again(self, event: Event) -> bool:
         """Return whether the wait that would read an answer has the prompt that was answered."""
         waits = self.open_receivers(event.name)

@@ -165,6 +165,12 @@ class Updates:
 
     # Handling
 
+    def can_begin(self, update: Event) -> bool:
+        """Return whether an inherited update has a handler, and would cut off no completed call."""
+        cut = self._calls_of(update.name) if update.busy == history.BUSY_INTERRUPT else ()
+        is_harmless = all(it.told != history.REPLY_STATUS_COMPLETED for it in cut)
+        return update.name in self._handlers and is_harmless
+
     def begin(self, update: Event) -> None:
         """Start the handler of an update that has been accepted."""
         state = self._state

@@ -353,8 +353,7 @@ class WorkflowLoop(RepeatableLoop):
         name = f"Task-{number}" if name is None else str(name)
         NumberedTask.__init__(task, coro, loop=self, name=name, context=context)
         task.number = self._task_count = number
-        function = getattr(coro, "__name__", "")
-        task.branch = failing.Branch.below(failing.current_branch(), function, self.steps)
+        task.branch = failing.Branch.below(failing.current_branch(), getattr(coro, "__name__", ""))
         if is_library_coroutine(coro):
             task.origin = self._places_here()
         self._hold(task, context)

@@ -27,25 +27,23 @@ class Branch:
     function: str
     # How many tasks of the same function its parent had created before it.
     index: int = 0
-    # How many steps the run had issued when it was created.
-    steps_before: int = 0
     acted_at: int = 0
     _created: dict[str, int] | None = None
 
     @classmethod
-    def below(cls, parent: "Branch | None", function: str, steps: int) -> "Branch":
+    def below(cls, parent: "Branch | None", function: str) -> "Branch":
         if parent is None:
             return cls(None, function)
         created = parent._created = parent._created or {}
         created[function] = created.get(function, -1) + 1
-        return cls(parent, function, created[function], steps)
+        return cls(parent, function, created[function])
 
-    def is_within(self, other: "Branch", since: int = 0) -> bool:
-        """Return whether this is the `other` task, or stems from it after step `since`."""
+    def is_within(self, other: "Branch") -> bool:
+        """Return whether this is the `other` task, or was created by it, however indirectly."""
         branch: Branch | None = self
-        while branch is not None and branch is not other and branch.steps_before >= since:
+        while branch is not None and branch is not other:
             branch = branch.parent
-        return branch is other
+        return branch is not None
 
     def identity(self) -> bytes:
         """Return a digest of the functions that led to it, and then one of their indexes."""
