@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from retoma import InvalidPayload, RunCancelled, RunFailed, Update, condition, workflow
+from retoma_server.core import updates
+from retoma_server.engine.services.queued_updates import QueuedUpdates
 from tests.features.updates import app as desk
 from tests.features.updates.app import (
     Message,
@@ -196,6 +198,35 @@ async def test_an_update_that_old_code_has_no_handler_for_goes_on_after_a_deploy
     await served.worker(counter())
     await served.stop(old)
     assert await reply.result() == 1
+
+
+@pytest.mark.slow
+async def test_an_update_that_a_leaving_worker_queues_with_its_last_report_goes_on(
+    served, monkeypatch
+):
+    old = await served.worker(counter(handled=False))
+    run = await served.client.start("counter")
+    reply = await run.start_update(add, 1)
+    await queued(run)
+    engine, reported, late = served.main.engine, [], asyncio.Event()
+    consume, commit = updates.consume, engine.store.runs.commit
+
+    async def commit_late(*args, **options):
+        if reported:
+            await late.wait()
+        return await commit(*args, **options)
+
+    monkeypatch.setattr(updates, "consume", lambda *args: reported.append(1) or consume(*args))
+    monkeypatch.setattr(engine.store.runs, "commit", commit_late)
+    await engine.apply(engine.cache.find("default", run.id).key, updates.OfferQueued())
+    await until(lambda: reported)
+    await served.worker(counter())
+    leaving = asyncio.create_task(served.stop(old))
+    await until(lambda: old._info.id not in engine.membership.workers)
+    await next(it for it in engine.services if isinstance(it, QueuedUpdates))._offer()
+    late.set()
+    await leaving
+    assert await asyncio.wait_for(reply.result(), 30) == 1
 
 
 async def test_a_misspelt_name_is_refused_while_two_builds_are_live(served):

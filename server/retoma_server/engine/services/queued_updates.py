@@ -35,9 +35,13 @@ class QueuedUpdates(Service):
             for workflow in worker.info.workflows:
                 lane = lanes.of_updates(worker.namespace, workflow.queue, workflow.name)
                 serving.setdefault(lane, set()).add(id)
+        # One that has left still counts while it holds work: its last report may queue an update.
+        left = {id for id in self._workers - workers.keys() if await runtime.store.runs.held_by(id)}
+        for lane, ids in serving.items():
+            ids |= left & self._seen.get(lane, set())
         if changed := [lane for lane in serving if serving[lane] != self._seen.get(lane)]:
             wanted = [(lane, 0.0, _MOST_PER_LANE) for lane in changed]
             for key in dict.fromkeys(row.run for row in await runtime.store.runs.queued(wanted, 0)):
                 with suppress(RunNotFound, Unstorable):
                     await runtime.apply(key, OfferQueued())
-        self._seen, self._workers = serving, set(workers)
+        self._seen, self._workers = serving, workers.keys() | left
