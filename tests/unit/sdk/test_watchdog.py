@@ -230,6 +230,36 @@ def test_a_stopped_process_is_not_taken_for_a_hang():
         assert process.communicate()[0] == "fine\n"
 
 
+COLLECTED_MID_SAMPLE = """
+import gc, sys, threading, time
+from retoma._replay.loop import watchdog
+
+def dive(depth):
+    if depth:
+        dive(depth - 1)
+
+def work():
+    before = len(hangs)
+    while len(hangs) == before:
+        dive(400)
+
+# As a finalizer may, this lets the guarded thread run on in the middle of a collection.
+gc.callbacks.append(lambda *_: threading.current_thread().daemon and time.sleep(0.0001))
+gc.set_threshold(3)
+sys.setswitchinterval(0.0001)
+watchdog.cpu_limit, watchdog._SAMPLE_INTERVAL, hangs = 0.0001, 0.0002, []
+for _ in range(100):
+    watchdog.guard(work, lambda reason, stack: hangs.append(reason))
+print(len(hangs), gc.isenabled())
+"""
+
+
+def test_a_collection_while_the_stack_is_read_does_not_crash_the_process():
+    with python(COLLECTED_MID_SAMPLE) as process:
+        # An interruption that lands in the collector's callback is printed before this line.
+        assert process.communicate()[0].endswith("100 True\n")
+
+
 def test_a_bad_limit_is_refused_by_name():
     with python("import retoma._replay.loop.event_loop", RETOMA_TURN_CPU_LIMIT="soon") as process:
         assert "RETOMA_TURN_CPU_LIMIT is 'soon'" in process.communicate()[0]

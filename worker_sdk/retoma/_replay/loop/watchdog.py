@@ -12,6 +12,7 @@ Those end as faults when they return.
 """
 
 import ctypes
+import gc
 import logging
 import math
 import os
@@ -76,6 +77,20 @@ def _raise_in_thread(thread: int, exception: type[BaseException]) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(exception))
 
 
+def _stack_of(thread: int) -> str:
+    """Format the workflow's frames on another thread, which goes on running."""
+    # On Python 3.11, making a frame object can start a collection. If a finalizer then lets that
+    # thread return from the frame, the object points at freed memory.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        frames = calling_frames(sys._current_frames().get(thread))
+    finally:
+        if was_enabled:
+            gc.enable()
+    return format_user_frames(frames)
+
+
 class _Call:
     """Holds the measurements of one guarded call. Only the watchdog's thread writes them."""
 
@@ -108,7 +123,7 @@ class _Watch:
         if call.strikes:
             self._strike(call)
         elif reason := self._measure(call):
-            stack = format_user_frames(calling_frames(sys._current_frames().get(self._thread)))
+            stack = _stack_of(self._thread)
             self.struck = True
             with self._striking:
                 if self.call is call:
@@ -152,7 +167,7 @@ class _Watch:
         if call.strikes == _STRIKES_BEFORE_LOGGING:
             _log.error(
                 "Workflow code cannot be interrupted, and holds up this worker's other runs:\n%s",
-                format_user_frames(calling_frames(sys._current_frames().get(self._thread))),
+                _stack_of(self._thread),
             )
 
     def stand_down(self) -> None:
