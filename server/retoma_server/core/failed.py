@@ -96,10 +96,7 @@ class Failed:
         if step in self.taken:
             return self.taken[step]  # its result belongs to the input that it first had
         command = self.issued[step]
-        refusal = command.failure if command.HasField("failure") else None
-        kept = Event(
-            kind=command.kind, step=step, name=command.name, failure=refusal, digest=command.digest
-        )
+        kept = feeding.as_reused(command)
         if command.kind == history.KIND_WAIT_EVENT:
             kept.options.CopyFrom(command.options)
         return kept

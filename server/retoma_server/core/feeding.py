@@ -52,6 +52,18 @@ def reused_in(records: Sequence[Record], events: Sequence[Event]) -> dict[int, E
     return {it.step: it for it in offered if it.step and not (it.inherited and it.step in afresh)}
 
 
+def as_reused(command: Event) -> Event:
+    """Return what a fork or a retry keeps of a command whose result it reuses."""
+    refusal = command.failure if command.HasField("failure") else None
+    return Event(
+        kind=command.kind,
+        step=command.step,
+        name=command.name,
+        failure=refusal,
+        digest=command.digest,
+    )
+
+
 def is_mark(event: Event, reused: dict[int, Event]) -> bool:
     return event.inherited and event.kind in INPUTS and event.step > 0 and event.step not in reused
 

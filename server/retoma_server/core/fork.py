@@ -72,10 +72,9 @@ def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, li
     # A result that the source itself reused belongs to the input that it first had.
     digests = {event.step: event.digest for event in records[0].events[0].start.fork.reused}
     for number in sorted(reused):
-        command = earlier[number]
-        refusal = command.failure if command.HasField("failure") else None
-        kept = fork.reused.add(kind=command.kind, step=number, name=command.name, failure=refusal)
-        kept.digest = digests.get(number) or command.digest
+        kept = feeding.as_reused(earlier[number])
+        kept.digest = digests.get(number) or kept.digest
+        fork.reused.append(kept)
     fork.fixed.extend(fixed.of(records, before, inputs, reused))
     attribution.mark_never_read(inputs, records)
     for event in inputs:

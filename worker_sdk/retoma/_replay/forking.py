@@ -213,11 +213,7 @@ class Inheritance:
                 yield task.branch.identity()
 
     def _way_out(self, can_take: Callable[[Event], bool]) -> Event | None:
-        """Let a timer or a Stop past a step that runs again, as it may be all that ends that step.
-
-        A timer passes nothing else. What came before it goes first, or a wait would time out
-        although its answer had come in time.
-        """
+        """Let a timer or a Stop past a step that runs again, as it may be all that ends it."""
         state = self._state
         unbegun = {it.update for it in self._inherited if it.kind == KIND_UPDATE}
 
@@ -231,15 +227,26 @@ class Inheritance:
         for at, event in enumerate(self._fresh):
             if event.kind == KIND_TIMER_FIRED and state.start.fork.retry:
                 self._has_diverged = True
-                for place, held in enumerate(self._inherited):
-                    if held.step == event.step:
-                        break  # the rest came after this timer in the source too
-                    if may_pass(held):
-                        return self._inherited.pop(place)
-                return self._fresh.pop(next((i for i in range(at) if may_pass(self._fresh[i])), at))
+                return self._take_up_to_timer(at, may_pass)
             if event.kind == KIND_STOP_UPDATE and may_pass(event):
                 return self._fresh.pop(at)
         return None
+
+    def _take_up_to_timer(self, timer_at: int, may_pass: Callable[[Event], bool]) -> Event:
+        """Take the first input that came before a fresh timer and may pass, or else that timer.
+
+        The timer goes last, or a wait would time out although its answer had come in time.
+        """
+        timer = self._fresh[timer_at]
+        for at, held in enumerate(self._inherited):
+            if held.step == timer.step:
+                break  # the rest came after this timer in the source too
+            if may_pass(held):
+                return self._inherited.pop(at)
+        for at, earlier in enumerate(self._fresh[:timer_at]):
+            if may_pass(earlier):
+                return self._fresh.pop(at)
+        return self._fresh.pop(timer_at)
 
 
 def _question(command: Event) -> tuple[object, ...]:
