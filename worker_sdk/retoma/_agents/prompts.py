@@ -9,7 +9,8 @@ from pydantic_core import to_json
 from retoma._authoring.integration import Described
 
 # A file inside a message: a data URL, or the field that has its bytes. The console shows none.
-_FILE = re.compile(rb'(;base64,|data":")[\w+/=-]{1024,}')
+# As alternatives of one pattern, these would take six times as long to search for.
+_FILES = [re.compile(rb"(%s)[\w+/=-]{1024,}" % start) for start in (b";base64,", b'data":"')]
 
 
 def with_prompt(
@@ -29,4 +30,6 @@ def with_prompt(
 
 def _written(value: object) -> bytes:
     text = to_json(value, bytes_mode="base64", inf_nan_mode="strings", serialize_unknown=True)
-    return _FILE.sub(rb"\1(left out)", text)
+    for file in _FILES:
+        text = file.sub(rb"\1(left out)", text)
+    return text

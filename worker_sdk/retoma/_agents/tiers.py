@@ -7,17 +7,16 @@ from typing import Any
 import genai_prices
 
 from retoma import Usage
-
-# Fields of a request that choose among a model's prices. A provider's name may come before them.
-_TIERS = ("service_tier", "speed")
+from retoma.models._counts import TIERS, usual_and_tier_prices
 
 
 def tier_in(request: Mapping[str, Any]) -> dict[str, str]:
     """Return the tier that a request's settings ask for. A provider's own setting wins."""
+    # A provider's name may come before a field's, as in `openai_service_tier`.
     return {
         field: value
         for name, value in sorted(request.items(), key=lambda item: len(item[0]))
-        for field in _TIERS
+        for field in TIERS
         if isinstance(value, str) and (name == field or name.endswith(f"_{field}"))
     }
 
@@ -30,12 +29,7 @@ def in_tier(estimate: Usage, model: str, provider: str, tier: dict[str, str]) ->
         input_tokens=estimate.input_tokens, output_tokens=estimate.output_tokens
     )
     with suppress(LookupError):
-        usual, special = (
-            genai_prices.calc_price(
-                used, model, provider_id=provider or None, price_context=context
-            ).total_price
-            for context in (None, tier)
-        )
+        usual, special = usual_and_tier_prices(used, model, provider, tier)
         if special > usual > 0:
             return estimate.model_copy(update={"usd": estimate.usd * special / usual})
     return estimate

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -19,8 +20,8 @@ IMAGE_BYTES = 6_000
 # A document or a recording costs about as much as text of this share of its size.
 FILE_SHARE = 0.1
 _IN_USAGE = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
-# Fields of a reply that choose among a model's prices.
-_TIERS = ("service_tier", "speed")
+# Fields of a request or a reply that choose among a model's prices.
+TIERS = ("service_tier", "speed")
 
 # At import, since the first call would otherwise hold up a worker's loop for about a second.
 load_prices()
@@ -108,6 +109,17 @@ def provider_at(url: str, model: str, default: str) -> str:
     return default
 
 
+def usual_and_tier_prices(
+    used: genai_prices.Usage, model: str, provider: str, tier: dict[str, str]
+) -> tuple[Decimal, Decimal]:
+    """Return the listed cost in the usual tier and in `tier`. Raises `LookupError` if unlisted."""
+    usual, special = (
+        genai_prices.calc_price(used, model, provider_id=provider or None, price_context=context)
+        for context in (None, tier)
+    )
+    return usual.total_price, special.total_price
+
+
 def _cost_in_tier(
     count: Count, provider: str, tokens: dict[str, int], units: dict[str, Any], asked_for: str
 ) -> Any:
@@ -115,18 +127,13 @@ def _cost_in_tier(
 
     The tier scales the usual cost, so that it also applies to a price from `set_price`.
     """
-    tier = {name: it for name in _TIERS if isinstance(it := count.served.get(name), str)}
+    tier = {name: it for name in TIERS if isinstance(it := count.served.get(name), str)}
     model = model_name(count.model) or asked_for
     if not set(tier.values()) - {"default", "standard"}:
         return None
     used = genai_prices.Usage(**tokens, **units)
     with suppress(LookupError):
-        usual, special = (
-            genai_prices.calc_price(
-                used, model, provider_id=provider or None, price_context=context
-            ).total_price
-            for context in (None, tier)
-        )
+        usual, special = usual_and_tier_prices(used, model, provider, tier)
         if usual and special != usual:
             own = priced(Usage(usd=None, **tokens), model, provider, asked_for=asked_for, **units)
             return own.usd * special / usual

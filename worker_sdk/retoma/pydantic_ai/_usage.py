@@ -184,6 +184,8 @@ def _size_of_request(messages: Sequence[ModelMessage], parameters: ModelRequestP
 
 
 def _size(value: Any) -> int:
+    if value is None:
+        return 0
     if isinstance(value, str):
         return size_of(value)
     if isinstance(value, list | tuple):
