@@ -339,21 +339,25 @@ class StartResponse(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     CREATED_FIELD_NUMBER: _builtins.int
     UPDATED_FIELD_NUMBER: _builtins.int
+    EXECUTION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     created: _builtins.bool
     """False if the run existed already."""
     updated: _builtins.bool
     """The run has the call's update. A server that is too old for updates does not set it."""
+    execution: _builtins.str
+    """Names the execution that the call made or joined, for `Result`, `Stream` and `Describe`."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         created: _builtins.bool = ...,
         updated: _builtins.bool = ...,
+        execution: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "id", b"id", "updated", b"updated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created", b"created", "execution", b"execution", "id", b"id", "updated", b"updated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -366,21 +370,31 @@ class RunRequest(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     RETRIES_FIELD_NUMBER: _builtins.int
+    EXECUTION_FIELD_NUMBER: _builtins.int
+    FOLLOW_REUSE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     request_id: _builtins.str
     """Lets a `Result` call that reconnects take over its own attachment."""
     retries: _builtins.int
     """How often this call was tried before, so that a try that arrives late displaces no later one."""
+    execution: _builtins.str
+    """From `Start` or `Describe`. If set, a restart of the id does not change which run is meant.
+    `first` names the execution that had the id before any restart.
+    """
+    follow_reuse: _builtins.bool
+    """If that execution has been deleted, take the new run that has its id, unless that is a restart."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         request_id: _builtins.str = ...,
         retries: _builtins.int = ...,
+        execution: _builtins.str = ...,
+        follow_reuse: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "request_id", b"request_id", "retries", b"retries"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "follow_reuse", b"follow_reuse", "id", b"id", "request_id", b"request_id", "retries", b"retries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -429,6 +443,8 @@ class StreamRequest(_message.Message):
     OBSERVE_FIELD_NUMBER: _builtins.int
     ALL_FIELD_NUMBER: _builtins.int
     RETRIES_FIELD_NUMBER: _builtins.int
+    EXECUTION_FIELD_NUMBER: _builtins.int
+    FOLLOW_REUSE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     """`default` if empty."""
@@ -442,6 +458,10 @@ class StreamRequest(_message.Message):
     """Follow all of the run's streams, whatever `name` is."""
     retries: _builtins.int
     """How often this call was tried before, so that a try that arrives late displaces no later one."""
+    execution: _builtins.str
+    """From `Start`, `Describe` or the first page, as in `RunRequest`. Give it when reconnecting."""
+    follow_reuse: _builtins.bool
+    """As in `RunRequest`."""
     def __init__(
         self,
         *,
@@ -452,10 +472,12 @@ class StreamRequest(_message.Message):
         observe: _builtins.bool = ...,
         all: _builtins.bool = ...,
         retries: _builtins.int = ...,
+        execution: _builtins.str = ...,
+        follow_reuse: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "all", b"all", "id", b"id", "name", b"name", "observe", b"observe", "request_id", b"request_id", "retries", b"retries"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "all", b"all", "execution", b"execution", "follow_reuse", b"follow_reuse", "id", b"id", "name", b"name", "observe", b"observe", "request_id", b"request_id", "retries", b"retries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -463,12 +485,18 @@ Global___StreamRequest: _TypeAlias = StreamRequest  # noqa: Y015
 
 @_typing.final
 class StreamPage(_message.Message):
-    """The first page is empty, and says that the run was found."""
+    """The first page has no chunks, and says that the run was found."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     CHUNKS_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
+    EXECUTION_FIELD_NUMBER: _builtins.int
+    IS_RESTART_FIELD_NUMBER: _builtins.int
+    execution: _builtins.str
+    """Set on the first page."""
+    is_restart: _builtins.bool
+    """Set on the first page, if the id had another execution before this one."""
     @_builtins.property
     def chunks(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Chunk]: ...
     @_builtins.property
@@ -480,10 +508,12 @@ class StreamPage(_message.Message):
         *,
         chunks: _abc.Iterable[_history_pb2.Chunk] | None = ...,
         outcome: Global___RunOutcome | None = ...,
+        execution: _builtins.str = ...,
+        is_restart: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "outcome", b"outcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "execution", b"execution", "is_restart", b"is_restart", "outcome", b"outcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2871,16 +2901,20 @@ class Replies(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REPLIES_FIELD_NUMBER: _builtins.int
+    WORKERS_ARE_ELSEWHERE_FIELD_NUMBER: _builtins.int
+    workers_are_elsewhere: _builtins.bool
+    """The namespace's workers all poll other servers. Calls work here, and are faster there."""
     @_builtins.property
     def replies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reply]: ...
     def __init__(
         self,
         *,
         replies: _abc.Iterable[Global___Reply] | None = ...,
+        workers_are_elsewhere: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["replies", b"replies"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["replies", b"replies", "workers_are_elsewhere", b"workers_are_elsewhere"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1040,6 +1040,7 @@ class Hints(_message.Message):
 
     SERVER_FIELD_NUMBER: _builtins.int
     LANES_FIELD_NUMBER: _builtins.int
+    LANES_WITH_FLOWS_FIELD_NUMBER: _builtins.int
     SETTLED_FIELD_NUMBER: _builtins.int
     MAIL_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
@@ -1061,6 +1062,10 @@ class Hints(_message.Message):
         """Lanes in which work is waiting."""
 
     @_builtins.property
+    def lanes_with_flows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of them in which it waits in a named flow."""
+
+    @_builtins.property
     def settled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Runs whose outcome is known."""
 
@@ -1079,6 +1084,7 @@ class Hints(_message.Message):
         *,
         server: _builtins.str = ...,
         lanes: _abc.Iterable[_builtins.str] | None = ...,
+        lanes_with_flows: _abc.Iterable[_builtins.str] | None = ...,
         settled: _abc.Iterable[_builtins.bytes] | None = ...,
         mail: _abc.Iterable[Global___Mail] | None = ...,
         members: _builtins.bool = ...,
@@ -1090,7 +1096,7 @@ class Hints(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "asked", b"asked", "lanes", b"lanes", "mail", b"mail", "members", b"members", "replied", b"replied", "schedules", b"schedules", "server", b"server", "settled", b"settled", "streamed", b"streamed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "asked", b"asked", "lanes", b"lanes", "lanes_with_flows", b"lanes_with_flows", "mail", b"mail", "members", b"members", "replied", b"replied", "schedules", b"schedules", "server", b"server", "settled", b"settled", "streamed", b"streamed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -705,12 +705,15 @@ class Delivery(_message.Message):
     NOW_FIELD_NUMBER: _builtins.int
     EXPIRED_FIELD_NUMBER: _builtins.int
     RESEND_PROGRESS_FIELD_NUMBER: _builtins.int
+    POLL_AS_FIRST_FIELD_NUMBER: _builtins.int
     now: _builtins.float
     """The server's time."""
     expired: _builtins.bool
     """The lease has ended. The worker must drop its work and join again."""
     resend_progress: _builtins.bool
     """The renewal's progress could not all be stored, and should be sent again."""
+    poll_as_first: _builtins.bool
+    """The worker lacks work that only the server which it polls sends. It should poll with `is_first`."""
     @_builtins.property
     def activations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Activation]: ...
     @_builtins.property
@@ -729,10 +732,11 @@ class Delivery(_message.Message):
         now: _builtins.float = ...,
         expired: _builtins.bool = ...,
         resend_progress: _builtins.bool = ...,
+        poll_as_first: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "expired", b"expired", "now", b"now", "questions", b"questions", "resend_progress", b"resend_progress", "stops", b"stops", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "expired", b"expired", "now", b"now", "poll_as_first", b"poll_as_first", "questions", b"questions", "resend_progress", b"resend_progress", "stops", b"stops", "tasks", b"tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
