@@ -63,15 +63,28 @@ async def _require_settings(url, settings):
         await connection.close()
 
 
-def retoma(stack, processes, servers=1, settings=None, flags=(), balancer=None):
-    """Each server has a worker of its own, unless a `balancer` is all that the one worker knows."""
+async def _new_database(url, name):
+    connection = await asyncpg.connect(url)
+    try:
+        await connection.execute(f"CREATE DATABASE {name}")
+    finally:
+        await connection.close()
+    return f"{url.rpartition('/')[0]}/{name}"
+
+
+def retoma(stack, processes, servers=1, settings=None, flags=(), balancer=None, apart=False):
+    """Each server has a worker of its own, unless a `balancer` is all that the one worker knows.
+
+    Servers that are `apart` have a database each, in the same Postgres, and so never meet.
+    """
     url = stack.enter_context(postgres(processes.directory, _ROOMY | (settings or {})))
     program = Path(sys.executable).with_name("retoma")
     started = []
     for number in range(1, servers + 1):
         name, (port, http_port) = f"server{number}", free_ports(2)
         ports = ["--port", port, "--http-port", http_port]
-        processes.start(name, program, "server", "--database-url", url, *ports, *flags)
+        its_url = asyncio.run(_new_database(url, name)) if apart and number > 1 else url
+        processes.start(name, program, "server", "--database-url", its_url, *ports, *flags)
         processes.wait_until(name, partial(http, http_port, "/readyz"))
         started.append(SimpleNamespace(address=f"127.0.0.1:{port}", http_port=http_port))
     addresses = [server.address for server in started]
@@ -172,6 +185,7 @@ SYSTEMS = {
         f"retoma-{count}-servers": System("retoma", partial(retoma, servers=count))
         for count in (2, 4, 8)
     },
+    "retoma-8-apart": System("retoma", partial(retoma, servers=8, apart=True)),
     "retoma-nginx": System("retoma", partial(retoma, balancer="nginx")),
     "retoma-nginx-2-servers": System("retoma", partial(retoma, servers=2, balancer="nginx")),
     "retoma-haproxy-2-servers": System("retoma", partial(retoma, servers=2, balancer="haproxy")),

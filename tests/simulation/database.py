@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from retoma._shared.errors import Unavailable
-from retoma_server.engine.loader import _UNREADABLE
+from retoma_server.engine.loader import UNREADABLE
 from retoma_server.store.errors import Aborted, Cause, Rejected
 from retoma_server.store.rows import rows_of
 
@@ -23,7 +23,7 @@ _LOCK_TIMEOUT = 0.1
 
 def is_injected(message):
     """A read that fails for any other reason is logged with that reason, which fails the seed."""
-    return INJECTED in message or _UNREADABLE in message
+    return INJECTED in message or UNREADABLE in message
 
 
 def failure(cause):

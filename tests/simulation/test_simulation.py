@@ -80,8 +80,9 @@ PLANTED = {
     "lost_attempts_free": ("budgets", "budgets"),
     "traits_lost": ("deploys", "values"),
 }
-# An earlier seed finds the first two by another of their effects. Few seeds find the last.
-FIRST_SEEDS = {"no_fencing": 53, "defaults_made_again": 2, "swallowed_cancel": 324}
+# An earlier seed finds these by another of their effects.
+FIRST_SEEDS = {"no_fencing": 53, "no_receipts": 1, "dropped_messages": 38, "defaults_made_again": 2}
+FIRST_SEEDS["swallowed_cancel"] = 324  # few seeds find it
 
 
 def simulate(*arguments):

@@ -15,7 +15,7 @@ from retoma.v1.history_pb2 import (
 from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import Item, Message, RunState
 from retoma_server.core.run import PAGE_BYTES, PAGE_SIZE, SMALL_INPUT
-from retoma_server.store.base import FEW_ITEMS, HISTORY_PAGE_BYTES
+from retoma_server.store.base import FEW_ITEMS, HISTORY_PAGE_BYTES, SHORT_RECORD
 from retoma_server.store.errors import Rejected
 from retoma_server.store.keys import LAST_KEY
 from tests.support.rows import by_stored_size, commit, copy_of, load, new_run
@@ -60,6 +60,7 @@ async def test_a_run_that_was_never_stored_is_nowhere(store):
     assert await store.runs.get(run.key) is None
     assert await store.runs.history(run.key, 0, 10) == []
     assert await store.runs.unsettled([run.key]) == set()
+    assert await store.runs.short_endings([run.key]) == []
     run.committed(1)
     assert (await commit(store, run)).lost == {run.key}
 
@@ -228,6 +229,24 @@ async def test_an_old_message_brings_its_whole_outbox(store):
     await store.runs.delivered([(run.key, 1), (run.key, 99)])
     rest = Message(target_id="b").SerializeToString()
     assert await store.runs.undelivered(inf) == [(run.key, 2, rest)]
+
+
+@by_stored_size
+async def test_only_short_endings_are_read_together(store):
+    ended = {"status": STATUS_COMPLETED, "closed_at": 5}
+    runs = short, _, long_record, long_header = [
+        new_run(name, **({} if name == "open" else ended)) for name in ("a", "open", "b", "c")
+    ]
+    for run in runs:
+        run.append(Record(events=[sized(SHORT_RECORD)]))
+        run.append(Record(at=2))
+    long_record.append(Record(events=[sized(SHORT_RECORD)]))
+    long_header.state.cancel.message = "x" * SHORT_RECORD
+    await commit(store, *runs)
+
+    assert await store.runs.short_endings([run.key for run in runs]) == [
+        (short.key, short.state.SerializeToString(), Record(at=2).SerializeToString())
+    ]
 
 
 async def test_search(store):

@@ -4,6 +4,7 @@ with temporary_postgres() as postgres:
     url = await new_database(postgres)
 """
 
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -24,6 +25,24 @@ def temporary_postgres(**settings) -> Iterator[EmbeddedPostgres]:
             yield postgres.start()
         finally:
             postgres.crash()  # a checkpoint would only write what is about to be deleted
+
+
+@contextmanager
+def standby_of(primary: EmbeddedPostgres) -> Iterator[EmbeddedPostgres]:
+    """A streaming copy, which commits wait for if the primary has `synchronous_standby_names`."""
+    primary.stop()
+    copy = primary.data_dir.with_name(primary.data_dir.name + "-standby")
+    shutil.copytree(primary.data_dir, copy)
+    (copy / "cluster/standby.signal").touch()
+    standby = EmbeddedPostgres(
+        copy, settings={"primary_conninfo": primary.url, "max_connections": 300}
+    )
+    try:
+        primary.start()
+        yield standby.start()
+    finally:
+        standby.crash()
+        shutil.rmtree(copy)
 
 
 async def new_database(postgres: EmbeddedPostgres, *, template: str | None = None) -> str:

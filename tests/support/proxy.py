@@ -23,6 +23,8 @@ class Proxy:
         self.target = target
         # How many connections it has forwarded.
         self.connections = 0
+        # The bytes a second that each connection carries each way, if that is limited.
+        self.rate = None
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._flowing = asyncio.Event()
@@ -119,8 +121,10 @@ class Proxy:
 
     async def _pump(self, link, reader, writer):
         with suppress(OSError):
-            while data := await reader.read(65536):
+            while data := await reader.read(4096 if self.rate else 65536):
                 await self._flowing.wait()
+                if self.rate:
+                    await asyncio.sleep(len(data) / self.rate)
                 if not link.dead:
                     writer.write(data)
                     await writer.drain()

@@ -4,6 +4,8 @@ import asyncio
 import inspect
 from time import monotonic
 
+from retoma import RunNotFound
+
 
 async def until(check, *, timeout=30.0, pause=0.01):
     """The first true value of `check()`, which may be async."""
@@ -14,6 +16,13 @@ async def until(check, *, timeout=30.0, pause=0.01):
             return value
         assert monotonic() < end, f"still false after {timeout}s: {inspect.getsource(check)}"
         await asyncio.sleep(pause)
+
+
+async def exists(run):
+    try:
+        return await run.describe()
+    except RunNotFound:
+        return None
 
 
 async def until_described(run, check, **options):

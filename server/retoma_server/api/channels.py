@@ -111,6 +111,12 @@ class CallChannel(Channel[Replies]):
         for task in self._running.values():
             task.cancel()
 
+    async def next(self) -> Replies:
+        replies = await super().next()
+        if self._engine.dispatcher.are_workers_elsewhere(self.source):
+            replies.workers_are_elsewhere = True
+        return replies
+
     async def _serve(self, number: int, name: str, caller: Caller, request: bytes) -> None:
         try:
             if (method := METHODS.get(name)) is None or method.streams_in:

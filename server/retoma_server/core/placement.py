@@ -56,7 +56,9 @@ def activation(decision: Decision) -> Activation:
     if run.inbox:
         mail.inputs.extend(run.inbox_page())
         updates.hold_back(run, mail.inputs)
-    if run.start is not None:
+    # Only in a history that it reads does a 0.1.0 worker find that it cannot take updates.
+    must_read = state.updates and decision.world.has_first_release(state.namespace)
+    if run.start is not None and not must_read:
         mail.start.CopyFrom(run.start)
     else:
         mail.run_id = state.id
@@ -80,6 +82,7 @@ def ticket_turn(decision: Decision, ticket: int) -> tuple[str, Activation] | Non
     if (
         not isinstance(mail, Activation)
         or (run.version and changes.records)
+        or not (run.version or mail.HasField("start"))  # it would read a history that is not there
         or changes.messages
         or changes.hooks
         or any(item.due or item.lane for item in changes.items.values())

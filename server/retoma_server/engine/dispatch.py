@@ -72,10 +72,11 @@ class Dispatcher(Service):
                 if flow and home in self._by_lane:
                     self._reader.with_flows.add(home)
                 self.queued_in([home])
-                self._hints.send(Hints(lanes=[home]))
+                self._hints.send(Hints(lanes=[home], lanes_with_flows=[home] if flow else ()))
 
     def on_hint(self, hints: Hints) -> None:
-        self.queued_in(hints.lanes, certain=False)
+        self._reader.with_flows.update(self._by_lane.keys() & hints.lanes_with_flows)
+        self._scan_for(hints.lanes)
         for mail in hints.mail:
             if (session := self.sessions.get(mail.worker)) is None:
                 continue
@@ -117,6 +118,14 @@ class Dispatcher(Service):
 
     def serving(self, lane: str) -> list[WorkerSession]:
         return [session for session in self._by_lane.get(lane, ()) if session.usable]
+
+    def are_workers_elsewhere(self, namespace: str) -> bool:
+        """Return whether the namespace has workers, and all of them poll other servers."""
+        return (
+            bool(self._membership.peers)
+            and not any(it.namespace == namespace and it.usable for it in self.sessions.values())
+            and any(it.namespace == namespace for it in self._membership.workers.values())
+        )
 
     # Placing
 
@@ -203,13 +212,15 @@ class Dispatcher(Service):
 
     def queued_in(self, names: Iterable[str], *, certain: bool = True) -> None:
         """Note that these lanes have work or, with `certain` false, that they may have."""
+        served = self._scan_for(names)
+        (self._backlog if certain else self._reader.with_flows).update(served)
+
+    def _scan_for(self, names: Iterable[str]) -> list[str]:
+        """Have those of these lanes read that a worker here serves, and return them."""
         if served := [lane for lane in names if lane in self._by_lane]:
             self._unscanned.update(served)
-            if certain:
-                self._backlog.update(served)
-            else:
-                self._reader.with_flows.update(served)
             self._scan_soon()
+        return served
 
     def room_freed(self) -> None:
         if self._backlog:

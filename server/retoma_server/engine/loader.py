@@ -9,17 +9,17 @@ from google.protobuf.message import DecodeError
 from retoma._shared.clock import Clock
 from retoma._shared.errors import RunNotFound, Unavailable
 from retoma.v1.storage_pb2 import RunState
-from retoma_server.core.run import Run, Wanted
+from retoma_server.core.run import TURN, Run, Wanted
 from retoma_server.engine.jobs import Job, Unstorable, fail
 from retoma_server.engine.listener import CommitListener
 from retoma_server.engine.tasks import Tasks, log
-from retoma_server.store.base import Loaded, Store
+from retoma_server.store.base import Loaded, ShortHistory, Store
 from retoma_server.store.errors import may_spare_others
 
 _LOAD_RUNS = 250
 # A loaded run has all of its items that are due within this many seconds.
 _LOAD_AHEAD = 5.0
-_UNREADABLE = "the server could not read this run: see its log"
+UNREADABLE = "the server could not read this run: see its log"
 
 
 class Loader:
@@ -74,7 +74,7 @@ class Loader:
         due_before = self._clock.now() + _LOAD_AHEAD
         try:
             loaded = await self._store.runs.load(wanted, due_before)
-            await self._add_lineages(loaded)
+            await self._complete(loaded)
         except Exception as error:
             await self._failed(wanted, error)
             return
@@ -90,18 +90,29 @@ class Loader:
             except Exception:
                 log.exception("a stored run could not be read", execution=key.hex())
                 self.loaded.pop(key, None)
-                fail(jobs, Unstorable(_UNREADABLE))
+                fail(jobs, Unstorable(UNREADABLE))
             else:
                 self._resume(jobs)
 
-    async def _add_lineages(self, loaded: dict[bytes, Loaded]) -> None:
-        """Complete the headers of the children that 0.1.0 started."""
+    async def _complete(self, loaded: dict[bytes, Loaded]) -> None:
+        """Add the lineage of each child that 0.1.0 started, and the start of each run not begun.
+
+        Given its start with the first turn, a worker need not ask for the run's history.
+        """
+        firsts = []
         for key, rows in loaded.items():
             with suppress(DecodeError):  # which is reported when the run is built
                 state = RunState.FromString(rows.header)
                 if state.parent and not state.lineage:
                     state.lineage = await self._store.usage.lineage(key)
                     rows.header = state.SerializeToString()
+                if not state.turns and TURN in rows.items:
+                    first = state.first_record
+                    firsts.append(ShortHistory(key, state.namespace, first, first + 1))
+        with suppress(Exception):  # a start only saves time, so none is worth a failed load
+            found = await self._store.runs.short_histories(firsts) if firsts else []
+            for wanted, records in zip(firsts, found, strict=True):
+                loaded[wanted.run].first_record = records[0] if records else b""
 
     async def _failed(self, wanted: dict[bytes, Wanted], error: Exception) -> None:
         """Retry a failed load in halves, so that one unreadable run fails no others."""
@@ -112,6 +123,6 @@ class Loader:
             return
         if not isinstance(error, Unavailable):
             log.error("a run could not be loaded", execution=min(wanted).hex(), exc_info=error)
-            error = Unstorable(_UNREADABLE)
+            error = Unstorable(UNREADABLE)
         for key in wanted:
             fail(self.waiting.pop(key), error)

@@ -1,10 +1,13 @@
 """Defines what the engine asks of a store, which keeps and finds but holds no rules."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from retoma.v1.history_pb2 import Event
+from google.protobuf.message import DecodeError
+
+from retoma.v1.history_pb2 import Event, Record
 from retoma.v1.run_service_pb2 import ListRequest
 from retoma.v1.storage_pb2 import Item, Message, RunState
 from retoma_server.core.run import Run, Wanted
@@ -58,6 +61,8 @@ class Loaded:
     inbox: dict[int, bytes] = field(default_factory=dict)
     outbox: dict[int, bytes] = field(default_factory=dict)
     dedupe_keys: set[str] = field(default_factory=set)
+    # That of a run which has had no turn, if it has been read.
+    first_record: bytes = b""
 
     def as_run(self, key: bytes, wanted: Wanted, due_before: float) -> Run:
         run = Run(key, RunState.FromString(self.header), self.version)
@@ -66,6 +71,9 @@ class Loaded:
         run.inputs = self.inputs
         run.inbox = {number: Event.FromString(body) for number, body in self.inbox.items()}
         run.dedupe_keys, run.unseen = self.dedupe_keys, wanted.dedupe_keys - self.dedupe_keys
+        if self.first_record:
+            with suppress(DecodeError, IndexError):  # such a run can still be terminated
+                run.start = Record.FromString(self.first_record).events[0].start
         return run
 
     def messages(self) -> list[tuple[int, Message]]:
@@ -86,6 +94,14 @@ class ShortHistory(NamedTuple):
     namespace: str
     start: int
     end: int
+
+
+class Ending(NamedTuple):
+    """Holds the header and the last record of a run that has ended."""
+
+    run: bytes
+    header: bytes
+    record: bytes
 
 
 class Queued(NamedTuple):
@@ -168,6 +184,9 @@ class RunStore(Protocol):
         """
 
     async def unsettled(self, keys: Collection[bytes]) -> set[bytes]: ...
+
+    async def short_endings(self, keys: Collection[bytes]) -> list[Ending]:
+        """Read the runs that have ended, less those with a part over `SHORT_RECORD` bytes."""
 
     async def blocked(self, namespace: str, workflows: Collection[str]) -> list[bytes]: ...
 

@@ -12,6 +12,8 @@ from ..usage import postgres_cpu_seconds, servers_cpu_seconds
 _SECONDS = 8
 # Each of a server's connections to Postgres is slow the first time that it meets a statement.
 _WARM_UP_PER_SERVER = 2
+# Only a worker has a namespace.
+_EACH_HAS_A_WORKER = "SELECT count(*) = 2 * count(namespace) FROM retoma.members"
 
 
 @workload("servers", retoma=1_000_000, quick=8, timeout=300, long=True, alone=True)
@@ -26,8 +28,8 @@ async def servers(trial):
         ]
         database = await asyncpg.connect(trial.target.database_url)
         stack.push_async_callback(database.close)
-        while await database.fetchval("SELECT count(*) FROM retoma.members") < 2 * len(clients):  # noqa: ASYNC110
-            await asyncio.sleep(0.1)  # each server's worker has yet to join
+        while not await database.fetchval(_EACH_HAS_A_WORKER):  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
         figures = {}
         for name, shape in {
             "A": ("three_steps", 0, 3, 200),

@@ -95,6 +95,7 @@ async def live_one_run(database, number):
     await look_at_limits(database, key_of("default", limit))
     await runs.history(key, 0, 10)
     await runs.unsettled([key])
+    await runs.short_endings([key])
     await runs.held_by("w")
     await runs.due(0, START + 3, 5000)
     await runs.undelivered(START)

@@ -6,11 +6,17 @@ import pytest
 
 from retoma import LimitExceeded, RunClosed
 from retoma.v1 import history_pb2 as history
-from retoma.v1.history_pb2 import Event, Payload
+from retoma.v1.history_pb2 import Event, Payload, Start
+from retoma.v1.storage_pb2 import RunState
+from retoma_server.core.decide import decide
+from retoma_server.core.decision import Decision
 from retoma_server.core.leases import TakeBack
+from retoma_server.core.placement import ticket_turn
 from retoma_server.core.quotas import Limits
 from retoma_server.core.retry import LONGEST_PAUSE
-from retoma_server.core.run import TURN
+from retoma_server.core.run import TURN, Run
+from retoma_server.core.starting import Create
+from retoma_server.core.updates import SendUpdate
 from tests.unit.core.rig import COMPLETE, START, Rig, activity, piggybacked, timer
 
 
@@ -126,3 +132,14 @@ def test_a_full_inbox_refuses_a_signal_and_forgets_its_key():
     rig.turn()
     rig.signal("key")
     assert rig.inbox_kinds == ["SIGNAL"]
+
+
+@pytest.mark.parametrize("has_old_worker", [False, True])
+def test_a_first_turn_goes_ahead_of_its_commit_only_with_its_start(has_old_worker):
+    rig = Rig()
+    rig.has_first_release = lambda _: has_old_worker
+    decision = Decision(Run(b"n" * 16, RunState()), rig, rig.now)
+    start = Start(id="new", workflow="flow", queue="default", namespace="default")
+    decide(decision, Create(start, update=SendUpdate("ask", Payload(json="1"), "key", "", "")))
+
+    assert (ticket_turn(decision, 1) is None) == has_old_worker

@@ -2,20 +2,23 @@
 
 import asyncio
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from retoma._shared.errors import RunNotFound, Unavailable
+from retoma._shared.errors import RetomaError, RunNotFound, Unavailable
 from retoma._shared.protocol import is_closed
 from retoma.v1.history_pb2 import STATUS_COMPLETED, STATUS_TIMED_OUT, Record
 from retoma.v1.run_service_pb2 import RunOutcome
 from retoma.v1.storage_pb2 import Hints, RunState
 from retoma_server.core.run import Changes, Run
+from retoma_server.engine.loader import UNREADABLE
 from retoma_server.engine.runtime import CUT_OFF, Runtime
 from retoma_server.engine.service import Occasion, Service
+from retoma_server.engine.tasks import log
 
 Waiter = asyncio.Future[RunOutcome]
 
-# Results may be large, so only this many are read at once.
+# So many small results are read in one statement, and so many of any size at once.
+_SMALL_READS = 256
 _READS = 4
 
 
@@ -39,7 +42,9 @@ class Outcomes(Service):
         self._runtime = runtime
         self._store = runtime.store.runs
         self._waiters: dict[bytes, list[Waiter]] = {}
+        # The runs to ask the database about, and those that another server has said are settled.
         self._unchecked: set[bytes] = set()
+        self._hinted: set[bytes] = set()
 
     def start(self) -> None:
         self._check_soon = self._runtime.tasks.when(self._check)
@@ -64,8 +69,9 @@ class Outcomes(Service):
                 del self._waiters[key]
 
     def on_hint(self, hints: Hints) -> None:
-        if hints.settled:
-            self.check(set(hints.settled))
+        if awaited := [key for key in hints.settled if key in self._waiters]:
+            self._hinted.update(awaited)
+            self._check_soon()
 
     def rescan(self, occasion: Occasion) -> None:
         if self._runtime.cut_off and occasion is Occasion.HEARTBEAT:
@@ -85,10 +91,8 @@ class Outcomes(Service):
 
     def fail_all(self, reason: str) -> None:
         """Send every waiting caller to another server."""
-        for waiters in self._waiters.values():
-            for waiter in waiters:
-                if not waiter.done():
-                    waiter.set_exception(Unavailable(reason))
+        for key in self._waiters:
+            self._fail(key, Unavailable(reason))
 
     def check(self, keys: Collection[bytes] | None = None) -> None:
         """Ask the database about these runs, or about all that are waited for."""
@@ -104,16 +108,29 @@ class Outcomes(Service):
         return outcome_of(state, Record.FromString(last[0]))
 
     async def _check(self) -> None:
-        keys, self._unchecked = self._unchecked, set()
+        keys, self._unchecked = self._unchecked & self._waiters.keys(), set()
+        settled, self._hinted = self._hinted, set()
         try:
-            settled = keys - await self._store.unsettled(keys) if keys else ()
+            if keys:
+                settled |= keys - await self._store.unsettled(keys)
+            with suppress(Exception):  # the rest are read one by one, which finds any at fault
+                await self._fetch_small(settled)
             left = iter(settled)
             await asyncio.gather(
                 *(self._fetch_each(left) for _ in range(min(len(settled), _READS)))
             )
         except BaseException:
-            self._unchecked |= keys
+            self._unchecked |= keys | settled
             raise
+
+    async def _fetch_small(self, keys: set[bytes]) -> None:
+        """Tell the outcomes that are small, and take their runs out of `keys`."""
+        asked = list(keys)
+        for at in range(0, len(asked), _SMALL_READS):
+            for key, header, last in await self._store.short_endings(asked[at : at + _SMALL_READS]):
+                self._tell(key, outcome_of(RunState.FromString(header), Record.FromString(last)))
+                self._runtime.cache.drop(key)
+                keys.discard(key)
 
     async def _fetch_each(self, keys: Iterator[bytes]) -> None:
         for key in keys:
@@ -127,10 +144,18 @@ class Outcomes(Service):
                 raise RunNotFound("the run has been deleted")
             if Run(key, listed.state).settled:
                 self._tell(key, await self.read(key, listed.state))
+        except Unavailable:
+            raise
         except RunNotFound as error:
-            for waiter in self._waiters.get(key, ()):
-                if not waiter.done():
-                    waiter.set_exception(error)
+            self._fail(key, error)
+        except Exception:
+            log.exception("an outcome could not be read", execution=key.hex())
+            self._fail(key, RetomaError(UNREADABLE))
+
+    def _fail(self, key: bytes, error: RetomaError) -> None:
+        for waiter in self._waiters.get(key, ()):
+            if not waiter.done():
+                waiter.set_exception(error)
 
     def _tell(self, key: bytes, outcome: RunOutcome) -> None:
         for waiter in self._waiters.get(key, ()):

@@ -14,6 +14,7 @@ from retoma_server.store.base import (
     HISTORY_PAGE_BYTES,
     SHORT_RECORD,
     Committed,
+    Ending,
     Found,
     Holding,
     Hook,
@@ -102,6 +103,15 @@ class MemoryRuns:
     async def unsettled(self, keys: Collection[bytes]) -> set[bytes]:
         runs = self.tables.runs
         return {key for key in keys if key in runs and not runs[key].settled}
+
+    async def short_endings(self, keys: Collection[bytes]) -> list[Ending]:
+        runs = {key: self.tables.runs[key] for key in keys if key in self.tables.runs}
+        endings = [
+            Ending(key, run.body, run.history[max(run.history)])
+            for key, run in runs.items()
+            if run.closed_at and run.history
+        ]
+        return [it for it in endings if max(len(it.header), len(it.record)) <= SHORT_RECORD]
 
     async def blocked(self, namespace: str, workflows: Collection[str]) -> list[bytes]:
         return [

@@ -15,6 +15,7 @@ from retoma_server.store.base import (
     HISTORY_PAGE_BYTES,
     SHORT_RECORD,
     Committed,
+    Ending,
     Found,
     Holding,
     Hook,
@@ -165,6 +166,13 @@ class PostgresRuns:
 
     async def unsettled(self, keys: Collection[bytes]) -> set[bytes]:
         return {row[0] for row in await self._fetch("unsettled", list(keys))}
+
+    async def short_endings(self, keys: Collection[bytes]) -> list[Ending]:
+        rows = await self._fetch("short_endings", list(keys), SHORT_RECORD, urgent=True)
+        return [
+            Ending(key, self._cipher.decrypt(header, key, "runs"), *self._records(key, n, [last]))
+            for key, header, n, last in rows
+        ]
 
     async def blocked(self, namespace: str, workflows: Collection[str]) -> list[bytes]:
         return [row[0] for row in await self._fetch("blocked", namespace, list(workflows))]

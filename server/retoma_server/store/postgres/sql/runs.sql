@@ -124,6 +124,14 @@ SELECT body FROM (
 -- A page stops where retention has left a gap.
 WHERE before < $4 AND number = $2 + place - 1 ORDER BY number
 
+-- name: short_endings
+-- With the array in a subquery, no plan for one size of it beats the plan that is cached.
+SELECT w.run, r.body, h.number, h.body
+FROM unnest((SELECT $1::bytea[])) w(run),
+    LATERAL (SELECT body, closed_at FROM retoma.runs WHERE run = w.run LIMIT 1) r,
+    LATERAL (SELECT * FROM retoma.history WHERE run = w.run ORDER BY number DESC LIMIT 1) h
+WHERE r.closed_at IS NOT NULL AND octet_length(r.body) <= $2 AND octet_length(h.body) <= $2
+
 -- name: short_histories
 SELECT ARRAY(
     SELECT body FROM retoma.history
