@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from retoma._shared.errors import RunNotFound
+from retoma._shared.room import ended_by_turn
 from retoma._shared.sizes import LARGE
 from retoma.v1.worker_service_pb2 import Delivery, PollRequest, Receipts, Reports
 from retoma_server.api.caller import Caller
@@ -14,7 +15,6 @@ from retoma_server.api.intake import Intake
 from retoma_server.core.activities import ReportChunks, ReportOutcome
 from retoma_server.core.blocking import Stall, unstorable
 from retoma_server.core.decision import Operation
-from retoma_server.core.run import TURN
 from retoma_server.core.turns import ReportTurn
 from retoma_server.engine.engine import Engine
 from retoma_server.engine.jobs import UNSTORABLE_PAUSE, Job, Unstorable
@@ -54,6 +54,7 @@ class ReportChannel(Channel[Receipts]):
         self._session: WorkerSession | None = None
         self._poll = poll
         self._polling: asyncio.Task[None] | None = None
+        self._latest_poll = PollRequest()
 
     def take(self, caller: Caller, message: Reports, size: int = 0) -> None:
         engine, worker = self._engine, message.worker
@@ -65,6 +66,8 @@ class ReportChannel(Channel[Receipts]):
                 self._carry_mail_of(session)
             if message.HasField("poll"):
                 self._begin_poll(self._poll, caller, message.poll)
+            elif not message.reports:
+                self._outgoing()  # a greeting, which only asks for a reply
         reply = worker, self._delivery
         size = size or message.ByteSize()
         large = size > engine.limits.payload_bytes
@@ -76,7 +79,7 @@ class ReportChannel(Channel[Receipts]):
             match report.WhichOneof("body"):
                 case "turn":
                     operation = ReportTurn(worker, report.id, report.turn, large)
-                    ended = [TURN, *[event.step for event in operation.listed if event.claim]]
+                    ended = ended_by_turn(operation.listed)
                 case "outcome":
                     operation, ended = ReportOutcome(report.outcome), [report.outcome.step]
                 case "emission":
@@ -86,8 +89,11 @@ class ReportChannel(Channel[Receipts]):
                     self._outgoing().accepted.append(report.id)
                     continue
             # Freed first, so that the same commit can fill the room again.
-            for step in ended if session is not None else ():
-                session.release(key, step)  # type: ignore[union-attr]
+            for step in ended:
+                if session is not None:
+                    session.release(key, step)
+                else:  # the poll that is opening the session may have read this as held
+                    self._latest_poll.ended.add(run=key, step=step)
             job = Job(
                 key, operation, None, caller.namespace, report.ByteSize() if mixed else size, reply
             )
@@ -116,7 +122,7 @@ class ReportChannel(Channel[Receipts]):
             session.with_receipts = self._post
 
     def _begin_poll(self, poll: Poll, caller: Caller, given: PollRequest) -> None:
-        request = PollRequest()
+        request = self._latest_poll = PollRequest()
         request.CopyFrom(given)  # or the whole message would be kept for as long
 
         async def answer() -> None:

@@ -114,6 +114,10 @@ class Workers:
         # The next renewal finds again whatever else fails here.
         results = await asyncio.gather(*jobs, return_exceptions=True)
         delivery.resend_progress = any(isinstance(result, Unavailable) for result in results)
+        # A large input would hold up this reply, and the hint that asks for it may not be heard.
+        missed = sum(isinstance(operation, Redeliver) for _, operation in operations)
+        if missed > len(delivery.tasks) + len(delivery.activations):
+            delivery.poll_as_first = worker not in engine.dispatcher.sessions
         delivery.now = engine.clock.now()
         return delivery
 

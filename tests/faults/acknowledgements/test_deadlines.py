@@ -73,7 +73,7 @@ class SlowReplies(LossyTransport):
 
 async def test_400_runs_that_end_in_the_last_moment_agree_with_their_callers(served, monkeypatch):
     # On a busy machine the server may take longer than the usual grace to say how a run ended.
-    monkeypatch.setattr("retoma._client.connection.OUTCOME_GRACE", 20.0)
+    monkeypatch.setattr("retoma._client.timed_call.OUTCOME_GRACE", 20.0)
     await served.worker(
         close_call, finish, concurrency=400, client=await served.connect(served.main)
     )

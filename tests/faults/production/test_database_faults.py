@@ -1,6 +1,5 @@
 import asyncio
 import re
-import shutil
 import socket
 import time
 from urllib.parse import urlsplit
@@ -8,7 +7,6 @@ from urllib.parse import urlsplit
 import pytest
 
 import retoma
-from retoma_server.embedded import EmbeddedPostgres
 from retoma_server.engine.config import Config
 from retoma_server.engine.service import Service
 from retoma_server.store.postgres.database import Database
@@ -26,7 +24,7 @@ from tests.faults.production.common import (
     until_ready,
 )
 from tests.support.cluster import Cluster
-from tests.support.postgres import temporary_postgres
+from tests.support.postgres import standby_of, temporary_postgres
 from tests.support.waiting import until, until_described, until_explained
 
 
@@ -51,37 +49,27 @@ async def test_an_outage_longer_than_a_lease_reruns_nothing():
 
 
 async def test_a_synchronous_standby_is_promoted():
-    with temporary_postgres(synchronous_standby_names="*") as primary:
-        primary.stop()
-        copy = primary.data_dir.with_name(primary.data_dir.name + "-standby")
-        shutil.copytree(primary.data_dir, copy)
-        (copy / "cluster/standby.signal").touch()
-        standby = EmbeddedPostgres(
-            copy, settings={"primary_conninfo": primary.url, "max_connections": 300}
-        )
-        try:
-            primary.start()
-            standby.start()
-            # The standby first, to show that a server which cannot write is passed over.
-            url = primary.url.replace("@", f"@127.0.0.1:{standby.port},")
-            async with Cluster(url) as cluster:
-                here, there = await pair(cluster, engine=SHORT)
-                await cluster.worker(*TALLY, client=there.client)
-                runs = [await here.client.start(tally, 2) for _ in range(10)]
-                await asyncio.gather(*(run.signal(add, 1) for run in runs))
-                await asyncio.to_thread(primary.crash)
-                await until_ready(here, False)
-                meanwhile = asyncio.gather(*(run.signal(add, 2) for run in runs))
-                async with connected(standby.url) as connection:
-                    assert await connection.fetchval("SELECT pg_promote()")
-                await meanwhile
-                assert [await run.result() for run in runs] == [[2, 4]] * 10
-                await until(
-                    lambda: here.engine.heartbeat.listening and there.engine.heartbeat.listening
-                )
-        finally:
-            standby.crash()
-            shutil.rmtree(copy)
+    with (
+        temporary_postgres(synchronous_standby_names="*") as primary,
+        standby_of(primary) as standby,
+    ):
+        # The standby first, to show that a server which cannot write is passed over.
+        url = primary.url.replace("@", f"@127.0.0.1:{standby.port},")
+        async with Cluster(url) as cluster:
+            here, there = await pair(cluster, engine=SHORT)
+            await cluster.worker(*TALLY, client=there.client)
+            runs = [await here.client.start(tally, 2) for _ in range(10)]
+            await asyncio.gather(*(run.signal(add, 1) for run in runs))
+            await asyncio.to_thread(primary.crash)
+            await until_ready(here, False)
+            meanwhile = asyncio.gather(*(run.signal(add, 2) for run in runs))
+            async with connected(standby.url) as connection:
+                assert await connection.fetchval("SELECT pg_promote()")
+            await meanwhile
+            assert [await run.result() for run in runs] == [[2, 4]] * 10
+            await until(
+                lambda: here.engine.heartbeat.listening and there.engine.heartbeat.listening
+            )
 
 
 async def test_a_silent_host_does_not_hide_the_next(database_url):

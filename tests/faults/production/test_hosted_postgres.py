@@ -2,15 +2,13 @@
 
 import asyncio
 import json
-import shutil
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
 
 from retoma import Signal, activity, activity_info, workflow
 from retoma_server.cli.doctor.database import check_database
-from retoma_server.embedded import EmbeddedPostgres
 from retoma_server.embedded.account import Account
 from retoma_server.embedded.binaries import (
     FETCHED_MAJOR,
@@ -22,6 +20,7 @@ from tests.faults.production.common import TALLY, add, connected, doubling, pair
 from tests.support.cluster import Cluster
 from tests.support.hosted import PASSWORD, hosted_postgres
 from tests.support.pgbouncer import secure_pgbouncer
+from tests.support.postgres import standby_of
 from tests.support.processes import Processes
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
@@ -51,24 +50,6 @@ async def test_each_major_version(major, tmp_path, monkeypatch):
             assert f'"Postgres {major}.' in done.out
             assert [it for it in json.loads(done.out)["checks"] if it["status"] == "fault"] == []
             assert "a statement failed" not in processes.servers[0].log
-
-
-@contextmanager
-def standby_of(primary):
-    """A streaming copy, which every commit waits for."""
-    primary.stop()
-    copy = primary.data_dir.with_name(primary.data_dir.name + "-standby")
-    shutil.copytree(primary.data_dir, copy)
-    (copy / "cluster/standby.signal").touch()
-    standby = EmbeddedPostgres(
-        copy, settings={"primary_conninfo": primary.url, "max_connections": 300}
-    )
-    try:
-        primary.start()
-        yield standby.start()
-    finally:
-        standby.crash()
-        shutil.rmtree(copy)
 
 
 entry = Signal("entry", int)

@@ -9,10 +9,11 @@ import pytest
 
 import retoma
 from retoma import Unavailable, activity, workflow
+from retoma_server.engine import dispatch
 from retoma_server.engine.config import Config
-from tests.faults.production.common import TALLY, add, double, doubling, seen, tally
+from tests.faults.production.common import TALLY, add, double, doubling, pair, seen, tally
 from tests.support.proxy import LossyTransport
-from tests.support.waiting import until, until_explained
+from tests.support.waiting import until, until_explained, until_status
 
 
 def lose_acknowledgements(server, which):
@@ -166,3 +167,60 @@ async def test_each_message_of_a_worker_has_one_effect(cluster, loss):
     assert list(executions.values()) == [1] * 6
     assert len([run async for run in cluster.client.runs()]) == 6
     assert len(lost) >= 5
+
+
+async def test_a_lost_large_input_is_sent_again_though_renewals_go_to_another_server(cluster):
+    has_asked = []
+
+    @activity(retry=retoma.Retry(attempts=1))
+    async def length(text: str) -> int:
+        return len(text)
+
+    @workflow
+    async def measure() -> int:
+        has_asked.append(await add.receive())
+        return await length("x" * 20_000)
+
+    polled, other = await pair(cluster, listen=False, engine=Config(lease=3))
+    client = await cluster.connect(polled)
+    # A balancer may divide a worker's calls so, and behind a pooler no server hears a hint.
+    LossyTransport.around(client).call_blocking = other.client._connection.transport.call_blocking
+    await cluster.worker(measure, length, client=client)
+    run = await polled.client.start(measure)
+    await until_explained(run, "signal 'add'")
+    lost = lose_acknowledgements(polled, lambda lost: has_asked and not lost)
+    await run.signal(add, 1)
+    assert await asyncio.wait_for(run.result(), 20) == 20_000
+    assert len(lost) == 1
+
+
+async def test_a_report_that_overtakes_a_first_poll_frees_its_room(cluster, monkeypatch):
+    monkeypatch.setattr(dispatch, "_AUDIT_AFTER", 1000)
+    begun, may_end = asyncio.Event(), asyncio.Event()
+
+    @activity
+    async def work() -> str:
+        begun.set()
+        await may_end.wait()
+        return "done"
+
+    @workflow
+    async def working() -> str:
+        return await work()
+
+    first, second = await pair(cluster)
+    await cluster.worker(working, work, client=await cluster.connect(first, second), concurrency=1)
+    run = await second.client.start(working)
+    await begun.wait()
+
+    async def overtaken(*_):
+        """A first poll reads this after it has read what the worker holds."""
+        may_end.set()
+        await until_status(run, "completed")
+        return []
+
+    monkeypatch.setattr(second.engine.store.runs, "blocked", overtaken)
+    await cluster.stop(first)
+    assert await run.result() == "done"
+
+    assert await asyncio.wait_for(second.client.execute(working), 10) == "done"

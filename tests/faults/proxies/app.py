@@ -44,6 +44,18 @@ async def makes(name: str, size: int) -> int:
     return len(await make(name, size))
 
 
+@activity
+async def make_at_gate(name: str, size: int) -> str:
+    attempts[name] += 1
+    await gates[name].wait()
+    return "x" * size
+
+
+@workflow
+async def makes_later(name: str, size: int) -> int:
+    return len(await make_at_gate(name, size))
+
+
 @workflow
 async def passes(size: int) -> int:
     return await length("y" * size)

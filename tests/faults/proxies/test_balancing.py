@@ -149,7 +149,7 @@ async def test_work_goes_on_when_the_workers_server_stops(cluster, behind, kind)
 
 
 async def test_a_caller_leaves_a_server_that_has_frozen(processes, tmp_path, monkeypatch):
-    monkeypatch.setattr(call_stream, "_PING_AFTER", 0.5)
+    monkeypatch.setattr(call_stream, "PING_AFTER", 0.5)
     servers = await asyncio.gather(processes.server(), processes.server())
     balancer = await Balancer("nginx", tmp_path, stock=True).start(processes, servers)
     client = processes.client(balancer.address, tls=balancer.tls)
@@ -161,6 +161,21 @@ async def test_a_caller_leaves_a_server_that_has_frozen(processes, tmp_path, mon
     await processes.client(servers[1].address).run(run.id).signal(app.go, "b")
 
     assert await waiting == 2
+
+
+async def test_connections_that_are_ended_for_their_age_fail_no_call(cluster, behind):
+    aging = {"keepalive_requests 1000000": "keepalive_requests 2; keepalive_time 200ms"}
+    await behind("nginx", engine=PATIENT, changes=aging)
+    await cluster.worker(app)
+    client = cluster.client
+    waiting = asyncio.create_task(client.execute(app.gated, "r", deadline=100))
+
+    for number in range(20):
+        assert await client.execute(app.three_steps, f"run {number}", deadline=100) == 3
+        assert await client.execute(app.three_steps, f"untimed {number}") == 3
+    gates["r"].set()
+
+    assert await waiting == "r" and set(attempts.values()) == {1}
 
 
 @pytest.mark.parametrize("kind", KINDS)

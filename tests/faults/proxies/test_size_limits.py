@@ -4,13 +4,13 @@ import asyncio
 
 import pytest
 
-from retoma import Client, PayloadTooLarge, RetomaError, RunFailed, RunNotFound
+from retoma import Client, PayloadTooLarge, RetomaError, RunFailed
 from retoma._client import transport
 from retoma_server.engine import dispatch
 from retoma_server.engine.config import Config
 from tests.faults.proxies import app
 from tests.faults.proxies.app import attempts
-from tests.support.waiting import until, until_explained, until_status
+from tests.support.waiting import exists, until, until_explained, until_status
 
 pytestmark = pytest.mark.programs
 
@@ -61,7 +61,7 @@ async def test_an_argument_that_cannot_pass_blocks_its_run_until_it_can(cluster,
 
 async def test_a_call_or_an_answer_that_cannot_pass_fails_alone(client):
     waiting = asyncio.create_task(client.execute(app.keeps, "a", TOO_LARGE, id="r"))
-    await until(lambda: _exists(client.run("r")))
+    await until(lambda: exists(client.run("r")))
 
     with pytest.raises(PayloadTooLarge, match=LIMIT):
         await client.start(app.keeps, "a" * TOO_LARGE)
@@ -77,7 +77,7 @@ async def test_waiting_calls_that_exceed_the_limit_together_are_all_answered(cli
     calls = [asyncio.create_task(client.execute(app.keeps, "a" * 200_000, id=it)) for it in names]
 
     for name in names:
-        await until(lambda name=name: _exists(client.run(name)), timeout=30)
+        await until(lambda name=name: exists(client.run(name)), timeout=30)
     for name in names:
         await client.run(name).signal(app.go, "b")
 
@@ -145,8 +145,22 @@ async def test_a_report_that_goes_to_another_server_frees_its_room(cluster, behi
         assert await cluster.client.execute(app.makes, f"run {number}", 100_000) == 100_000
 
 
-async def _exists(run):
-    try:
-        return await run.describe()
-    except RunNotFound:
-        return None
+@pytest.mark.parametrize("run_id", ["r", None])
+@pytest.mark.parametrize("how", ["cancels", "closes"])
+async def test_a_caller_who_leaves_a_call_made_apart_is_not_waited_for(
+    cluster, behind, how, run_id
+):
+    balancer = await behind("nginx", stock=True, engine=Config(reconnect_grace=1000))
+    await cluster.worker(app)
+    async with Client(balancer.address, tls=balancer.tls) as caller:
+        with pytest.raises(PayloadTooLarge):
+            await caller.start(app.keeps, "a" * TOO_LARGE)
+        call = asyncio.create_task(caller.execute(app.keeps, "a" * 200_000, id=run_id))
+        found = await until(lambda: anext(cluster.client.runs(), None))
+        if how == "cancels":
+            call.cancel()
+        else:
+            await caller.close()
+
+        await until_status(cluster.client.run(found.id), "cancelled", timeout=10)
+        await asyncio.gather(call, return_exceptions=True)

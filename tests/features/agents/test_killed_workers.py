@@ -65,6 +65,8 @@ async def test_twenty_agents_stop_within_one_budget_while_workers_are_killed(pro
         billed = len(provider.billed)
         await until(lambda billed=billed: len(provider.billed) > billed, timeout=90)
         await worker.restart()
+        if not provider.hung_up.is_set():  # the other worker has all the open requests
+            await workers[workers.index(worker) - 1].restart()
         serving.set()
 
     assert await run.result() == [True] * 20

@@ -20,6 +20,7 @@ from retoma import (
     step,
     workflow,
 )
+from retoma._worker import calls
 from retoma.v1.history_pb2 import Limit, Options
 from retoma.v1.storage_pb2 import Item
 from retoma_server.core import granting, permits
@@ -404,3 +405,29 @@ async def test_a_call_that_waits_for_a_busy_worker_gives_up_its_slot(cluster):
     await cluster.client.execute(job, "second", deadline=20)
     gates["long"].set()
     await waiting.result()
+
+
+@pytest.mark.parametrize("keys", [1, 60])
+async def test_a_call_that_is_handed_back_late_keeps_its_place(served, monkeypatch, keys):
+    started, missed = [], set()
+
+    def miss_the_first_start(_, task):
+        if task.step not in missed:
+            missed.add(task.step)
+            raise calls.Late
+
+    monkeypatch.setattr(calls.Calls, "_require_in_time", miss_the_first_start)
+
+    @activity(limits=[Rate("hourly", 1, per="1h", key=lambda key, _: str(key))])
+    async def hourly(key: int, place: int) -> None:
+        started.append(place)
+
+    @workflow
+    async def twice() -> None:
+        await asyncio.gather(*(hourly(key, place) for place in (1, 2) for key in range(keys)))
+
+    await served.worker(hourly, twice)
+    await served.client.start(twice)
+
+    await until(lambda: len(started) == keys)
+    assert started == [1] * keys

@@ -4,23 +4,23 @@ import asyncio
 import itertools
 import math
 import random
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from time import monotonic
 from typing import Any, cast
 
-from retoma._client.call_stream import CallStream
+from retoma._client.allowance import Allowance
+from retoma._client.call_stream import CallStream, WentSilent
+from retoma._client.seeking import Seeker
 from retoma._client.transport import Transport, check_not_forked
-from retoma._shared.calls import GRPC_ROUNDING, OUTCOME_GRACE
+from retoma._shared.calls import generated_id
 from retoma._shared.errors import RetomaError, Unavailable
 from retoma._shared.methods import METHODS
 from retoma._shared.sizes import SAFE_BYTES, WARY_SECONDS
-from retoma.v1.run_service_pb2 import RunOutcome, RunRequest, StartRequest
+from retoma.v1.run_service_pb2 import RunRequest, StartRequest
 
 # How long a client that closes waits to tell the server of the calls that it has given up.
 _GOODBYE_SECONDS = 0.5
-# How often a run's outcome is asked for after its deadline. Each try goes to the next address.
-_LATE_TRIES = 6
 
 
 class Backoff:
@@ -49,6 +49,8 @@ class Connection:
         self._retired: list[CallStream] = []
         self._goodbyes: set[asyncio.Task[None]] = set()
         self._wary_until = 0.0
+        self._allowance = Allowance()
+        self._seeker = Seeker(lambda: CallStream(self.transport, self._allowance), self._move_to)
         # The ids of the runs that calls of their own wait for, by request id.
         self._executing: dict[str, str] = {}
         self._closed = False
@@ -73,45 +75,21 @@ class Connection:
         """Make one try at a call that streams back. The caller closes it after the last page."""
         return self._open().stream(method, request.SerializeToString())
 
-    async def execute_within(self, request: StartRequest, budget: float) -> RunOutcome | None:
-        """Execute a run that has `budget` seconds, and wait for its outcome.
-
-        The server alone knows whether the run beat its deadline, so the call outlasts that by
-        `OUTCOME_GRACE`. Returns None if no server has said by then, or none can be reached.
-        """
-        end = monotonic() + budget
-        tries, late_tries = itertools.count(), itertools.count(1)
-
-        async def attempt() -> Any:
-            request.retries = next(tries)
-            request.deadline = left = max(0.0, end - monotonic()) if request.retries else budget
-            # Longer than the wait, or the server would shorten the run's deadline to fit the call.
-            timeout = (left + 2 * OUTCOME_GRACE) * GRPC_ROUNDING
-            while True:
-                try:
-                    return await self.transport.call("Execute", request, timeout)
-                except Unavailable:
-                    if monotonic() < end:
-                        raise
-                    if next(late_tries) >= _LATE_TRIES:
-                        return None
-                await Backoff().wait()
-                request.deadline, request.retries = 0.0, next(tries)
-
-        limit = asyncio.timeout(budget + OUTCOME_GRACE)
-        self._executing[request.request_id] = request.id
+    @contextmanager
+    def hanging_up(self, request: StartRequest) -> Iterator[None]:
+        """Tell the server if an `Execute` that is not on the stream is given up in the block."""
+        request_id = request.request_id
+        self._executing[request_id] = request.id or generated_id(request.workflow, request_id)
         try:
-            async with limit:
-                return cast("RunOutcome | None", await self.repeat(attempt, forever=True, end=end))
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            return None
+            yield
         except asyncio.CancelledError:
-            self._hang_up(request.request_id)
+            self._hang_up(request_id)
+            # gRPC cancels the calls of a channel that is closed, though nobody cancelled the task.
+            if self._closed and not ((task := asyncio.current_task()) and task.cancelling()):
+                raise RetomaError("the client was closed") from None
             raise
         finally:
-            self._executing.pop(request.request_id, None)
+            self._executing.pop(request_id, None)
 
     async def repeat(
         self, attempt: Callable[[], Any], *, forever: bool = False, end: float = math.inf
@@ -124,10 +102,11 @@ class Connection:
             began = monotonic()
             try:
                 result = await attempt()
-            except Unavailable:
+            except Unavailable as error:
                 waited = monotonic() - began
                 # A call that stayed open was being served, so this outage is a new one.
-                if backoff is None or (forever and waited > self.patience):
+                was_served = isinstance(error, WentSilent) or (forever and waited > self.patience)
+                if backoff is None or was_served:
                     backoff, give_up = Backoff(), monotonic() + self.patience
                     self.proven |= forever and waited > 4
                 if monotonic() >= give_up and not (forever and self.proven):
@@ -146,6 +125,7 @@ class Connection:
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_GOODBYE_SECONDS):
+                    await self._seeker.stop()
                     for stream in streams:
                         await stream.say_goodbye()
                     await asyncio.gather(*(it for it in self._goodbyes if it.get_loop() is loop))
@@ -174,7 +154,9 @@ class Connection:
 
     async def _send_apart(self, method: str, body: bytes) -> bytes:
         """Make a call by itself, which a proxy can refuse with its reason, and harm no other."""
-        reply = await self.transport.call(method, METHODS[method].request.FromString(body), None)
+        request = METHODS[method].request.FromString(body)
+        with self.hanging_up(request) if method == "Execute" else nullcontext():
+            reply = await self.transport.call(method, request, None)
         return cast("bytes", reply.SerializeToString())
 
     def _check_usable(self) -> None:
@@ -194,10 +176,17 @@ class Connection:
         if stream is not None and stream.loop is asyncio.get_running_loop():
             is_used = stream.carried > SAFE_BYTES
             if not (stream.ended or (is_used and self._wary_until)):
+                if stream.workers_are_elsewhere:
+                    self._seeker.note_call()
                 return stream
-            if stream.was_cut and is_used:
+        self._move_to(stream := CallStream(self.transport, self._allowance))
+        return stream
+
+    def _move_to(self, stream: CallStream) -> None:
+        """Make later calls on this stream. Those on the last one go on there."""
+        last, self._session = self._session, stream
+        if last is not None and last.loop is stream.loop:
+            if last.was_cut and last.carried > SAFE_BYTES:
                 self._wary_until = monotonic() + WARY_SECONDS
-            stream.retire()
-            self._retired = [it for it in (*self._retired, stream) if not it.ended]
-        self._session = CallStream(self.transport)
-        return self._session
+            last.retire()
+            self._retired = [it for it in (*self._retired, last) if not it.ended]

@@ -6,7 +6,8 @@ from secrets import token_hex
 from time import monotonic
 
 from retoma._client.connection import Connection
-from retoma._shared.calls import OUTCOME_GRACE, travel_time
+from retoma._client.timed_call import execute_within
+from retoma._shared.calls import OUTCOME_GRACE, generated_id, travel_time
 from retoma._shared.durations import describe
 from retoma._shared.errors import DeadlineExceeded, RunNotFound
 from retoma._shared.time_left import time_left
@@ -29,8 +30,8 @@ async def execute(connection: Connection, request: StartRequest) -> RunOutcome:
     if not budget and (left == 0 or not await _may_exist(connection, request.id)):
         raise DeadlineExceeded(f"no time was left, so {request.workflow} was not started")
     # Chosen here, so that the error can name the run though the server never answers.
-    request.id = request.id or f"{request.workflow[:60]}-{token_hex(10)}"
-    answer = await connection.execute_within(request, budget)
+    request.id = request.id or generated_id(request.workflow, token_hex(16))
+    answer = await execute_within(connection, request, budget)
     timed_out = answer is None or answer.status == STATUS_TIMED_OUT
     if bounded and timed_out and monotonic() >= began + budget - travel_time(budget):
         # Raised any earlier, the error would be a failure with time still left to retry it.

@@ -23,3 +23,9 @@ def request_id_for(target: Mapping[str, str], key: str) -> str:
     The key is scoped to the call's target.
     """
     return blake2b(json.dumps([target, key]).encode(), digest_size=16).hexdigest()
+
+
+def generated_id(workflow: str, request_id: str, key: bytes = b"") -> str:
+    """Return the id of a run whose call names none. It follows from the request id, or the key."""
+    unique = blake2b(request_id.encode(), digest_size=10).digest() if request_id else key[-10:]
+    return f"{workflow[:60]}-{unique.hex()}"

@@ -4,41 +4,35 @@ import asyncio
 import itertools
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from time import monotonic
 
 import structlog
 
+from retoma._client.allowance import Allowance
 from retoma._client.connection import Backoff
 from retoma._client.transport import Duplex, Transport
-from retoma._shared.errors import (
-    InvalidArgument,
-    PayloadTooLarge,
-    PermissionDenied,
-    RetomaError,
-    Unauthenticated,
-)
+from retoma._shared.errors import InvalidArgument, PermissionDenied, RetomaError, Unauthenticated
 from retoma._shared.sizes import LARGE, SAFE_BYTES, WARY_SECONDS
 from retoma._shared.yielding import after_the_work
-from retoma._worker.stand_ins import ended_by, results_in, stand_in_for
 from retoma.v1.worker_service_pb2 import Delivery, Held, PollRequest, Receipts, Report, Reports
 
 _log = structlog.get_logger("retoma.worker")
 
 # A message ends with the report that takes it past this.
 _MESSAGE_BYTES = LARGE
-_RETRY_PAUSE = 0.25
+RETRY_PAUSE = 0.25
 # A stream that stays silent this long with reports outstanding is opened anew.
 _SILENCE = 15.0
 # A server answers a poll sooner than this, even with nothing.
 POLL_TIMEOUT = 25.0
-_LARGE_REPORT = SAFE_BYTES // 2
-_APART_TIMEOUT = 60.0
-# How many calls may carry reports apart at once.
-CALLS_APART = 4
+LARGE_REPORT = SAFE_BYTES // 2
+# A poll repeats no more of what has ended than this. The server's audit finds any others.
+_MOST_REPEATED = 500
 
 # Told whether the report was accepted.
 Done = Callable[[bool], None]
+# A report that has no receipt yet, whom to tell of that, and when it was first sent.
+OpenReport = tuple[Report, Done | None, float]
 
 
 def is_transient(error: RetomaError) -> bool:
@@ -49,11 +43,23 @@ def is_transient(error: RetomaError) -> bool:
     return not isinstance(error, Unauthenticated | PermissionDenied | InvalidArgument)
 
 
+def settle(reports: dict[int, OpenReport], receipts: Receipts) -> float:
+    """Remove the reports that are accepted or refused, and return when the last was first sent."""
+    asked_at = 0.0
+    for accepted, numbers in ((True, receipts.accepted), (False, receipts.refused)):
+        for number in numbers[:]:
+            if (entry := reports.pop(number, None)) is not None:
+                _, done, asked_at = entry
+                if done is not None:
+                    done(accepted)
+    return asked_at
+
+
 class Reporter:
     """Keeps a stream of reports open, and sends again those that have no receipt when it breaks.
 
     With `poll`, which makes the worker's next poll, the stream carries those too. Then a stream
-    that a proxy has cut for its size is not sent the same again: large reports go apart from it.
+    that a proxy has cut for its size is not sent the same again: large reports are set aside.
     """
 
     def __init__(
@@ -68,43 +74,71 @@ class Reporter:
         self._deliver = deliver
         self._poll = poll
         self._numbers = itertools.count(1)
-        self._open: dict[int, tuple[Report, Done | None, float]] = {}
+        self._open: dict[int, OpenReport] = {}
         self._unsent: deque[int] = deque()
         self._ready = asyncio.Event()
+        self._allowance = Allowance()
+        # After a silence, a stream begins with an empty message, and waits for its answer. That
+        # tells a slow link from a frozen server, and lets the link clear of what was on its way.
+        self._may_write = asyncio.Event()
         self._heard_at = 0.0
-        self._has_heard = self._wants_poll = False
-        # The open reports that go apart from the stream, and those of them that wait to.
-        self._apart: set[int] = set()
-        self._unsent_apart: asyncio.Queue[int] = asyncio.Queue()
+        # On the current stream.
+        self._messages_heard = 0
+        self._wants_poll = self._has_poll_answer = False
+        # The reports that are to go apart from the stream.
+        self.set_aside: asyncio.Queue[OpenReport] = asyncio.Queue()
         self._wary_until = 0.0
-        # What those reports have ended. The stream's server may not have seen them.
-        self._ended_apart: list[Held] = []
+        # What those have ended: for the next poll, and in polls that have had no answer.
+        self._ended_unsent: list[Held] = []
+        self._ended_unanswered: deque[Held] = deque(maxlen=_MOST_REPEATED)
 
     @property
     def idle(self) -> bool:
-        return not self._open
+        return not self._open and self.set_aside.empty()
 
     def send(self, report: Report, done: Done | None = None) -> None:
         number = report.id = next(self._numbers)
-        if len(self._open) == len(self._apart):
+        if not self._open:
             self._heard_at = monotonic()
         self._open[number] = report, done, monotonic()
         self._queue(number)
+
+    def take_back(self, entry: OpenReport) -> None:
+        """Send a report on the stream, in the place of one that was set aside."""
+        if not self._open:
+            self._heard_at = monotonic()
+        self._open[entry[0].id] = entry
+        self._queue(entry[0].id)
+
+    def be_wary(self) -> None:
+        """Set large reports aside for a while."""
+        self._wary_until = monotonic() + WARY_SECONDS
+
+    def tell_ended(self, ended: list[Held]) -> None:
+        """Tell the stream's server what was reported apart, perhaps to another."""
+        self._ended_unsent += ended
+        self.poll_again()
 
     def poll_again(self) -> None:
         """Send a poll, which replaces any that is waiting."""
         self._wants_poll = True
         self._ready.set()
 
+    def poll_as_first(self) -> None:
+        """Send a poll that asks again for all that the worker should hold."""
+        self._has_poll_answer = False
+        self.poll_again()
+
     async def run(self) -> None:
         backoff, is_lost = Backoff(), False
         while True:
+            greets = self._poll is not None and self._allowance.factor > 1
             try:
-                await self._use_a_stream()
+                await self._use_a_stream(greets=greets)
             except RetomaError as error:
                 if not is_transient(error):
                     raise
-                if self._has_heard:
+                if self._messages_heard > (1 if greets else 0):
                     backoff, is_lost = Backoff(), False
                 elif self._poll is not None and not is_lost:
                     _log.warning("lost the server, and keeps trying", reason=str(error))
@@ -112,30 +146,24 @@ class Reporter:
             self._spare_the_next_stream()
             await backoff.wait()
 
-    async def run_apart(self) -> None:
-        """Send the reports that go apart from the stream, each call with a safe amount or one."""
-        waiting = self._unsent_apart
-        while True:
-            numbers = [await waiting.get()]
-            size = self._size_of(numbers[0])
-            while size < _LARGE_REPORT and not waiting.empty():
-                size += self._size_of(number := waiting.get_nowait())
-                numbers.append(number)
-            await self._send_apart(numbers)
-
-    async def _use_a_stream(self) -> None:
+    async def _use_a_stream(self, *, greets: bool) -> None:
         """Return when the stream has been silent for too long, or raise why it has ended."""
         duplex = self._transport.duplex("Report")
-        self._unsent = deque(number for number in self._open if number not in self._apart)
-        self._heard_at, self._has_heard = monotonic(), False
+        self._unsent = deque(self._open)
+        self._heard_at, self._messages_heard, self._has_poll_answer = monotonic(), 0, False
         self.poll_again()
+        (self._may_write.clear if greets else self._may_write.set)()
         tasks = [asyncio.create_task(work(duplex)) for work in (self._read, self._write)]
         try:
             while not (await asyncio.wait(tasks[:1], timeout=_SILENCE / 3))[0]:
-                silence = monotonic() - self._heard_at
-                if (len(self._open) > len(self._apart) and silence > _SILENCE) or (
+                # A server that has not answered a greeting is not just slow. 0.1.0 answers none.
+                may_be_slow = self._messages_heard or self._poll is None
+                factor = self._allowance.factor if may_be_slow else 1
+                silence = (monotonic() - self._heard_at) / factor
+                if (self._open and silence > _SILENCE) or (
                     self._poll is not None and silence > POLL_TIMEOUT
                 ):
+                    self._allowance.ran_out(factor)
                     return
             tasks[0].result()
         finally:
@@ -146,31 +174,21 @@ class Reporter:
     def _spare_the_next_stream(self) -> None:
         """Take all but a safe amount off the stream that is to come, if its server allows that."""
         room = SAFE_BYTES
-        for number in list(self._open) if self._poll is not None else ():
-            if number in self._apart:
-                continue
-            if (size := self._size_of(number)) <= room:
+        for number, (report, _, _) in list(self._open.items()) if self._poll is not None else ():
+            if (size := report.ByteSize()) <= room:
                 room -= size
             else:
-                self._wary_until = monotonic() + WARY_SECONDS
-                self._put_apart(number)
-
-    def _size_of(self, number: int) -> int:
-        return self._open[number][0].ByteSize() if number in self._open else 0
+                self.be_wary()
+                self.set_aside.put_nowait(self._open.pop(number))
 
     def _queue(self, number: int) -> None:
-        if number in self._apart:
-            self._unsent_apart.put_nowait(number)
-        else:
-            self._unsent.append(number)
-            self._ready.set()
-
-    def _put_apart(self, number: int) -> None:
-        self._apart.add(number)
-        self._queue(number)
+        self._unsent.append(number)
+        self._ready.set()
 
     async def _write(self, duplex: Duplex) -> None:
-        is_first = True
+        if not self._may_write.is_set():
+            await duplex.write(Reports(worker=self._worker))
+            await self._may_write.wait()
         while True:
             await self._ready.wait()
             reports, size = [], 0
@@ -178,89 +196,46 @@ class Reporter:
                 if (entry := self._open.get(number := self._unsent.popleft())) is None:
                     continue
                 length = entry[0].ByteSize()
-                if length > _LARGE_REPORT and monotonic() < self._wary_until:
-                    self._put_apart(number)
+                if length > LARGE_REPORT and monotonic() < self._wary_until:
+                    self.set_aside.put_nowait(self._open.pop(number))
                 else:
                     reports.append(entry[0])
                     size += length
             if not self._unsent:
                 self._ready.clear()
-            poll = self._poll(is_first) if self._wants_poll and self._poll else None
-            self._wants_poll = is_first = False
-            if poll is not None and self._ended_apart:
-                poll.ended.extend(self._ended_apart)
-                self._ended_apart = []
+            poll = self._next_poll(self._poll) if self._wants_poll and self._poll else None
+            self._wants_poll = False
             if reports or poll is not None:
                 await duplex.write(Reports(worker=self._worker, reports=reports, poll=poll))
+
+    def _next_poll(self, make: Callable[[bool], PollRequest]) -> PollRequest:
+        """Return a poll. Each is a first one until one is answered, since it may replace that."""
+        poll = make(is_first := not self._has_poll_answer)
+        if is_first:
+            poll.ended.extend(self._ended_unanswered)
+        if self._ended_unsent:
+            poll.ended.extend(self._ended_unsent)
+            self._ended_unanswered += self._ended_unsent
+            self._ended_unsent = []
+        return poll
 
     async def _read(self, duplex: Duplex) -> None:
         while True:
             receipts = await duplex.read()
-            self._heard_at, self._has_heard = monotonic(), True
-            self._take(receipts)
+            self._heard_at = monotonic()
+            self._messages_heard += 1
+            self._may_write.set()
+            asked_at = settle(self._open, receipts)
+            for number in receipts.retry[:]:
+                asyncio.get_running_loop().call_later(RETRY_PAUSE, self._queue, number)
+            self._deliver(receipts.delivery, asked_at)
             work = len(receipts.accepted) + len(self._open)
             if receipts.HasField("polled"):
+                self._has_poll_answer = True
+                self._ended_unanswered.clear()
                 self._deliver(polled := receipts.polled, 0.0)
                 await after_the_work(work + len(polled.activations) + len(polled.tasks))
                 if not polled.expired:
                     self.poll_again()
             else:
                 await after_the_work(work)
-
-    def _take(self, receipts: Receipts) -> None:
-        asked_at = 0.0
-        for accepted, numbers in ((True, receipts.accepted), (False, receipts.refused)):
-            for number in numbers[:]:
-                if (entry := self._open.pop(number, None)) is not None:
-                    self._apart.discard(number)
-                    _, done, asked_at = entry
-                    if done is not None:
-                        done(accepted)
-        for number in receipts.retry[:]:
-            asyncio.get_running_loop().call_later(_RETRY_PAUSE, self._queue, number)
-        self._deliver(receipts.delivery, asked_at)
-
-    async def _send_apart(self, numbers: list[int]) -> None:
-        reports = [self._open[number][0] for number in numbers if number in self._open]
-        request = Reports(worker=self._worker, reports=reports)
-        try:
-            self._take(await self._transport.call("ReportApart", request, _APART_TIMEOUT))
-            self._ended_apart += [each for report in reports for each in ended_by(report)]
-            self.poll_again()
-        except PayloadTooLarge as refusal:
-            if len(reports) == 1:
-                self._replace(reports[0], refusal)
-                return
-            for number in numbers:
-                await self._send_apart([number])
-        except RetomaError as error:
-            if not is_transient(error):
-                raise
-            await asyncio.sleep(_RETRY_PAUSE)
-            for number in numbers:
-                self._queue(number)
-
-    def _replace(self, report: Report, refusal: PayloadTooLarge) -> None:
-        """Send what stands in for a report that cannot pass, once any results in it are told."""
-        _log.warning("a report is too large", bytes=report.ByteSize(), reason=str(refusal))
-        number, results = report.id, results_in(report)
-        _, done, sent_at = self._open[number]
-        if done is not None and report.HasField("emission"):
-            done = partial(_as_refused, done)  # so that the attempt stops
-        self._open[number] = stand_in_for(report, refusal), done, sent_at
-        left = len(results) + 1
-
-        def told(_: bool) -> None:
-            nonlocal left
-            if not (left := left - 1):
-                self._apart.discard(number)
-                self._queue(number)
-
-        self._wary_until = monotonic() + WARY_SECONDS
-        for result in results:
-            self.send(result, told)
-        told(True)
-
-
-def _as_refused(done: Done, _: bool) -> None:
-    done(False)

@@ -24,6 +24,7 @@ from retoma._worker.cache import Garbage, IdleRuns, Weight
 from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.replaying import Replayer
 from retoma._worker.reporter import Done, Reporter
+from retoma._worker.stand_ins import result_alone
 from retoma.v1.history_pb2 import Event, Failure
 from retoma.v1.worker_service_pb2 import Activation, Report, Task
 
@@ -332,11 +333,7 @@ class Runs:
 
     def report_alone(self, key: bytes, result: Result) -> None:
         event, done, _ = result
-        report = Report(run=key)
-        report.outcome.step, report.outcome.claim = event.step, event.claim
-        report.outcome.result.CopyFrom(event.payload)
-        report.outcome.usage.extend(event.usage)
-        self._reporter.send(report, done)
+        self._reporter.send(result_alone(key, event), done)
 
     # Lending a run's code to inline steps and queries
 

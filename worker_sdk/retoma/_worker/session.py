@@ -15,6 +15,7 @@ from retoma._shared.clock import Clock
 from retoma._shared.errors import RetomaError
 from retoma._shared.protocol import WITH_BUDGETS, WITH_ONE_STREAM
 from retoma._shared.yielding import after_the_work
+from retoma._worker.apart import CALLS_APART, ApartSender
 from retoma._worker.attempts import Attempts
 from retoma._worker.calls import Calls
 from retoma._worker.lease import LeaseKeeper
@@ -23,7 +24,7 @@ from retoma._worker.metrics import WorkerMetrics
 from retoma._worker.questions import Questions
 from retoma._worker.registry import Registry
 from retoma._worker.replaying import Replayer
-from retoma._worker.reporter import CALLS_APART, POLL_TIMEOUT, Reporter, is_transient
+from retoma._worker.reporter import POLL_TIMEOUT, Reporter, is_transient
 from retoma._worker.runs import Runs
 from retoma.v1.worker_service_pb2 import (
     Delivery,
@@ -71,6 +72,7 @@ class LeaseSession:
         self._has_one_stream = granted.protocol >= WITH_ONE_STREAM
         poll = self._next_poll if self._has_one_stream else None
         self.reporter = reporter = Reporter(transport, info.id, self._deliver, poll)
+        self._apart = ApartSender(transport, info.id, reporter, self._deliver)
         self._keeper = LeaseKeeper(transport, info.id, lease, self._held, self._renewed, clock)
         self.runs = Runs(
             self._replayer,
@@ -105,7 +107,7 @@ class LeaseSession:
         self._poll_anew()
         self._spawn(reporter.run())
         for _ in range(CALLS_APART):
-            self._spawn(reporter.run_apart())
+            self._spawn(self._apart.run())
 
     @property
     def idle(self) -> bool:
@@ -114,7 +116,7 @@ class LeaseSession:
 
     @property
     def _has_told_all(self) -> bool:
-        return self.reporter.idle and not self._meters.sending
+        return self.reporter.idle and self._apart.idle and not self._meters.sending
 
     async def drain(self, grace: float) -> None:
         """Take no more work, finish what fits in `grace`, hand back the rest and leave."""
@@ -202,6 +204,8 @@ class LeaseSession:
         if delivery.expired:
             self.over.set_result(None)
             return
+        if delivery.poll_as_first:
+            self.reporter.poll_as_first()
         self._clock.observe(delivery.now, asked_at)
         # Slices, because protobuf ends a walk over its own list by raising an exception.
         for stop in delivery.stops[:]:

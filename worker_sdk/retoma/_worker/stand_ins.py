@@ -2,29 +2,32 @@
 
 from retoma._payloads.failures import error_message
 from retoma._shared.errors import PayloadTooLarge
-from retoma.v1.history_pb2 import Failure
+from retoma._shared.room import ended_by_turn
+from retoma.v1.history_pb2 import Event, Failure
 from retoma.v1.worker_service_pb2 import Held, Report
 
 
 def ended_by(report: Report) -> list[Held]:
     """List the turn and the attempts that take no more of the worker's room after this report."""
     if report.HasField("turn"):
-        steps = [0, *(event.step for event in report.turn.record.events if event.claim)]
+        steps = ended_by_turn(report.turn.record.events)
     else:
         steps = [report.outcome.step] if report.HasField("outcome") else []
     return [Held(run=report.run, step=step) for step in steps]
 
 
+def result_alone(run: bytes, result: Event) -> Report:
+    """Return the report of a result that is not piggybacked on a turn."""
+    report = Report(run=run)
+    report.outcome.step, report.outcome.claim = result.step, result.claim
+    report.outcome.result.CopyFrom(result.payload)
+    report.outcome.usage.extend(result.usage)
+    return report
+
+
 def results_in(report: Report) -> list[Report]:
     """Return a report for each result that is piggybacked on a turn. Each may yet fit by itself."""
-    results = []
-    for event in report.turn.record.events:
-        if event.claim:
-            results.append(alone := Report(run=report.run))
-            alone.outcome.step, alone.outcome.claim = event.step, event.claim
-            alone.outcome.result.CopyFrom(event.payload)
-            alone.outcome.usage.extend(event.usage)
-    return results
+    return [result_alone(report.run, event) for event in report.turn.record.events if event.claim]
 
 
 def stand_in_for(report: Report, refusal: PayloadTooLarge) -> Report:
