@@ -43,6 +43,7 @@ from retoma._client.views import RunDescription, RunSummary
 from retoma._shared.enums import RunStatus
 from retoma._shared.errors import (
     ActivityError,
+    AlreadySent,
     BudgetExceeded,
     ChildError,
     DeadlineExceeded,
@@ -73,6 +74,7 @@ from retoma._worker.worker import Worker
 __all__ = [
     "Activity",
     "ActivityError",
+    "AlreadySent",
     "Approval",
     "Budget",
     "BudgetExceeded",

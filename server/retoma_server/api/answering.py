@@ -136,6 +136,7 @@ class Answering:
             key=key,
             refuse_repeat=request.refuse_repeat,
             require_same=request.require_same,
+            lasting_key=dedupe_key and repeats.lasting(dedupe_key),
         )
 
 

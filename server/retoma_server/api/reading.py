@@ -18,6 +18,7 @@ from retoma.v1.run_service_pb2 import (
     RunRequest,
     RunSummary,
 )
+from retoma_server.api import executions
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.api.explain import explain, first_unserved
@@ -54,7 +55,7 @@ class Reading:
 
     async def describe(self, caller: Caller, request: RunRequest) -> RunDescription:
         engine = self._engine
-        key, _, labels = await self._get(caller, request.id)
+        key, _, labels = await self._get(caller, request)
         state, items = await engine.apply(key, Inspect(FEW_ITEMS))
         items = [item for item in items if item.kind != stored.ITEM_KIND_RESUMABLE]
         description = RunDescription(
@@ -98,7 +99,7 @@ class Reading:
             description.explanation += f" {found[0].explanation if found else NOT_ALL_CHECKED}"
 
     async def history(self, caller: Caller, request: HistoryRequest) -> HistoryPage:
-        key, state, _ = await self._get(caller, request.id)
+        key, state, _ = await self._get(caller, RunRequest(id=request.id))
         if request.execution and request.execution != state.earlier + 1:
             found = await find_execution(self._runs, key, state, request.execution)
             key, state = (
@@ -134,7 +135,8 @@ class Reading:
             before = bytes.fromhex(request.page_token) or LAST_KEY
         except ValueError:
             raise InvalidArgument("the page token is not one that a listing returned") from None
-        parent = (await self._get(caller, request.parent_id)).key if request.parent_id else None
+        of_parent = RunRequest(id=request.parent_id)
+        parent = (await self._get(caller, of_parent)).key if request.parent_id else None
         size = page_size(request.page_size, 100)
         rows = await self._runs.search(caller.namespace, request, parent, before, size + 1)
         return RunPage(
@@ -153,10 +155,12 @@ class Reading:
                 missing = middle
         return kept
 
-    async def _get(self, caller: Caller, run_id: str) -> Listed:
-        found = await self._engine.find(caller.namespace, self._checks.name(run_id, "the run's id"))
-        if (listed := await self._runs.get(found.key)) is None:
-            self._engine.cache.drop(found.key)
+    async def _get(self, caller: Caller, request: RunRequest) -> Listed:
+        engine, run_id = self._engine, self._checks.name(request.id, "the run's id")
+        latest = await engine.find(caller.namespace, run_id)
+        key = await executions.key_of(engine, caller.namespace, request, latest)
+        if (listed := await self._runs.get(key)) is None:
+            engine.cache.drop(key)
             raise RunNotFound(f"run {run_id!r} has been deleted")
         return listed
 

@@ -20,6 +20,7 @@ from retoma.v1.history_pb2 import Event
 from retoma.v1.run_service_pb2 import (
     CancelRequest,
     DeleteRequest,
+    RetryRequest,
     ScheduleDescription,
     ScheduleId,
     ScheduleRequest,
@@ -42,9 +43,8 @@ class _Part(Protocol):
 
 Part = TypeVar("Part", bound=_Part)
 _OfWebhook = CreateWebhookRequest | RotateWebhookRequest | DeleteWebhookRequest
-Request = TypeVar(
-    "Request", bound=CancelRequest | DeleteRequest | ScheduleId | ScheduleRequest | _OfWebhook
-)
+_OfRun = CancelRequest | DeleteRequest | RetryRequest
+Request = TypeVar("Request", bound=_OfRun | ScheduleId | ScheduleRequest | _OfWebhook)
 Reply = TypeVar("Reply", bound=Message)
 
 

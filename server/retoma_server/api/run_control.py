@@ -12,12 +12,12 @@ from retoma.v1.run_service_pb2 import (
     RunOutcome,
     RunRequest,
 )
-from retoma_server.api import waiting
+from retoma_server.api import executions, waiting
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.api.replies import keeps_reply
 from retoma_server.api.roles import VIEWER
-from retoma_server.core import steps
+from retoma_server.core import repeats, steps
 from retoma_server.core.attachments import HangUp
 from retoma_server.core.cancel import Cancel
 from retoma_server.engine import retrying
@@ -38,8 +38,9 @@ class RunControl:
     async def result(self, caller: Caller, request: RunRequest) -> RunOutcome:
         engine = self._engine
 
-        def wait(found: Found) -> Awaitable[RunOutcome]:
-            return waiting.outcome_for(engine, found.key, caller, request)
+        async def wait(latest: Found) -> RunOutcome:
+            key = await executions.key_of(engine, caller.namespace, request, latest)
+            return await waiting.outcome_for(engine, key, caller, request)
 
         return await self._on_run(caller, request.id, wait)
 
@@ -57,6 +58,7 @@ class RunControl:
     async def terminate(self, caller: Caller, request: CancelRequest) -> Empty:
         return await self._stop(caller, request, terminate=True)
 
+    @keeps_reply(RetryResponse)
     async def retry(self, caller: Caller, request: RetryRequest) -> RetryResponse:
         engine, checks = self._engine, self._checks
         engine.admit()
@@ -67,7 +69,8 @@ class RunControl:
             else None
         )
         budget = checks.budget(request.budget) if request.HasField("budget") else None
-        order = retrying.Order(f"t:{request_id}", caller.name, request.step, time_limit, budget)
+        dedupe_key = repeats.lasting(f"t:{request_id}")
+        order = retrying.Order(dedupe_key, caller.name, request.step, time_limit, budget)
         found = await engine.find(caller.namespace, checks.name(request.id, "the run's id"))
         return RetryResponse(retried=await retrying.retry(engine, found.key, order))
 

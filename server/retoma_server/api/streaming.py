@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from retoma.v1.history_pb2 import Chunk
 from retoma.v1.run_service_pb2 import StreamPage, StreamRequest
-from retoma_server.api import waiting
+from retoma_server.api import executions, waiting
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.engine.engine import Engine
@@ -29,7 +29,10 @@ class Streaming:
         engine, checks = self._engine, self._checks
         name = checks.name(request.name or "default", "the stream's name")
         after = checks.offset(request.after)
-        key = (await engine.find(caller.namespace, checks.name(request.id, "the run's id"))).key
+        latest = await engine.find(caller.namespace, checks.name(request.id, "the run's id"))
+        key = await executions.key_of(engine, caller.namespace, request, latest)
+        is_restart = bool(await executions.predecessor_of(engine, key))
+        first_page = StreamPage(execution=key.hex(), is_restart=is_restart)
         ending = asyncio.create_task(
             waiting.outcome(engine, key)
             if request.observe
@@ -40,7 +43,7 @@ class Streaming:
         )
         async with aclosing(pages):
             async for chunks in pages:
-                yield StreamPage(chunks=chunks)
+                yield StreamPage(chunks=chunks) if chunks else first_page
         yield StreamPage(outcome=ending.result())
 
 

@@ -1,10 +1,11 @@
 """Takes on a run that has ended or is blocked, and joins a retried parent with its children."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from retoma._shared import amounts
+from retoma._shared.errors import RunClosed
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import (
     STATUS_BLOCKED,
@@ -36,18 +37,27 @@ _OF_AN_EXECUTION = (
 
 
 class Seen(NamedTuple):
-    """Holds a run's header and version, and whether it has had a certain call."""
+    """Holds a run's header and version, and those of the dedupe keys asked for that it has."""
 
     state: stored.RunState
     version: int
-    is_repeat: bool
+    dedupe_keys: frozenset[str]
+
+    @property
+    def is_repeat(self) -> bool:
+        return bool(self.dedupe_keys)
+
+    @property
+    def is_replaced(self) -> bool:
+        """Return whether a restart has taken over the run's id, and with it its lasting keys."""
+        return self.version < 0
 
 
 @dataclass(slots=True)
 class Look(Operation[Seen]):
     """Reads what a decision that takes I/O must begin from."""
 
-    dedupe_keys: Sequence[str] = ()
+    dedupe_keys: Collection[str] = ()
 
     def wants(self) -> Wanted:
         return Wanted(dedupe_keys=set(self.dedupe_keys))
@@ -55,7 +65,28 @@ class Look(Operation[Seen]):
     def apply(self, decision: Decision) -> Seen:
         run, state = decision.run, stored.RunState.FromString(decision.state.SerializeToString())
         version = 0 if run.changes is not None else run.version
-        return Seen(state, version, any(map(run.has_seen, self.dedupe_keys)))
+        return Seen(state, version, frozenset(filter(run.has_seen, self.dedupe_keys)))
+
+
+@dataclass(slots=True)
+class Join(Operation[None]):
+    """Notes that a call has found the run open, so that its repeat is for this execution too."""
+
+    # The first moves on with the run's id, and the second stays with this execution.
+    lasting_key: str
+    own_key: str
+
+    def wants(self) -> Wanted:
+        return Wanted(dedupe_keys={self.lasting_key, self.own_key})
+
+    def apply(self, decision: Decision) -> None:
+        run = decision.run
+        if run.has_seen(self.lasting_key) or run.has_seen(self.own_key):
+            return
+        if run.closed:
+            raise RunClosed(f"run {run.state.id!r} has ended")
+        run.remember(self.lasting_key)
+        run.remember(self.own_key)
 
 
 @dataclass(slots=True)

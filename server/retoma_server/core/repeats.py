@@ -22,6 +22,11 @@ def lasting(dedupe_key: str) -> str:
     return f"s:{dedupe_key}"
 
 
+def answered_key(request_id: str) -> str:
+    """Return the dedupe key which says that a call with this request id answered a question."""
+    return lasting(f"a:{digest(request_id)}")
+
+
 def fingerprint(payload: Payload) -> str:
     """Return a digest that is the same however a small payload is spaced or ordered."""
     if len(text := wire.text_of(payload)) < LARGE:
@@ -58,9 +63,9 @@ class AnswerKeys:
         """Build the dedupe keys from the question's identity and the answer's fingerprint."""
         return cls(
             dedupe_key_of(request_id),
-            f"a:{digest(request_id)}",
-            f"a:{digest(request_id, question)}",
-            f"a:{digest(request_id, question, answer)}",
+            answered_key(request_id),
+            lasting(f"a:{digest(request_id, question)}"),
+            lasting(f"a:{digest(request_id, question, answer)}"),
         )
 
     def all(self) -> set[str]:

@@ -48,6 +48,8 @@ class Send(Operation[None]):
     # Counts as `dedupe_key` does, and stays with the run's id when that is restarted.
     lasting_key: str = ""
     _answer: repeats.AnswerKeys | None = field(init=False, default=None)
+    # Says that the key answered this wait. A later execution has other waits, which it may answer.
+    _wait_key: str = field(init=False, default="")
     # Says that this very call used the key.
     _own_key: str = field(init=False, default="")
     # The first says that the key's content is remembered, and the second what it was.
@@ -57,14 +59,21 @@ class Send(Operation[None]):
         if self.since and self.request_id:
             question, answer = f"{self.name}\x1f{self.since!r}", repeats.fingerprint(self.payload)
             self._answer = repeats.AnswerKeys.of(self.request_id, question, answer)
+        if self.since and self.key:
+            self._wait_key = repeats.lasting(f"w:{self.since!r}:{self.key}")
         if self.key and self.request_id and self.refuse_repeat:
-            self._own_key = f"c:{repeats.digest(self.key, self.request_id)}"
+            self._own_key = repeats.lasting(f"c:{repeats.digest(self.key, self.request_id)}")
         if self.key or (self.require_same and self.dedupe_key):
             content = repeats.digest(self.dedupe_key, self.name, repeats.fingerprint(self.payload))
-            self._content = f"v:{repeats.digest(self.dedupe_key)}", f"v:{content}"
+            digests = repeats.digest(self.dedupe_key), content
+            self._content = tuple(repeats.lasting(f"v:{it}") for it in digests)
+
+    def _keys(self) -> list[str]:
+        keys = self.dedupe_key, self.lasting_key, self._wait_key, self._own_key, *self._content
+        return [it for it in keys if it]
 
     def wants(self) -> Wanted:
-        dedupe_keys = {self.dedupe_key, self.lasting_key, self._own_key, *self._content} - {""}
+        dedupe_keys = set(self._keys())
         return Wanted(dedupe_keys=dedupe_keys | self._answer.all() if self._answer else dedupe_keys)
 
     def apply(self, decision: Decision) -> None:
@@ -73,8 +82,8 @@ class Send(Operation[None]):
         wait, run = self.admit(decision), decision.run
         if self._answer is not None:
             self._answer.remember(run)
-        for dedupe_key in (self.dedupe_key, self.lasting_key, self._own_key, *self._content):
-            if dedupe_key and dedupe_key not in run.dedupe_keys:
+        for dedupe_key in self._keys():
+            if dedupe_key not in run.dedupe_keys:
                 run.remember(dedupe_key)
         event = Event(kind=KIND_SIGNAL, name=self.name, payload=self.payload, actor=self.actor)
         if wait is not None:
@@ -94,8 +103,9 @@ class Send(Operation[None]):
             return True
         if self._own_key and run.has_seen(self._own_key):
             return True
-        if not self.dedupe_key or not run.has_seen(self.dedupe_key):
-            return bool(self.lasting_key) and run.has_seen(self.lasting_key)
+        keys = self.dedupe_key, self._wait_key or self.lasting_key
+        if not any(run.has_seen(it) for it in keys if it):
+            return False
         if self.require_same and [*map(run.has_seen, self._content)] == [True, False]:
             raise repeats.other_values()
         if self.key and self.refuse_repeat:

@@ -171,7 +171,7 @@ async def _goes_on(runtime: Runtime, child: Listed, is_afresh: bool, as_it_is: b
     if not await _has_its_id(runtime, child.key, state):
         return False
     try:
-        await _prepare(runtime, child.key, Seen(state, 0, False), 0)
+        await _prepare(runtime, child.key, Seen(state, 0, frozenset()), 0)
     except NeedsStep as refusal:
         raise NeedsStep(
             f"{refusal}. Then retry its parent {state.parent_id!r}; or retry that with "

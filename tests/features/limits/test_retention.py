@@ -205,7 +205,8 @@ async def test_a_long_lived_run_sheds_old_generations_and_receipts(served, sql):
     with pytest.raises(RunExists):
         await client.start(looping, 0, id="loop")
 
-    assert await sql.fetchval("SELECT count(*) FROM retoma.receipts") == 3  # with its content
+    # The start's key; the signal's, for the run and for its id; and two for the signal's content.
+    assert await sql.fetchval("SELECT count(*) FROM retoma.receipts") == 5
     await sql.execute(f"UPDATE retoma.receipts SET at = at - {2 * DAY}")
     await retention.sweep(engine, 0)
     assert await sql.fetchval("SELECT count(*) FROM retoma.receipts") == 0

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from retoma import (
+    AlreadySent,
     DeadlineExceeded,
     InvalidArgument,
     InvalidPayload,
@@ -16,7 +17,6 @@ from retoma import (
     UpdateFailed,
     deadline,
 )
-from retoma._shared.errors import AlreadySent
 from retoma.v1.run_service_pb2 import RunRequest
 from retoma_server.core.quotas import Limits
 from retoma_server.engine.config import Config

@@ -126,6 +126,22 @@ async def test_a_released_worker_blocks_on_a_run_that_has_had_an_update(processe
     assert "Upgrade the worker" in (await until_status(run, "blocked")).explanation
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_cached", [True, False])
+async def test_a_released_worker_blocks_on_a_run_that_begins_with_an_update(
+    processes, old, is_cached
+):
+    server = await processes.server()
+    run = await processes.client().start("order", "a", id="a", update=("note", 1), key="k")
+    if not is_cached:
+        await server.terminate()
+        await server.start()
+
+    await processes.worker(APP, env=old)
+
+    assert "Upgrade the worker" in (await until_status(run, "blocked")).explanation
+
+
 async def test_a_released_server_that_is_left_running_commits_nothing(processes, old):
     left = await processes.server(env=old)
     await processes.server()

@@ -308,3 +308,15 @@ async def test_reject_after_a_lost_reply_to_approve(office, new_page, by_hook):
     await expect(page.get_by_text("You already approved this")).to_be_visible()
     await button(page, "Approve").click()
     assert await run.result() == [True, True]
+
+
+async def test_a_form_that_is_sent_again_after_a_restart_is_known(office, http):
+    run = await asking(office.client, payouts.asks, 1, False, [], id="A")
+    form = hidden_fields(await http.get("/approvals")) | APPROVE
+    await says(http, form)
+    await run.result()
+    await office.client.start(payouts.asks, 1, False, [], id="A", if_ended="restart")
+    await until(lambda: questions(office.client))
+
+    assert "You already answered this" in await says(http, form)
+    assert await questions(office.client) == ["A"]

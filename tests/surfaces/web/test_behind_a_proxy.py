@@ -98,18 +98,21 @@ async def test_the_api_its_document_and_its_streams(cluster, processes, tmp_path
 
 
 @in_both_browsers
-async def test_an_approval_in_a_browser(cluster, processes, tmp_path, new_page):
-    nginx = Balancer("nginx", tmp_path, changes=STRIPPING)
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("nginx", {}), ("nginx", STRIPPING), ("haproxy", {})]
+)
+async def test_an_approval_in_a_browser(cluster, processes, tmp_path, new_page, kind, changes):
+    balancer = Balancer(kind, tmp_path, changes=changes)
     entries = f"root:admin:{TOKENS['root']},ana:client:{TOKENS['ana']}"
-    await behind(cluster, processes, nginx, auth=True, bootstrap_tokens=entries)
+    await behind(cluster, processes, balancer, auth=True, bootstrap_tokens=entries)
     await cluster.worker(shop)
     run = await asking(cluster.client, shop.refund, "A-1042", id="eu/A-1042")
     await until_explained(await cluster.client.start(shop.talks, id="talk"), "signal")
     page, asked = await new_page(ignore_https_errors=True), []
     page.on("request", lambda it: asked.append(it.url))
 
-    await sign_in(page, TOKENS["ana"], f"{nginx.http_url}/approvals?search=A-1042")
-    await expect(page).to_have_url(f"{nginx.http_url}/approvals?search=A-1042")
+    await sign_in(page, TOKENS["ana"], f"{balancer.http_url}/approvals?search=A-1042")
+    await expect(page).to_have_url(f"{balancer.http_url}/approvals?search=A-1042")
     [cookie] = await page.context.cookies()
     assert (cookie["path"], cookie["secure"], cookie["httpOnly"]) == ("/retoma", True, True)
     await button(page, "Approve").click()
@@ -127,4 +130,4 @@ async def test_an_approval_in_a_browser(cluster, processes, tmp_path, new_page):
     await button(page, "Sign out").click()
     await expect(button(page, "Sign in")).to_be_visible()
     assert await page.context.cookies() == []
-    assert [it for it in asked if not it.startswith(f"{nginx.http_url}/")] == []
+    assert [it for it in asked if not it.startswith(f"{balancer.http_url}/")] == []

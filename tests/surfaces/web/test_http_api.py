@@ -1,13 +1,14 @@
 """The JSON API, as curl and webhooks use it."""
 
 import asyncio
-import json
 from urllib.parse import quote
 
 import jsonschema_rs
 
 from retoma import RunNotFound
+from retoma.v1.run_service_pb2 import RunRequest
 from retoma_server.web.rest.routes import ROUTES
+from tests.support.event_streams import events
 from tests.support.waiting import until, until_explained, until_status
 from tests.surfaces.web import shop
 
@@ -37,10 +38,9 @@ async def test_a_refund_from_start_to_deletion_fits_the_openapi_document(open_sh
         return response.json()
 
     start = {"workflow": "refund", "id": run_id, "args": ["eu/A-1"], "labels": {"tier": "a=b"}}
-    assert await call("POST", "/runs", 201, json=start | {"deadline": "3 days"}) == {
-        "id": run_id,
-        "created": True,
-    }
+    started = await call("POST", "/runs", 201, json=start | {"deadline": "3 days"})
+    described = await open_shop.client._connection.call("Describe", RunRequest(id=run_id))
+    assert started == {"id": run_id, "created": True, "execution": described.execution}
     assert not (await call("POST", "/runs", json=start))["created"]
     await until_explained(open_shop.client.run(run_id), "hook")
     (asked,) = (await call("GET", "/approvals"))["approvals"]
@@ -137,17 +137,6 @@ async def test_hanging_up_cancels_execute(open_shop, http):
     await until(napping)
     call.cancel()
     await until_status(run, "cancelled")
-
-
-async def events(response):
-    event = {}
-    async for line in response.aiter_lines():
-        name, _, value = line.partition(": ")
-        event[name] = value
-        if not line:
-            if "event" in event:
-                yield event["event"], event.get("id"), json.loads(event["data"])
-            event = {}
 
 
 async def test_server_sent_events_reset_resume_and_end(open_shop, http):

@@ -42,13 +42,21 @@ class Run(Generic[R]):
     """Refers to one run. A `Client` makes it, and any number may exist for the same run."""
 
     def __init__(
-        self, connection: Connection, id: str, codec: Codec | None = None, *, created: bool = False
+        self,
+        connection: Connection,
+        id: str,
+        codec: Codec | None = None,
+        *,
+        created: bool = False,
+        execution: str = "",
     ) -> None:
         self.id = id
         # Whether the call that returned this handle made the run.
         self.created = created
         self._connection = connection
         self._codec = codec
+        # What a start made or joined. Its result and streams stay its own if the id is restarted.
+        self._execution = execution
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
@@ -58,7 +66,9 @@ class Run(Generic[R]):
 
         Raises `RunFailed`, `DeadlineExceeded` or `RunCancelled` if it did not complete.
         """
-        request = service.RunRequest(id=self.id, request_id=token_hex(12))
+        request = service.RunRequest(
+            id=self.id, request_id=token_hex(12), execution=self._execution, follow_reuse=True
+        )
         outcome = await self._connection.call("Result", request, forever=True)
         return cast(R, result_of(outcome, self._codec))
 
@@ -78,13 +88,18 @@ class Run(Generic[R]):
         With `after="end"`, it yields only what is emitted once the iteration has begun. It ends, or
         raises, as `result()` would.
         """
+        execution = self._execution
         if after == "end":
-            after = (await self._connection.call("Describe", service.RunRequest(id=self.id))).chunks
+            asked = service.RunRequest(id=self.id, execution=execution, follow_reuse=True)
+            described = await self._connection.call("Describe", asked)
+            after, execution = described.chunks, described.execution
         codec = codec_for(type)
         request = service.StreamRequest(
             id=self.id,
             name=check_name(name, "the stream's name"),
             after=checked_offset(after),
+            execution=execution,
+            follow_reuse=True,
             request_id=token_hex(12),
         )
         async with aclosing(pages_of(self._connection, "Stream", request)) as pages:
@@ -126,7 +141,7 @@ class Run(Generic[R]):
     ) -> None:
         """Send the run a signal, and return once it is durable.
 
-        A signal whose `key` the run has already seen is dropped.
+        A signal whose `key` the run's id has already seen is dropped.
 
         With an `Approval`'s `since`, it answers that very wait, or raises `HookClosed`.
         """
@@ -291,7 +306,10 @@ class Run(Generic[R]):
         )
         forked = await self._connection.call("Fork", request)
         # Only an earlier try of this very call can have made a generated id.
-        return Run(self._connection, forked.id, self._codec, created=forked.created or id is None)
+        created = forked.created or id is None
+        return Run(
+            self._connection, forked.id, self._codec, created=created, execution=forked.execution
+        )
 
     async def describe(self) -> RunDescription:
         """Return the run's status, its input and result, and what it is waiting for."""

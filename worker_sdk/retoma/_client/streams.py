@@ -12,7 +12,7 @@ from retoma._payloads.wire import body_of
 from retoma._shared.errors import InvalidArgument, Unavailable
 from retoma._shared.methods import METHODS
 from retoma.v1 import history_pb2 as history
-from retoma.v1.run_service_pb2 import ReplyStreamRequest, StreamRequest
+from retoma.v1.run_service_pb2 import ReplyStreamRequest, StreamPage, StreamRequest
 
 T = TypeVar("T")
 
@@ -58,7 +58,9 @@ async def pages_of(
         if isinstance(request, StreamRequest):
             request.retries = next(tries)
         pages = connection.stream(method, request)
-        await anext(pages)  # an empty one, which says that the run is there
+        first = await anext(pages)  # it has no chunks, and says that the run is there
+        if isinstance(request, StreamRequest):
+            request.execution, request.follow_reuse = StreamPage.FromString(first).execution, False
         return pages
 
     while True:

@@ -83,7 +83,7 @@ class SyncRun(Generic[R]):
     ) -> None:
         """Send the run a signal, and return once it is durable.
 
-        A signal whose `key` the run has already seen is dropped.
+        A signal whose `key` the run's id has already seen is dropped.
 
         With an `Approval`'s `since`, it answers that very wait, or raises `HookClosed`.
         """
@@ -98,7 +98,7 @@ class SyncRun(Generic[R]):
     ) -> None:
         """Send the run a signal, and return once it is durable.
 
-        A signal whose `key` the run has already seen is dropped.
+        A signal whose `key` the run's id has already seen is dropped.
 
         With an `Approval`'s `since`, it answers that very wait, or raises `HookClosed`.
         """
@@ -113,7 +113,7 @@ class SyncRun(Generic[R]):
     ) -> None:
         """Send the run a signal, and return once it is durable.
 
-        A signal whose `key` the run has already seen is dropped.
+        A signal whose `key` the run's id has already seen is dropped.
 
         With an `Approval`'s `since`, it answers that very wait, or raises `HookClosed`.
         """

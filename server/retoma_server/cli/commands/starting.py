@@ -147,7 +147,7 @@ async def _tell(connection: Connection, started: StartResponse, wait: bool, json
         why = "" if source == "--id" else f" The id came from {source}."
         note(f"Run {started.id!r} exists already with this input, and was not started again.{why}")
     if wait:
-        return await _wait(connection, started.id)
+        return await _wait(connection, started.id, started.execution)
     if json:
         print_json({"id": started.id, "created": started.created})
     else:
@@ -156,7 +156,7 @@ async def _tell(connection: Connection, started: StartResponse, wait: bool, json
     return 0
 
 
-async def _wait(connection: Connection, id: str) -> int:
+async def _wait(connection: Connection, id: str, execution: str) -> int:
     async def watch() -> None:
         told = ""
         while True:
@@ -166,7 +166,7 @@ async def _wait(connection: Connection, id: str) -> int:
     show = f"retoma show {shlex.quote(id)}"
     watching = asyncio.create_task(watch())
     try:
-        request = RunRequest(id=id, request_id=token_hex(12))
+        request = RunRequest(id=id, request_id=token_hex(12), execution=execution)
         outcome = await connection.call("Result", request, forever=True)
     except asyncio.CancelledError:
         note(f"The run goes on: see `{show}`.")

@@ -15,7 +15,7 @@ from retoma._shared.errors import (
     Unavailable,
 )
 from retoma.v1.storage_pb2 import Message, RunState
-from retoma_server.core import children, signals, steps
+from retoma_server.core import children, repeats, signals, steps
 from retoma_server.core.blocking import Stall
 from retoma_server.core.cancel import Cancel
 from retoma_server.core.decision import Operation
@@ -178,6 +178,8 @@ class OutboxRelay(Service):
                 signal = message.signal
                 dedupe_key = f"m:{sender.hex()}:{signal.request_id or number}"
                 operation = signals.Send(signal.name, signal.payload, dedupe_key, signal.actor)
+                # By number: a step that a retry runs again is for whichever run then has the id.
+                operation.lasting_key = repeats.lasting(f"m:{sender.hex()}:{number}:sent")
             case _:
                 raise RetomaError("this server does not know its kind, and must be upgraded")
         target = message.target

@@ -34,14 +34,16 @@ async def serve_events(
     async with aclosing(pages):
         # Until the first page has come, a refusal can still have its own status.
         first = await anext(pages)
+        # An id that is an offset alone is from the first execution.
+        suffix = f":{first.execution}" if isinstance(first, StreamPage) and first.is_restart else ""
         response = web.StreamResponse(headers=EVENT_HEADERS)
         await response.prepare(request)
         keeping_alive = asyncio.create_task(keep_alive(response))
         try:
-            await response.write(_RETRY + b"\n" + _events(first))
+            await response.write(_RETRY + b"\n" + _events(first, suffix))
             async with caller.while_valid():
                 async for page in pages:
-                    await response.write(_events(page))
+                    await response.write(_events(page, suffix))
         except (ConnectionError, Unavailable):
             pass  # a reader that is still there reconnects with `Last-Event-ID`
         except Exception as error:
@@ -60,9 +62,10 @@ async def keep_alive(response: web.StreamResponse) -> None:
             await response.write(KEEP_ALIVE.encode())
 
 
-def _events(page: StreamPage | ReplyPage) -> bytes:
+def _events(page: StreamPage | ReplyPage, id_suffix: str) -> bytes:
     events = [
-        b"id: %d\n" % chunk.offset + _event("reset" if chunk.reset else "chunk", to_json(chunk))
+        f"id: {chunk.offset}{id_suffix}\n".encode()
+        + _event("reset" if chunk.reset else "chunk", to_json(chunk))
         for chunk in page.chunks
     ]
     if page.HasField("outcome"):

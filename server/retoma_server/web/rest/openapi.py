@@ -151,7 +151,7 @@ def _parameters(route: Route, schemas: dict[str, Schema]) -> list[Schema]:
     ]
     found.append(_NAMESPACE)
     if METHODS[route.method].streams_back:
-        found.append(header("Last-Event-ID", "Resumes after this offset."))
+        found.append(header("Last-Event-ID", "Resumes after the event that had this id."))
     else:
         found.append(header(BUDGET_HEADER, "Bounds the call, and the run that `execute` starts."))
     if route.takes_key:

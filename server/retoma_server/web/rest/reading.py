@@ -18,6 +18,7 @@ from retoma._shared.methods import METHODS
 from retoma._shared.names import check_name
 from retoma._shared.sizes import LARGE
 from retoma.v1.history_pb2 import Payload
+from retoma_server.api import executions
 from retoma_server.api.checks import check_count, suggestion
 from retoma_server.parsing import parsing
 from retoma_server.views import json_text
@@ -64,7 +65,10 @@ async def read_request(route: Route, request: web.Request, body: bytes) -> Any:
             # Any byte that is not ASCII stays so, and its member is then dropped.
             values[name] = re.sub(r"[^\0-~]", "\x7f", ",".join(request.headers.getall(name, ())))
     if METHODS[route.method].streams_back and (last := request.headers.get("Last-Event-ID")):
-        values["after"] = _scalar(route.fields["after"], last, "Last-Event-ID")
+        offset, _, execution = printable(last).partition(":")
+        values["after"] = _scalar(route.fields["after"], offset, "Last-Event-ID")
+        if "execution" in route.fields and (execution or values["after"]):
+            values.setdefault("execution", execution or executions.FIRST)
     try:
         return METHODS[route.method].request(**values)
     except ValueError:

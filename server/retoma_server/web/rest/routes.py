@@ -11,6 +11,7 @@ PREFIX = "/api/v1"
 # These come from headers, or make sense only in gRPC.
 _NOT_GIVEN = (
     "request_id",
+    "follow_reuse",
     "trace",
     "tracestate",
     "baggage",

@@ -121,7 +121,13 @@ class StartCalls(Calls):
         started = await self._connection.call("Start", request)
         if update is not None and not started.updated:
             raise InvalidArgument("this server has no updates, and dropped this one: upgrade it")
-        return Run(self._connection, started.id, codec, created=started.created)
+        return Run(
+            self._connection,
+            started.id,
+            codec,
+            created=started.created,
+            execution=started.execution,
+        )
 
     @overload
     async def execute(

@@ -101,7 +101,7 @@ function textOf(chunk, data) {
 function show(panel, event) {
   const chunk = JSON.parse(event.data);
   if (!outputs.has(chunk.stream)) outputs.set(chunk.stream, new Output(panel, chunk.stream));
-  after = event.lastEventId;
+  after = chunk.offset;
   if (chunk.reset) outputs.get(chunk.stream).withdraw(chunk.source);
   else outputs.get(chunk.stream).add(chunk.source, textOf(chunk, event.data));
 }
