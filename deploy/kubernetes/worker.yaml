@@ -33,7 +33,7 @@ spec:
             - name: RETOMA_TOKEN
               valueFrom:
                 secretKeyRef: { name: retoma, key: worker-token }
-            - { name: PAYMENTS_URL, value: "http://127.0.0.1:7480" }
+            - { name: PAYMENTS_URL, value: "http://retoma-payments:7480" }
             - { name: RETOMA_PATIENCE, value: 2m }
             - { name: RETOMA_CONCURRENCY, value: "100" }
             - { name: RETOMA_METRICS, value: "0.0.0.0:7468" }
@@ -56,19 +56,6 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: tmp, mountPath: /tmp }
-      initContainers:
-        # What the example pays its refunds through. As a sidecar, it outlasts the worker's --grace.
-        - name: payments
-          image: retoma
-          restartPolicy: Always
-          command: [python, examples/payments.py, "7480"]
-          resources:
-            requests: { cpu: 10m, memory: 64Mi }
-            limits: { memory: 128Mi }
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: { drop: [ALL] }
       volumes:
         - { name: tmp, emptyDir: {} }
 ---

@@ -147,7 +147,7 @@ def test_the_documented_commands_install_and_upgrade(kubectl):
 
 def test_each_pod_is_admitted_at_the_restricted_level(kubectl):
     pods = [pod_from(it) for it in built().values() if "template" in it["spec"]]
-    assert len(pods) == 3
+    assert len(pods) == 4
     for pod in pods:
         kubectl("create", "--filename=-", *STRICTLY, stdin=json.dumps(pod))
 

@@ -69,7 +69,9 @@ class Container:
     def _move(self, text):
         if text in self._moved:
             return self._moved[text]
-        text = re.sub(r"\b(server|payments|retoma)(?=:74\d\d)|0\.0\.0\.0", "127.0.0.1", text)
+        text = re.sub(
+            r"\b(server|(retoma-)?payments|retoma)(?=:74\d\d)|0\.0\.0\.0", "127.0.0.1", text
+        )
         return re.sub(r"(?<![^: ])74\d\d\b", lambda port: self._moved[port[0]], text)
 
 
@@ -171,6 +173,19 @@ def test_the_manifests_refer_to_each_other(manifests):
         assert manifests["PodDisruptionBudget", name]["spec"]["selector"] == spec["selector"]
 
 
+def test_all_workers_pay_through_one_process_which_alone_knows_the_keys(manifests):
+    variables = {it["name"]: it for it in container_of("Deployment", "retoma-worker")["env"]}
+    url = httpx.URL(variables["PAYMENTS_URL"]["value"])
+    service, spec = (manifests[kind, url.host]["spec"] for kind in ("Service", "Deployment"))
+    [port], [container] = service["ports"], pod_of(spec)["containers"]
+
+    assert service["selector"] == spec["template"]["metadata"]["labels"]
+    assert container["ports"] == [{"name": port["targetPort"], "containerPort": url.port}]
+    assert port["port"] == url.port == int(container["command"][-1])
+    assert variables_of(container, {})["PAYMENTS_HOST"] == "0.0.0.0"
+    assert (spec["replicas"], spec["strategy"]) == (1, {"type": "Recreate"})
+
+
 @pytest.mark.parametrize(
     ("name", "flag", "more"), [("server", "--drain", 15), ("worker", "--grace", 6)]
 )
@@ -183,7 +198,7 @@ def test_a_pod_is_not_killed_while_it_drains(manifests, name, flag, more):
 async def test_the_pods_refund_an_order_across_two_servers(image, manifests, processes):
     secret = {"database-url": processes.database_url, "admin-token": ADMIN, "worker-token": WORKER}
     server, worker = (container_of("Deployment", f"retoma-{it}") for it in ("server", "worker"))
-    [payments] = pod_of(manifests["Deployment", "retoma-worker"]["spec"])["initContainers"]
+    payments = container_of("Deployment", "retoma-payments")
     named = {it["name"]: str(it["containerPort"]) for it in server["ports"]}
 
     async def replica():
@@ -200,8 +215,9 @@ async def test_the_pods_refund_an_order_across_two_servers(image, manifests, pro
     migration = Container(image, variables_of(job, secret), new_ports())
     assert await migration.passes([*image.entrypoint, *job["args"]])
     first, second = await asyncio.gather(replica(), replica())
+    provider = Container(image, variables_of(payments, secret), first)
+    await provider.start(processes, entrypoint=payments["command"])
     container = Container(image, variables_of(worker, secret), first)
-    await container.start(processes, entrypoint=payments["command"])
     check = partial(container.passes, worker["startupProbe"]["exec"]["command"])
     await until_healthy(await container.start(processes, worker["args"]), check)
     address = f"127.0.0.1:{second[named['grpc']]}"
