@@ -4,7 +4,7 @@
     retoma dev examples/langgraph_refund.py
     python examples/langgraph_refund.py
     retoma approvals                 # or open the console
-    retoma resume TOKEN true
+    retoma resume HOOK true
 
 The graph's checkpoints are in memory, and are lost with the worker. To keep them, install
 langgraph-checkpoint-postgres and psycopg[binary], and set CHECKPOINTS_URL to a Postgres database.

@@ -4,7 +4,7 @@
     retoma dev examples/openai_agents_support.py
     python examples/openai_agents_support.py "I was charged twice for order A-1042"
     retoma approvals                 # or open the console
-    retoma resume TOKEN '{"approved": true}'
+    retoma resume HOOK '{"approved": true}'
 
 It needs no key: a script plays the model. For a real one, set OPENAI_API_KEY and AGENT_MODEL=gpt-4o
 where the worker runs.

@@ -4,7 +4,7 @@
     retoma dev examples/pydantic_ai_agent.py
     python examples/pydantic_ai_agent.py "I was charged twice for order A-1042"
     retoma approvals                 # or open the console
-    retoma resume TOKEN '{"approved": true}'
+    retoma resume HOOK '{"approved": true}'
 
 With no OPENAI_API_KEY it uses Pydantic AI's offline model, which calls each tool once. Set
 AGENT_MODEL to use another model or provider.

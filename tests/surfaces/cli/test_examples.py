@@ -13,6 +13,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from retoma import RunFailed, workflow
+from retoma.v1.run_service_pb2 import RunRequest
 from tests.support.paths import ROOT
 from tests.support.processes import run_cli
 from tests.support.tools import program
@@ -121,7 +122,9 @@ async def test_grpcurl_needs_no_sdk(served, ledger):
         words = shlex.split(command.replace("127.0.0.1:7466", served.main.address))
         return await run_cli(*words[1:], program=[path])
 
-    assert (await grpcurl(GRPCURL_START)).json == {"id": "A-1042", "created": True}
+    started = (await grpcurl(GRPCURL_START)).json
+    described = await served.client._connection.call("Describe", RunRequest(id="A-1042"))
+    assert started == {"id": "A-1042", "created": True, "execution": described.execution}
     assert (await grpcurl(GRPCURL_SIGNAL)).json == {}
     assert await served.client.run("A-1042").result() == "re_1"
     assert (await ledger())["refunds"] == PAID
