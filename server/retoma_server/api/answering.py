@@ -136,7 +136,6 @@ class Answering:
             key=key,
             refuse_repeat=request.refuse_repeat,
             require_same=request.require_same,
-            lasting_key=dedupe_key and repeats.lasting(dedupe_key),
         )
 
 

@@ -209,7 +209,6 @@ class Starting:
                 caller.name,
                 key=given_key,
                 require_same=not given_key,
-                lasting_key=dedupe_key and repeats.lasting(dedupe_key),
             )
             await self._validating.first_signal(start, create.signal)
             misfit = misfit or create.signal.refusal

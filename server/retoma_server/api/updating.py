@@ -19,7 +19,7 @@ from retoma.v1.run_service_pb2 import (
     UpdateRequest,
 )
 from retoma.v1.storage_pb2 import StoredReply
-from retoma_server.api import waiting
+from retoma_server.api import executions, waiting
 from retoma_server.api.arrivals import Arrivals
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
@@ -155,8 +155,7 @@ class Updating:
         while key:
             if body := await store.replies.by_key(key, dedupe_key):
                 return key, StoredReply.FromString(body)
-            run = await store.runs.get(key)
-            key = run.state.predecessor if run is not None else b""
+            key = await executions.predecessor_of(self._engine, key)
         raise ReplyNotFound(
             f"the run has no reply with the key {update_key!r}: it has had no such update, or an "
             "earlier run with its id had it and has been deleted"

@@ -45,7 +45,8 @@ class Send(Operation[None]):
     refuse_repeat: bool = False
     # Whether a repeat of `dedupe_key` is refused if it has another name or payload.
     require_same: bool = False
-    # Counts as `dedupe_key` does, and stays with the run's id when that is restarted.
+    # Counts as `dedupe_key` does, and stays with the run's id when that is restarted. Unless
+    # it is given, it follows from `dedupe_key`.
     lasting_key: str = ""
     _answer: repeats.AnswerKeys | None = field(init=False, default=None)
     # Says that the key answered this wait. A later execution has other waits, which it may answer.
@@ -56,6 +57,8 @@ class Send(Operation[None]):
     _content: tuple[str, ...] = field(init=False, default=())
 
     def __post_init__(self) -> None:
+        if self.dedupe_key and not self.lasting_key:
+            self.lasting_key = repeats.lasting(self.dedupe_key)
         if self.since and self.request_id:
             question, answer = f"{self.name}\x1f{self.since!r}", repeats.fingerprint(self.payload)
             self._answer = repeats.AnswerKeys.of(self.request_id, question, answer)

@@ -342,15 +342,26 @@ async def test_the_repeat_of_a_retry_that_was_not_needed_retries_nothing(client)
     assert not (await call("Retry", request)).retried
 
 
-async def test_a_key_that_answered_one_question_can_answer_the_next_executions(client):
+async def open_question(client):
+    """Wait for the one open approval, and return its `since`."""
+
     async def asked():
         return [it.since async for it in client.approvals()]
 
+    [since] = await until(asked)
+    return since
+
+
+async def answered_and_restarted(client):
+    """Answer a run with the key "k". Return that question's `since`, and the id's next run."""
     first = await client.start(waiter, id="w")
-    [earlier] = await until(asked)
-    await first.signal(approve, "yes", key="k", since=earlier)
-    second = await restart(client, waiter)
-    [later] = await until(asked)
+    await first.signal(approve, "yes", key="k", since=(since := await open_question(client)))
+    return since, await restart(client, waiter)
+
+
+async def test_a_key_that_answered_one_question_can_answer_the_next_executions(client):
+    earlier, second = await answered_and_restarted(client)
+    later = await open_question(client)
 
     await second.signal(approve, "yes", key="k", since=earlier)
     await second.signal(approve, "no", key="k", since=later)
@@ -408,13 +419,7 @@ async def test_an_event_source_that_reconnects_stays_with_its_execution(served, 
 
 
 async def test_a_key_that_answered_a_question_sends_no_plain_signal_to_the_next_execution(client):
-    async def asked():
-        return [it.since async for it in client.approvals()]
-
-    first = await client.start(waiter, id="w")
-    [since] = await until(asked)
-    await first.signal(approve, "yes", key="k", since=since)
-    second = await restart(client, waiter)
+    _, second = await answered_and_restarted(client)
 
     await second.signal(approve, "yes", key="k")
 
