@@ -36,6 +36,8 @@ SECURE = {
     "Azure, JDBC": "jdbc:postgresql://localhost:{port}/{name}?user={name}&password={password}"
     "&sslmode=require",
     "Neon": URL + "?sslmode=require&channel_binding=require",
+    "Neon, JDBC": "jdbc:postgresql://localhost:{port}/{name}?user={name}&password={password}"
+    "&sslmode=require&channelBinding=require",
     "Neon, verified": URL + "?sslmode=verify-full",
     "Neon, system roots": URL + "?sslrootcert=system&connect_timeout=10",
     "Supabase": URL.replace("postgresql", "postgres") + "?sslmode=require&supa=base-pooler.x",
@@ -108,6 +110,14 @@ def test_an_awkward_password(text):
     assert "#" not in repr(read_target(text))
 
 
+async def test_jdbcs_spellings_mean_what_libpqs_do(hosted):
+    query = "ApplicationName=x&connectTimeout=7&tcpKeepAlive=false&targetServerType=primary"
+    url = hosted.url(hosted.name, f"{query}&sslNegotiation=postgres&currentSchema=public")
+    target = read_target(url)
+    assert (target.timeout, target.keepalive.enabled) == (7, False)
+    assert await value_of(url, "SHOW application_name") == "x"
+
+
 async def test_options_reach_postgres_and_the_socket(hosted):
     query = "options=-c%20lock_timeout%3D7s&work_mem=9MB&application_name=x&keepalives_idle=44"
     connection = await Connector(hosted.url(hosted.name, query)).connect()
@@ -129,7 +139,11 @@ async def test_options_reach_postgres_and_the_socket(hosted):
         ("requirepeer=postgres", "cannot check requirepeer"),
         ("sslcertmode=require", "cannot check sslcertmode"),
         ("sslaccept=strict", "will not drop a security setting"),
-        ("channelBinding=require", "will not drop a security setting"),
+        ("sslfactory=org.example.Factory", "will not drop a security setting"),
+        ("channelBinding=require&sslmode=disable", "needs TLS"),
+        ("channel_binding=require&channelBinding=disable", "contradicts"),
+        ("gssEncMode=require", "Kerberos encryption"),
+        ("requireAuth=md5", "require_auth does not allow"),
         ("sslmode=requir", "sslmode must be one of"),
         ("ssl=true&sslmode=disable", "contradicts"),
         ("sslrootcert=system&sslmode=prefer", "contradicts"),

@@ -41,8 +41,18 @@ _IGNORED = frozenset(
         *("fallback_application_name", "gssdelegation", "max_protocol_version"),
         *("connection_limit", "pool_timeout", "socket_timeout", "schema", "statement_cache_size"),
         *("prepared_statement_cache_size", "prepareThreshold", "supa", "uselibpqcompat"),
+        *("targetServerType", "loadBalanceHosts", "currentSchema", "loginTimeout", "socketTimeout"),
     }
 )
+_JDBC_NAMES = {
+    "channelBinding": "channel_binding",
+    "gssEncMode": "gssencmode",
+    "sslNegotiation": "sslnegotiation",
+    "requireAuth": "require_auth",
+    "connectTimeout": "connect_timeout",
+    "tcpKeepAlive": "keepalives",
+    "ApplicationName": "application_name",
+}
 _FOR_POSTGRES = ("application_name", "options")
 # Other options go to Postgres as settings, which a pooler may drop without a word.
 _PROTECTIVE = re.compile(r"ssl|tls|gss|krb|auth|scram|cert|crypt|bind|require|verif", re.IGNORECASE)
@@ -174,6 +184,9 @@ def _target(given: dict[str, str], overruled: list[str], *, has_settings: bool) 
 def _usual_names(given: dict[str, str], has_settings: bool) -> dict[str, str]:
     """Return the options that have a value, spelled as libpq spells them."""
     given = {"dbname" if name == "database" else name: it for name, it in given.items()}
+    for spelling, name in _JDBC_NAMES.items():
+        if (value := given.pop(spelling, None)) and given.setdefault(name, value) != value:
+            raise BadOption(f"{spelling} contradicts {name}: remove one")
     _check_names(given, has_settings)
     given = {name: value for name, value in given.items() if value}
     if "ssl" in given:
