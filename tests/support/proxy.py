@@ -6,6 +6,7 @@ import struct
 import threading
 from collections import Counter
 from contextlib import suppress
+from time import monotonic
 from urllib.parse import parse_qs, urlencode, urlsplit, urlunsplit
 
 from retoma import Unavailable
@@ -59,6 +60,10 @@ class Proxy:
         """Swallow all bytes, and closes too. Connections that it touches stay dead until `cut`."""
         self._call(self._set(swallowing=True))
 
+    def forget_idle(self, seconds):
+        """Silence the connections that have been idle for so long, and return their number."""
+        return self._call(self._forget_idle(seconds))
+
     def heal(self):
         self._call(self._set())
 
@@ -83,6 +88,12 @@ class Proxy:
         (self._flowing.set if flowing else self._flowing.clear)()
         for link in self._links:
             link.dead |= swallowing
+
+    async def _forget_idle(self, seconds):
+        idle = [link for link in self._links if monotonic() - link.used_at >= seconds]
+        for link in idle:
+            link.dead = True
+        return len(idle)
 
     async def _cut(self, refuse):
         self._refusing = refuse
@@ -122,6 +133,7 @@ class Proxy:
     async def _pump(self, link, reader, writer):
         with suppress(OSError):
             while data := await reader.read(4096 if self.rate else 65536):
+                link.used_at = monotonic()
                 await self._flowing.wait()
                 if self.rate:
                     await asyncio.sleep(len(data) / self.rate)
@@ -138,6 +150,7 @@ class _Link:
         self.task = asyncio.current_task()
         self.writers = [writer]
         self.dead = dead
+        self.used_at = monotonic()
 
     def reset(self):
         for writer in self.writers:

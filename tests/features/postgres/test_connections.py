@@ -133,6 +133,23 @@ async def test_forgotten_connections_stall_no_burst(database_url, monkeypatch):
         await database.close()
 
 
+@pytest.mark.slow
+async def test_two_servers_work_on_behind_a_nat_that_forgets(database_url, monkeypatch):
+    monkeypatch.setattr(database_module, "_STATEMENT_TIMEOUT", 1000)  # so that a stall fails
+    with Proxy.for_database(database_url) as nat:
+        async with Cluster(nat.url) as cluster:
+            servers = here, there = await pair(cluster)
+
+            async def use_many_connections():
+                await asyncio.gather(*(it.engine.store.runs.get(b"") for it in servers * 20))
+
+            await cluster.worker(*TALLY, client=there.client)
+            await use_many_connections()
+            await until(lambda: nat.forget_idle(5) >= 6)
+
+            await asyncio.gather(burst(here.client), use_many_connections())
+
+
 async def test_a_forgotten_listener_is_replaced(database_url, monkeypatch):
     monkeypatch.setattr(listener, "_CHECK_EVERY", 0.05)
     monkeypatch.setattr(listener, "_PATIENCE", 0.5)

@@ -1,4 +1,4 @@
-"""The console and the HTTP API work under `/retoma/`, through real proxies that end TLS."""
+"""The console and the HTTP API work under `/retoma/`, on two servers behind proxies with TLS."""
 
 import re
 from collections import Counter
@@ -30,7 +30,8 @@ STRIPPING = {"http://retoma_http;": "http://retoma_http/;"}
 async def behind(cluster, processes, balancer, **settings):
     cluster.main = await cluster.server(public_url=balancer.http_url, **settings)
     cluster.client = await cluster.connect(cluster.main, token=TOKENS["root"] if settings else None)
-    await balancer.start(processes, [cluster.main])
+    other = await cluster.server(public_url=balancer.http_url, **settings)
+    await balancer.start(processes, [cluster.main, other])
 
 
 def client_of(balancer):
