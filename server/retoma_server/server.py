@@ -24,6 +24,7 @@ from retoma_server.store.encryption.keys import read_keys
 from retoma_server.store.postgres import PostgresStore, key_registry, sizing
 from retoma_server.store.postgres.database import Database
 from retoma_server.web.app import application
+from retoma_server.web.bad_requests import request_log
 from retoma_server.web.public import PublicUrl
 
 _log = structlog.get_logger("retoma.server")
@@ -167,7 +168,11 @@ class Server:
 
         app = application(api, (settings.host, settings.allowed_hosts or ""), settings.public_url)
         runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, shutdown_timeout=_DRAIN
+            app,
+            access_log=None,
+            logger=request_log,
+            handler_cancellation=True,
+            shutdown_timeout=_DRAIN,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

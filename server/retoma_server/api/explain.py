@@ -1,5 +1,6 @@
 """Says in one sentence what a run is waiting for, or why it is blocked or has ended."""
 
+import shlex
 from collections.abc import Sequence
 
 from retoma._shared.durations import describe
@@ -117,11 +118,20 @@ def unserved(engine: Engine, lane: str) -> str:
     kind = ACTIVITY if code == LaneKind.ACTIVITY else WORKFLOW
     sentence = f"Nobody is polling for {kind} {name!r} on queue {queue!r}"
     if build:
-        return f"{sentence} with build {build!r}, to which the run is pinned."
+        return (
+            f"{sentence} with build {build!r}, to which the run is pinned. Start that build with "
+            f"`retoma worker APP --build {shlex.quote(build)} --retiring`."
+        )
     known = engine.catalog.get(namespace, kind, name)
     if known is None:
         near = suggestion(name, engine.catalog.names(namespace, kind))
-        return f"{sentence}, and no worker has ever had it.{near}"
+        return (
+            f"{sentence}, and no worker has ever had it.{near} Add it to an app, and start that "
+            "with `retoma worker APP`. If the name is a mistake, cancel the runs that wait for it."
+        )
     if known.queue != queue:
-        return f"{sentence}. Workers have it on queue {known.queue!r}."
+        return (
+            f"{sentence}. Workers have it on queue {known.queue!r}. Start a worker that has it on "
+            f"queue {queue!r}, or cancel the runs that wait for it and start them anew."
+        )
     return f"{sentence}. Start a worker that has it: `retoma worker APP`."

@@ -72,7 +72,7 @@ async def test_a_new_database_is_checked_and_left_empty(hosted, doctor):
 @pytest.mark.parametrize(
     ("tenant", "change", "query", "check", "said"),
     [
-        ({"database": "ENCODING 'LATIN1'"}, "", "", "encoding", "fault.*LATIN1.*->.*UTF8"),
+        ({"database": "ENCODING 'LATIN1'"}, "", "", "encoding", "fault.*LATIN1.*-> Use one.*UTF8"),
         ({"role": "CONNECTION LIMIT 3"}, "", "", "connections", "fault.*allows 3.*raise"),
         ({"role": "CONNECTION LIMIT 5"}, "", "", "connections", "warning.*up to 4.*second server"),
         ({}, "ALTER DATABASE {} OWNER TO retoma", "", "rights", "fault.*CREATE SCHEMA retoma"),
@@ -96,6 +96,11 @@ async def test_each_trouble_of_a_database(hosted, doctor, tenant, change, query,
     await hosted.execute(change.format(name) or "SELECT", database=name)
     report = await doctor("--no-server", "--database-url", hosted.url(name, query))
     assert re.match(said, report[check])
+
+
+async def test_an_example_in_a_remedy_is_kept_whole(doctor):
+    report = await doctor("--no-server", "--database-url", "localhost")
+    assert re.match("fault.*-> it must look like .*'host=... user=... dbname=...'$", report["url"])
 
 
 async def test_a_role_that_does_not_own_the_schema(hosted, doctor):
@@ -145,6 +150,17 @@ async def test_unserved_work_and_a_wrong_clock(cluster, doctor):
         assert re.match("warning.*10m behind.*NTP", report[check])
 
 
+@pytest.mark.parametrize(
+    ("name", "queue", "remedy"),
+    [("nosuch", None, "Add it to an app"), ("doubling", "eu", "Start a worker that has it")],
+)
+async def test_work_that_no_worker_could_take_has_a_remedy(served, doctor, name, queue, remedy):
+    await served.worker(*TALLY)
+    await until_explained(await served.client.start(name, 1, queue=queue), "Nobody is polling")
+    report = await doctor("--address", served.main.address)
+    assert re.match(f"fault.*->.*{remedy}", report["queues"])
+
+
 async def test_a_build_that_no_worker_has(served, doctor):
     @workflow(pinned=True)
     async def napping() -> None:
@@ -158,7 +174,7 @@ async def test_a_build_that_no_worker_has(served, doctor):
     assert re.match("fault: no worker has build 'old'.*'nap'", report["builds"])
 
 
-async def test_each_address_is_checked(served, doctor):
+async def test_each_address_is_checked(served, doctor, caplog):
     dead, http = f"127.0.0.1:{free_port()}", f"127.0.0.1:{served.main.http_port}"
     report = await doctor("--address", f"{dead},{http},{served.main.address}")
     faults = [(it["address"], it["detail"]) for it in report.checks if it["status"] == "fault"]
@@ -167,6 +183,9 @@ async def test_each_address_is_checked(served, doctor):
         (http, "this port speaks HTTP/1, and passes no gRPC"),
     ]
     assert report["workers"].startswith("warning: none is live")
+    logged = [it for it in caplog.records if it.name.startswith(("aiohttp", "retoma"))]
+    assert {(it.levelname, it.exc_info) for it in logged} == {("WARNING", None)}
+    assert "not valid HTTP/1.1" in caplog.text
     assert "handshake" in (await doctor("--address", served.main.address, "--tls", "true"))["tls"]
     assert (await doctor("--address", f"postgresql://u:{PASSWORD}@localhost")).faults == [
         "settings"

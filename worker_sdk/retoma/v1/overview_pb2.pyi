@@ -428,11 +428,6 @@ class StuckLane(_message.Message):
 
     LANE_FIELD_NUMBER: _builtins.int
     RUN_IDS_FIELD_NUMBER: _builtins.int
-    KNOWN_FIELD_NUMBER: _builtins.int
-    KNOWN_QUEUE_FIELD_NUMBER: _builtins.int
-    known: _builtins.bool
-    """Whether any worker has ever had a workflow or activity of this name, and on which queue."""
-    known_queue: _builtins.str
     @_builtins.property
     def lane(self) -> _run_service_pb2.Lane: ...
     @_builtins.property
@@ -444,12 +439,10 @@ class StuckLane(_message.Message):
         *,
         lane: _run_service_pb2.Lane | None = ...,
         run_ids: _abc.Iterable[_builtins.str] | None = ...,
-        known: _builtins.bool = ...,
-        known_queue: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["lane", b"lane"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["known", b"known", "known_queue", b"known_queue", "lane", b"lane", "run_ids", b"run_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lane", b"lane", "run_ids", b"run_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

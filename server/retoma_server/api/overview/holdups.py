@@ -10,8 +10,7 @@ from retoma_server.api.caller import Caller
 from retoma_server.api.overview.faults import fault_groups
 from retoma_server.api.queues import MOST_COUNTED, Backlogs, find_backlogs, lane_report, pollers_in
 from retoma_server.core import lanes
-from retoma_server.core.lanes import Lane, LaneKind
-from retoma_server.engine.catalog import ACTIVITY, WORKFLOW
+from retoma_server.core.lanes import LaneKind
 from retoma_server.engine.engine import Engine
 from retoma_server.store.stats import Backlog
 
@@ -77,20 +76,13 @@ async def _stuck(
     homes = sorted(by_home, key=lambda home: _oldest(by_home[home]).oldest)[:MOST_LISTED]
     stems = [_oldest(by_home[home]).lane for home in homes]
     waiting = await engine.store.overview.waiting_in(stems, NAMED_RUNS) if stems else {}
-    described = []
-    for home, stem in zip(homes, stems, strict=True):
-        lane = Lane.parse(home)
-        kind = ACTIVITY if lane.kind is LaneKind.ACTIVITY else WORKFLOW
-        known = engine.catalog.get(lane.namespace, kind, lane.name)
-        described.append(
-            StuckLane(
-                lane=lane_report(engine, home, by_home[home], pollers[home]),
-                run_ids=dict.fromkeys(run_id for run_id, _ in waiting.get(stem, ())),
-                known=known is not None,
-                known_queue="" if known is None else known.queue,
-            )
+    return [
+        StuckLane(
+            lane=lane_report(engine, home, by_home[home], pollers[home]),
+            run_ids=dict.fromkeys(run_id for run_id, _ in waiting.get(stem, ())),
         )
-    return described
+        for home, stem in zip(homes, stems, strict=True)
+    ]
 
 
 def _oldest(backlogs: Sequence[Backlog]) -> Backlog:

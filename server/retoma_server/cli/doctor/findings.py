@@ -1,5 +1,6 @@
 """Defines the outcome of one check."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,8 @@ from retoma._shared.durations import describe
 
 # Clocks that NTP keeps are far closer than this.
 _TOLERATED_SKEW = 2.0
+# The remedy is the last sentence, which no ellipsis begins, or else follows the last colon.
+_CAUSE_AND_REMEDY = (r"(.*[^.])\. (.*)", r"(.+): (.*)")
 
 
 @dataclass(frozen=True)
@@ -21,10 +24,9 @@ class Finding:
 
 def from_refusal(check: str, error: Exception | str) -> Finding:
     """Make a fault of one of Retoma's errors, which end in their remedy."""
-    for separator in (". ", ": "):
-        cause, _, remedy = str(error).rpartition(separator)
-        if cause:
-            return Finding(check, "fault", cause, remedy.rstrip("."))
+    for form in _CAUSE_AND_REMEDY:
+        if parts := re.fullmatch(form, str(error), re.DOTALL):
+            return Finding(check, "fault", parts[1], parts[2].rstrip("."))
     return Finding(check, "fault", str(error), "see the server's log")
 
 

@@ -95,7 +95,8 @@ def _health(answer: ProbeResponse) -> Finding:
     if answer.problem:
         remedy = "see its log, and run `retoma doctor --database-url URL` on its host"
         return Finding("server", "fault", f"it is not ready: {answer.problem}", remedy)
-    detail = f"Retoma {answer.version}, with {answer.peers} other servers on its database"
+    others = f"{answer.peers} other server{'s' * (answer.peers != 1)}"
+    detail = f"Retoma {answer.version}, with {others} on its database"
     if answer.peers and not answer.listening:
         remedy = "give it a direct --listen-url, and leave out --no-listen"
         return Finding("server", "warning", f"{detail}, whose work it must poll for", remedy)
