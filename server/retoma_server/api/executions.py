@@ -40,6 +40,15 @@ async def predecessor_of(engine: Engine, key: bytes) -> bytes:
     return b"" if run is None else run.state.predecessor
 
 
+async def workflows_of(engine: Engine, latest: Found) -> set[str]:
+    """Return the workflows of all the executions that an id has had."""
+    workflows, key = {latest.workflow}, await predecessor_of(engine, latest.key)
+    while key and (listed := await engine.store.runs.get(key)) is not None:
+        workflows.add(listed.state.workflow)
+        key = listed.state.predecessor
+    return workflows
+
+
 async def _first(engine: Engine, key: bytes) -> bytes:
     while earlier := await predecessor_of(engine, key):
         key = earlier

@@ -104,25 +104,15 @@ class Joining:
         engine, start = self._engine, create.start
         while misfit or not await engine.apply(key, create, size=size, may_speculate=may_speculate):
             latest = await self._require_existing(start, misfit)
-            if not (create.restarts or latest.is_restart):
-                return await self._join(create, latest, misfit)
-            keys = {create.dedupe_key, *create.message_keys} - {""}
-            seen = await engine.apply(latest.key, Look(keys))
-            if seen.is_replaced:
-                continue
-            if seen.dedupe_keys or create.has_generated_id or create.has_made(latest):
-                return await self._repeat(create, latest, seen.dedupe_keys)
-            if not create.restarts:
-                return await self._join(create, latest, misfit)
-            if seen.state.closed_at:
-                if misfit is not None:
-                    raise misfit
-                create.take_over(latest.key, seen.state, seen.version or -1)
-            elif Run(latest.key, seen.state).settled or (create.update and seen.state.cancel_stage):
-                raise Unavailable(f"run {start.id!r} is still cleaning up: try again shortly")
-            else:
-                with suppress(RunClosed):  # it has just ended, so the message is for the next
-                    return await self._join(create, latest, misfit)
+            try:
+                if (own := await self._meet(create, latest, misfit)) is not None:
+                    return own
+            except Unavailable:
+                raise
+            except RetomaError:
+                # A restart since it was found has taken the keys that tell a repeat.
+                if (await self._require_existing(start, misfit)).key == latest.key:
+                    raise
         return None
 
     async def join_existing(self, create: CreateForCall) -> Existing:
@@ -138,6 +128,31 @@ class Joining:
         if not (await self._engine.apply(latest.key, Look([_call_key(request_id)]))).is_repeat:
             return None
         return await self._own_execution(CreateForCall(latest.start, request_id=request_id), latest)
+
+    async def _meet(
+        self, create: CreateForCall, latest: Existing, misfit: RetomaError | None
+    ) -> Existing | None:
+        """Return the execution that the call belongs to, or None if it should try to create one."""
+        if not (create.restarts or latest.is_restart):
+            return await self._join(create, latest, misfit)
+        keys = {create.dedupe_key, *create.message_keys} - {""}
+        seen = await self._engine.apply(latest.key, Look(keys))
+        if seen.is_replaced:
+            return None
+        if seen.dedupe_keys or create.has_generated_id or create.has_made(latest):
+            return await self._repeat(create, latest, seen.dedupe_keys)
+        if not create.restarts:
+            return await self._join(create, latest, misfit)
+        if seen.state.closed_at:
+            if misfit is not None:
+                raise misfit
+            create.take_over(latest.key, seen.state, seen.version or -1)
+        elif Run(latest.key, seen.state).settled or (create.update and seen.state.cancel_stage):
+            raise Unavailable(f"run {create.start.id!r} is still cleaning up: try again shortly")
+        else:
+            with suppress(RunClosed):  # it has just ended, so the message is for the next
+                return await self._join(create, latest, misfit)
+        return None
 
     async def _join(
         self, create: CreateForCall, existing: Existing, misfit: RetomaError | None
@@ -184,8 +199,8 @@ class Joining:
         mark = create.joined_key if create.signal is None else create.signal.dedupe_key
         execution = latest
         while not create.has_made(execution):
-            seen = await self._engine.apply(execution.key, Look([mark]))
-            if seen.is_repeat:
+            seen = await self._engine.apply(execution.key, Look([mark, repeats.reused_key(mark)]))
+            if seen.dedupe_keys == {mark}:
                 break
             earlier = execution.found._replace(key=seen.state.predecessor)
             execution = await self._read(earlier) or _deleted(create)

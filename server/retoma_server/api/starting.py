@@ -19,7 +19,7 @@ from retoma.v1.run_service_pb2 import (
     StartResponse,
 )
 from retoma.v1.storage_pb2 import RunState
-from retoma_server.api import time_limits, waiting
+from retoma_server.api import executions, time_limits, waiting
 from retoma_server.api.caller import Caller
 from retoma_server.api.checks import Checks
 from retoma_server.api.joining import CreateForCall, Existing, Joining, id_taken
@@ -90,18 +90,12 @@ class Starting:
         source_id = self._checks.name(request.id, "the run's id")
         request_id = self._checks.optional_name(request.request_id, "the request id")
         key = engine.new_key()
-        new_id = self._checks.optional_name(request.new_id, "the new id") or generated_id(
-            (await engine.find(namespace, source_id)).workflow, request_id, key
-        )
+        new_id = self._checks.optional_name(request.new_id, "the new id")
         # Asked first, since the source may have moved on or been deleted before a repeat.
-        existing = await self._joining.made_by(namespace, new_id, request_id)
-        if (
-            existing is not None
-            and existing.start.fork.source_id == source_id
-            and not _other_step(existing, request)
-        ):
-            return _started(new_id, existing.key, False)
+        if (existing := await self._forked_before(namespace, request)) is not None:
+            return _started(existing.start.id, existing.key, False)
         source = await engine.find(namespace, source_id)
+        new_id = new_id or generated_id(source.workflow, request_id, key)
         state, _ = await engine.apply(source.key, Inspect())
         records = await read_history(
             engine.store.runs, source.key, state.first_record, state.records
@@ -142,6 +136,20 @@ class Starting:
             raise id_taken(new_id, f"{'the same' if made.key_base else 'new'} idempotency keys")
         return _started(new_id, existing.key, False)
 
+    async def _forked_before(self, namespace: str, request: ForkRequest) -> Existing | None:
+        """Return the run that an earlier try of this call has made, if any."""
+        run_ids = [request.new_id]
+        if request.request_id and not request.new_id:
+            # A generated id names the source's workflow, which a restart may have changed.
+            latest = await self._engine.find(namespace, request.id)
+            workflows = await executions.workflows_of(self._engine, latest)
+            run_ids = [generated_id(it, request.request_id) for it in sorted(workflows)]
+        for run_id in run_ids:
+            made = await self._joining.made_by(namespace, run_id, request.request_id)
+            if made and made.start.fork.source_id == request.id and not _other_step(made, request):
+                return made
+        return None
+
     async def _prepare(
         self, caller: Caller, request: StartRequest, key: bytes
     ) -> tuple[CreateForCall, RetomaError | None]:
@@ -175,6 +183,14 @@ class Starting:
         if request.HasField("budget"):
             start.budget.CopyFrom(checks.budget(request.budget))
         delay = checks.seconds(request.delay, "the delay")
+        restarts = request.if_ended == IF_ENDED_RESTART and bool(request.id)
+        if request.key and not (request.update or (request.signal and request.id)):
+            if not restarts:
+                raise InvalidArgument(
+                    "a key is that of a signal to an id, or of a restart of an id: give both, "
+                    "or no key"
+                )
+            request_id = repeats.digest("restart", checks.name(request.key, "the key"))
         # A generated id follows from the request id, which then need not be stored.
         create = CreateForCall(start, delay=delay, request_id=request.id and request_id)
         create.as_sent, create.has_generated_id = request.args, not request.id
@@ -186,11 +202,9 @@ class Starting:
             create.abandon_after = checks.seconds(request.abandon_after, "abandon_after")
         if request.HasField("signal_payload") and not request.signal:
             raise InvalidArgument("there is a signal payload but no signal: name the signal")
-        if request.key and not (request.update or (request.signal and request.id)):
-            raise InvalidArgument("a key is that of a signal to an id: give both, or no key")
         if request.if_ended not in IfEnded.values():
             raise InvalidArgument(f"if_ended is {request.if_ended}: choose reuse or restart")
-        create.restarts = request.if_ended == IF_ENDED_RESTART and bool(request.id)
+        create.restarts = restarts
         misfit: RetomaError | None = None
         try:
             await checks.arguments(start.args, workflow, known, start.origin)

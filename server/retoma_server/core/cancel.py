@@ -7,6 +7,7 @@ no turn of the code. The code hears of it later, and may then clean up.
 from dataclasses import dataclass
 
 from retoma._shared.durations import describe
+from retoma._shared.errors import RunClosed
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import (
     KIND_CANCEL,
@@ -31,11 +32,19 @@ class Cancel(Operation[None]):
     not_before: float = 0.0
     # Set if the parent sends it. One from an execution that has since been retried is void.
     parent_retries: int | None = None
+    # Set if it goes to whichever run has an id, and may be delivered again after a restart.
+    lasting_key: str = ""
 
     def wants(self) -> Wanted:
-        return Wanted(whole=True)
+        return Wanted(dedupe_keys={self.lasting_key} - {""}, whole=True)
 
     def apply(self, decision: Decision) -> None:
+        if self.lasting_key:
+            if decision.run.is_replaced:
+                raise RunClosed(f"run {decision.state.id!r} has just been restarted")
+            if decision.run.has_seen(self.lasting_key):
+                return
+            decision.run.remember(self.lasting_key)
         if decision.run.closed:
             return
         if self.parent_retries is not None and self.parent_retries < decision.state.parent_retries:

@@ -22,6 +22,11 @@ def lasting(dedupe_key: str) -> str:
     return f"s:{dedupe_key}"
 
 
+def reused_key(dedupe_key: str) -> str:
+    """Return the dedupe key which says that an earlier execution of the id had this one first."""
+    return f"again:{digest(dedupe_key)}"
+
+
 def answered_key(request_id: str) -> str:
     """Return the dedupe key which says that a call with this request id answered a question."""
     return lasting(f"a:{digest(request_id)}")
@@ -80,7 +85,7 @@ class AnswerKeys:
             return True
         if run.has_seen(self.question):
             raise answered_otherwise(question)
-        return run.has_seen(self.call) and not run.has_seen(self.detailed)
+        return run.has_seen(self.call) and not (run.has_seen(self.detailed) or run.is_replaced)
 
     def remember(self, run: Run) -> None:
         for dedupe_key in [

@@ -183,6 +183,11 @@ class Run:
         return is_closed(self.state.status)
 
     @property
+    def is_replaced(self) -> bool:
+        """Return whether a restart has taken over the run's id, and with it its lasting keys."""
+        return self.version < 0
+
+    @property
     def settled(self) -> bool:
         """Return whether callers can be told the outcome.
 

@@ -11,7 +11,7 @@ from retoma._shared.errors import RunExists
 from retoma.v1.history_pb2 import Start
 from retoma.v1.run_service_pb2 import OVERLAP_REPLACE, OVERLAP_SKIP, ScheduleRequest
 from retoma.v1.storage_pb2 import Firing, ScheduleState
-from retoma_server.core import cron, steps
+from retoma_server.core import cron, repeats, steps
 from retoma_server.core.cancel import Cancel
 from retoma_server.core.starting import Create
 
@@ -88,7 +88,8 @@ def trigger(
 def cancel_of(state: ScheduleState) -> Cancel:
     firing = state.pending
     message = f"run {firing.replaces!r} was replaced by its schedule with {firing.run_id!r}"
-    return Cancel(steps.cancellation(message, firing.replaces, firing.actor))
+    why = steps.cancellation(message, firing.replaces, firing.actor)
+    return Cancel(why, lasting_key=repeats.lasting(f"replaced:{repeats.digest(firing.run_id)}"))
 
 
 def create_of(state: ScheduleState, namespace: str, usual_queue: str) -> Create:

@@ -45,9 +45,12 @@ class Send(Operation[None]):
     refuse_repeat: bool = False
     # Whether a repeat of `dedupe_key` is refused if it has another name or payload.
     require_same: bool = False
-    # Counts as `dedupe_key` does, and stays with the run's id when that is restarted. Unless
-    # it is given, it follows from `dedupe_key`.
-    lasting_key: str = ""
+    # If a run sends it: that run, and a lasting key for this message. A retry of the sender sends
+    # another message under the same `dedupe_key`.
+    sender: bytes = b""
+    message_key: str = ""
+    # Counts as `dedupe_key` does, and stays with the run's id when that is restarted.
+    lasting_key: str = field(init=False, default="")
     _answer: repeats.AnswerKeys | None = field(init=False, default=None)
     # Says that the key answered this wait. A later execution has other waits, which it may answer.
     _wait_key: str = field(init=False, default="")
@@ -57,8 +60,7 @@ class Send(Operation[None]):
     _content: tuple[str, ...] = field(init=False, default=())
 
     def __post_init__(self) -> None:
-        if self.dedupe_key and not self.lasting_key:
-            self.lasting_key = repeats.lasting(self.dedupe_key)
+        self.lasting_key = self.dedupe_key and repeats.lasting(self.dedupe_key)
         if self.since and self.request_id:
             question, answer = f"{self.name}\x1f{self.since!r}", repeats.fingerprint(self.payload)
             self._answer = repeats.AnswerKeys.of(self.request_id, question, answer)
@@ -72,8 +74,8 @@ class Send(Operation[None]):
             self._content = tuple(repeats.lasting(f"v:{it}") for it in digests)
 
     def _keys(self) -> list[str]:
-        keys = self.dedupe_key, self.lasting_key, self._wait_key, self._own_key, *self._content
-        return [it for it in keys if it]
+        keys = self.dedupe_key, self.lasting_key, self.message_key, self._wait_key, self._own_key
+        return [it for it in (*keys, *self._content) if it]
 
     def wants(self) -> Wanted:
         dedupe_keys = set(self._keys())
@@ -85,6 +87,8 @@ class Send(Operation[None]):
         wait, run = self.admit(decision), decision.run
         if self._answer is not None:
             self._answer.remember(run)
+        if self._wait_key and run.has_seen(self.lasting_key):
+            run.remember(repeats.reused_key(self.dedupe_key))
         for dedupe_key in self._keys():
             if dedupe_key not in run.dedupe_keys:
                 run.remember(dedupe_key)
@@ -106,7 +110,10 @@ class Send(Operation[None]):
             return True
         if self._own_key and run.has_seen(self._own_key):
             return True
-        keys = self.dedupe_key, self._wait_key or self.lasting_key
+        keys = [self.dedupe_key, self.message_key]
+        # A run that the sender's retry has started afresh must hear again what its forerunner did.
+        if not (self.sender and self.sender in run.state.lineage + run.state.parent):
+            keys.append(self._wait_key or self.lasting_key)
         if not any(run.has_seen(it) for it in keys if it):
             return False
         if self.require_same and [*map(run.has_seen, self._content)] == [True, False]:

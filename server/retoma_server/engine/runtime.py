@@ -115,18 +115,19 @@ class Runtime:
     async def by_id(self, namespace: str, run_id: str, act: Callable[[Found], Awaitable[T]]) -> T:
         """Find a run by its id and call `act` on it, without a read if the run is cached.
 
-        The cached run may have been deleted elsewhere, and its id used again. Then `act` is
-        refused, having changed nothing, and is called once more. A run that another server has
-        restarted would refuse nothing, so beside other servers the id is always read.
+        The run may have been restarted since it was found, or deleted and its id used again. Then
+        `act` is refused, having changed nothing, and is called on the run that now has the id. A
+        cached run that another server has restarted would refuse nothing, so beside other servers
+        the id is always read.
         """
-        if self.membership.was_shared or (cached := self.cache.find(namespace, run_id)) is None:
-            return await act(await self.find(namespace, run_id))
-        try:
-            return await act(cached)
-        except Unavailable:
-            raise
-        except RetomaError:
-            if (found := await self.find(namespace, run_id)).key == cached.key:
+        cached = None if self.membership.was_shared else self.cache.find(namespace, run_id)
+        found = cached or await self.find(namespace, run_id)
+        while True:
+            try:
+                return await act(tried := found)
+            except Unavailable:
                 raise
-        self.cache.drop(cached.key)
-        return await act(found)
+            except RetomaError:
+                if (found := await self.find(namespace, run_id)).key == tried.key:
+                    raise
+            self.cache.drop(tried.key)

@@ -78,6 +78,8 @@ async def test_a_keyed_signal_with_start_is_delivered_once_also_across_restarts(
 async def test_a_key_needs_a_signal_and_an_id(env):
     with pytest.raises(InvalidArgument, match="give both"):
         await env.client.start(collector, id="chat", key="k")
+    with pytest.raises(InvalidArgument, match="give both"):
+        await env.client.execute(collector, if_ended="restart", key="k", deadline=5)
     with pytest.raises(InvalidArgument, match="choose 'reuse' or 'restart'"):
         await env.client.start(collector, if_ended="replace")
 

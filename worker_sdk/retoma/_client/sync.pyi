@@ -339,10 +339,12 @@ class SyncClient:
         fairness_key: str | None = None,
         budget: Budget | None = None,
         if_ended: IfEnded = "reuse",
+        key: str | None = None,
     ) -> R:
         """Start a run and wait for it. If the caller goes, it is cancelled after `abandon_after`.
 
         In an activity or behind `DeadlineMiddleware`, the run gets no more than the time left.
+        With `if_ended="restart"`, a repeat under the same `key` gets the first call's result.
         """
     @overload
     def execute(
@@ -358,10 +360,12 @@ class SyncClient:
         fairness_key: str | None = None,
         budget: Budget | None = None,
         if_ended: IfEnded = "reuse",
+        key: str | None = None,
     ) -> Any:
         """Start a run and wait for it. If the caller goes, it is cancelled after `abandon_after`.
 
         In an activity or behind `DeadlineMiddleware`, the run gets no more than the time left.
+        With `if_ended="restart"`, a repeat under the same `key` gets the first call's result.
         """
     def get_bulk(self, id: str) -> SyncBulk:
         """Return a handle on an existing bulk operation."""
@@ -487,9 +491,9 @@ class SyncClient:
         `priority` 1 goes first and 5 last, and backlogs with different `fairness_key`s take turns.
         `budget` limits what the run and all below it may use.
 
-        With `if_ended="restart"`, a fresh run takes over the id of one that has ended. `key` is
-        that of the `signal` or the `update`, which a repeat does not deliver again. An update needs
-        one, by which `run.reply` finds its reply.
+        With `if_ended="restart"`, a fresh run takes over the id of one that has ended. A repeat
+        under the same `key` restarts nothing, and does not deliver the `signal` or the `update`
+        again. An update needs a key, by which `run.reply` finds its reply.
         """
     @overload
     def start(
@@ -516,9 +520,9 @@ class SyncClient:
         `priority` 1 goes first and 5 last, and backlogs with different `fairness_key`s take turns.
         `budget` limits what the run and all below it may use.
 
-        With `if_ended="restart"`, a fresh run takes over the id of one that has ended. `key` is
-        that of the `signal` or the `update`, which a repeat does not deliver again. An update needs
-        one, by which `run.reply` finds its reply.
+        With `if_ended="restart"`, a fresh run takes over the id of one that has ended. A repeat
+        under the same `key` restarts nothing, and does not deliver the `signal` or the `update`
+        again. An update needs a key, by which `run.reply` finds its reply.
         """
     def usage(
         self,

@@ -275,7 +275,9 @@ class StartRequest(_message.Message):
     """Backlogs with different keys take turns. Children and activities inherit it."""
     if_ended: Global___IfEnded.ValueType
     key: _builtins.str
-    """With `signal` or `update`: a call whose key the id has seen does nothing, also after a restart."""
+    """With `signal`, `update` or `IF_ENDED_RESTART`: a call whose key the id has seen does nothing,
+    also after a restart.
+    """
     update: _builtins.str
     """An update to send in the same commit, whether or not the run exists already. It needs a `key`."""
     @_builtins.property

@@ -85,7 +85,7 @@ async def start(
     signal_payload
         Its payload, as JSON or @FILE. By default true.
     key
-        The signal's key. A repeat does not deliver it again.
+        A repeat under this key does not deliver the signal again, and restarts nothing.
     """
     request, _ = start_request(
         workflow, (), id, deadline, labels_of(label), queue, priority, fairness_key, budget.budget()

@@ -159,6 +159,7 @@ class OutboxRelay(Service):
 
     async def _apply(self, sender: bytes, number: int, message: Message) -> None:
         operation: Operation[object]
+        message_key = repeats.lasting(f"m:{sender.hex()}:{number}:sent")
         match message.WhichOneof("body"):
             case "start":
                 await self._start(message)
@@ -170,26 +171,27 @@ class OutboxRelay(Service):
                 operation = children.ChildEnded(
                     sender, message.outcome, message.at, message.retries, number
                 )
+            case "cancel" if message.target:
+                operation = Cancel(message.cancel, message.at, message.retries)
             case "cancel":
-                operation = Cancel(
-                    message.cancel, message.at, message.retries if message.target else None
-                )
+                operation = Cancel(message.cancel, message.at, lasting_key=message_key)
             case "signal":
                 signal = message.signal
                 dedupe_key = f"m:{sender.hex()}:{signal.request_id or number}"
                 operation = signals.Send(signal.name, signal.payload, dedupe_key, signal.actor)
-                # By number: a step that a retry runs again is for whichever run then has the id.
-                operation.lasting_key = repeats.lasting(f"m:{sender.hex()}:{number}:sent")
+                operation.sender, operation.message_key = sender, message_key
             case _:
                 raise RetomaError("this server does not know its kind, and must be upgraded")
-        target = message.target
-        if not target:
-            if (found := await self._store.find(message.namespace, message.target_id)) is None:
-                raise RunNotFound(f"no run has the id {message.target_id!r}")
-            target = found.key
+
+        async def deliver(found: Found) -> None:
             if isinstance(operation, signals.Send) and self.check_signal is not None:
                 await self.check_signal(message.namespace, found, operation)
-        await self._committer.apply(Job(target, operation, size=message.ByteSize()))
+            await self._runtime.apply(found.key, operation, size=message.ByteSize())
+
+        if message.target:
+            await self._runtime.apply(message.target, operation, size=message.ByteSize())
+        else:
+            await self._runtime.by_id(message.namespace, message.target_id, deliver)
 
     async def _start(self, message: Message) -> None:
         create = Create(message.start.start, inherited=message.start.state)

@@ -93,16 +93,14 @@ class StartCalls(Calls):
         `priority` 1 goes first and 5 last, and backlogs with different `fairness_key`s take turns.
         `budget` limits what the run and all below it may use.
 
-        With `if_ended="restart"`, a fresh run takes over the id of one that has ended. `key` is
-        that of the `signal` or the `update`, which a repeat does not deliver again. An update needs
-        one, by which `run.reply` finds its reply.
+        With `if_ended="restart"`, a fresh run takes over the id of one that has ended. A repeat
+        under the same `key` restarts nothing, and does not deliver the `signal` or the `update`
+        again. An update needs a key, by which `run.reply` finds its reply.
         """
         request, codec = start_request(
             workflow, args, id, deadline, labels, queue, priority, fairness_key, budget
         )
-        request.if_ended = _if_ended(if_ended)
-        if key is not None:
-            request.key = check_name(key, "the key")
+        _say_how_to_repeat(request, if_ended, key)
         if delay is not None:
             request.delay = seconds(delay, "delay")
         if abandon_after is not None:
@@ -143,6 +141,7 @@ class StartCalls(Calls):
         fairness_key: str | None = None,
         budget: Budget | None = None,
         if_ended: IfEnded = "reuse",
+        key: str | None = None,
     ) -> R: ...
     @overload
     async def execute(
@@ -158,6 +157,7 @@ class StartCalls(Calls):
         fairness_key: str | None = None,
         budget: Budget | None = None,
         if_ended: IfEnded = "reuse",
+        key: str | None = None,
     ) -> Any: ...
     async def execute(  # type: ignore[misc]
         self,
@@ -172,15 +172,19 @@ class StartCalls(Calls):
         fairness_key: str | None = None,
         budget: Budget | None = None,
         if_ended: IfEnded = "reuse",
+        key: str | None = None,
     ) -> Any:
         """Start a run and wait for it. If the caller goes, it is cancelled after `abandon_after`.
 
         In an activity or behind `DeadlineMiddleware`, the run gets no more than the time left.
+        With `if_ended="restart"`, a repeat under the same `key` gets the first call's result.
         """
         request, codec = start_request(
             workflow, args, id, deadline, labels, queue, priority, fairness_key, budget
         )
-        request.if_ended = _if_ended(if_ended)
+        if key is not None and id is None:
+            raise InvalidArgument("a key is that of a restart of an id: give both, or no key")
+        _say_how_to_repeat(request, if_ended, key)
         request.abandon_after = (
             -1 if abandon_after is None else seconds(abandon_after, "abandon_after")
         )
@@ -189,6 +193,8 @@ class StartCalls(Calls):
         return result_of(await execute(self._connection, request), codec)
 
 
-def _if_ended(choice: IfEnded) -> "service.IfEnded.ValueType":
-    restarts = check_choice(choice, IfEnded, "if_ended") == "restart"
-    return service.IF_ENDED_RESTART if restarts else service.IF_ENDED_UNSPECIFIED
+def _say_how_to_repeat(request: service.StartRequest, if_ended: IfEnded, key: str | None) -> None:
+    if check_choice(if_ended, IfEnded, "if_ended") == "restart":
+        request.if_ended = service.IF_ENDED_RESTART
+    if key is not None:
+        request.key = check_name(key, "the key")
