@@ -147,6 +147,7 @@ _BOOSTS = {
     **dict.fromkeys(("query_relay.post", "query_relay.answer", "query_relay.forget"), 8),
     **dict.fromkeys(("events.add", "events.fan_out", "schedules.put"), 4),
     "reactions.skip": 12,
+    "bulks.advance": 8,
     "reactions.postpone": 4,
     "reactions.soonest": 0.1,
     **dict.fromkeys(("members.join", "members.leave"), 3),

@@ -7,7 +7,6 @@ no turn of the code. The code hears of it later, and may then clean up.
 from dataclasses import dataclass
 
 from retoma._shared.durations import describe
-from retoma._shared.errors import RunClosed
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import (
     KIND_CANCEL,
@@ -39,14 +38,12 @@ class Cancel(Operation[None]):
         return Wanted(dedupe_keys={self.lasting_key} - {""}, whole=True)
 
     def apply(self, decision: Decision) -> None:
+        if decision.run.closed:
+            return
         if self.lasting_key:
-            if decision.run.is_replaced:
-                raise RunClosed(f"run {decision.state.id!r} has just been restarted")
             if decision.run.has_seen(self.lasting_key):
                 return
             decision.run.remember(self.lasting_key)
-        if decision.run.closed:
-            return
         if self.parent_retries is not None and self.parent_retries < decision.state.parent_retries:
             return
         if self.why.reason != REASON_TERMINATED:

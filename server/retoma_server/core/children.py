@@ -173,6 +173,8 @@ class Delivered(Operation[None]):
     refusal: Failure | None = None
     # The message's place in the outbox.
     number: int = 0
+    # A cancel leaves no trace in a run that has ended, so its sender must know that it is done.
+    is_cancel: bool = False
 
     def wants(self) -> Wanted:
         return Wanted(steps={self.step})
@@ -181,8 +183,8 @@ class Delivered(Operation[None]):
         item = decision.run.item(self.step)
         if item is None or item.claim != self.claim:
             return
-        if self.refusal is not None:
-            decision.run.remember(_refused(self.number))
+        if self.refusal is not None or self.is_cancel:
+            decision.run.remember(_done_with(self.number))
         if self.refusal is not None or item.kind == stored.ITEM_KIND_SEND:
             decision.run.drop(self.step)
             decision.enqueue(Event(kind=KIND_RESULT, step=self.step, failure=self.refusal))
@@ -193,19 +195,19 @@ class Delivered(Operation[None]):
 
 
 @dataclass(slots=True)
-class WasRefused(Operation[bool]):
-    """Asks whether the run's code has been told that this message of its outbox was refused."""
+class IsDoneWith(Operation[bool]):
+    """Asks whether the run's code has been told the end of a refused message, or of a cancel."""
 
     number: int
 
     def wants(self) -> Wanted:
-        return Wanted(dedupe_keys={_refused(self.number)})
+        return Wanted(dedupe_keys={_done_with(self.number)})
 
     def apply(self, decision: Decision) -> bool:
-        return decision.run.has_seen(_refused(self.number))
+        return decision.run.has_seen(_done_with(self.number))
 
 
-def _refused(number: int) -> str:
+def _done_with(number: int) -> str:
     return f"x:{number}"
 
 

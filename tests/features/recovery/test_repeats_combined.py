@@ -30,7 +30,7 @@ from retoma.v1.run_service_pb2 import (
     StartRequest,
 )
 from retoma_server.api.joining import Joining
-from retoma_server.core import schedules
+from retoma_server.core import children, schedules
 from retoma_server.engine.services import retention
 from retoma_server.engine.services.outbox import OutboxRelay
 from tests.features.recovery.app import approve, chain, do, failed, waiter, world
@@ -43,7 +43,7 @@ from tests.features.recovery.test_repeats import (
     was_left_alone,
 )
 from tests.features.triggers import senders
-from tests.support.waiting import until_explained, until_status
+from tests.support.waiting import until, until_explained, until_status
 
 placed = Signal("placed", dict)
 
@@ -105,6 +105,8 @@ async def test_a_workflows_cancel_that_is_delivered_again_spares_the_next_execut
         await deliver(*delivery)
 
     monkeypatch.setattr(OutboxRelay, "_apply", noting)
+    if not had_ended:  # as if the server had died before it told the sender
+        monkeypatch.setattr(children.IsDoneWith, "apply", lambda *_: False)
     first = await client.start(waiter, id="w")
     if had_ended:
         assert await was_left_alone(first)
@@ -112,7 +114,10 @@ async def test_a_workflows_cancel_that_is_delivered_again_spares_the_next_execut
     await until_status(first, "completed" if had_ended else "cancelled")
     following = await client.start(waiter, id="w", if_ended="restart")
 
-    await deliver(*deliveries[0])
+    relay, sender, *numbered = deliveries[0]
+    await until(lambda: not relay._known)
+    relay.carry(sender, [numbered])
+    await until(lambda: not relay.busy)
 
     assert await was_left_alone(following)
 
@@ -180,13 +185,13 @@ async def test_a_repeat_that_meets_a_restart_is_not_refused(served, message, wit
 
 
 async def test_a_repeated_start_that_meets_the_first_restart_is_not_refused(client, monkeypatch):
-    start = partial(client.start, waiter, id="w", signal=(approve, "yes"), key="k")
+    start = partial(client.start, listener, "a", id="w", update=(tell, "yes"), key="k")
     first, read, following = await start(), Joining._require_existing, []
 
     async def read_before_a_restart(*args):
         monkeypatch.undo()
         found = await read(*args)
-        following.append(await restart(client, waiter))
+        following.append(await restart(client, listener, "a"))
         return found
 
     monkeypatch.setattr(Joining, "_require_existing", read_before_a_restart)

@@ -139,7 +139,7 @@ class OutboxRelay(Service):
             return
         if message.step and (sender, number) in self._doubtful:
             try:
-                if await self._committer.apply(Job(sender, children.WasRefused(number))):
+                if await self._committer.apply(Job(sender, children.IsDoneWith(number))):
                     return
             except RunNotFound:
                 return  # a run is deleted only once its messages are delivered
@@ -151,7 +151,9 @@ class OutboxRelay(Service):
             refusal = steps.refusal(error)
         is_for_child = message.WhichOneof("body") in ("start", "resume")
         if message.step and (refusal or message.acknowledge or not is_for_child):
-            delivered = children.Delivered(message.step, message.claim, refusal, number)
+            delivered = children.Delivered(
+                message.step, message.claim, refusal, number, message.HasField("cancel")
+            )
             try:
                 await self._committer.apply(Job(sender, delivered))
             except RunNotFound:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 
-from retoma._shared.errors import RunClosed, RunNotFound, ScheduleNotFound, Unavailable
+from retoma._shared.errors import RunNotFound, ScheduleNotFound, Unavailable
 from retoma.v1.storage_pb2 import Hints, ScheduleState
 from retoma_server.core import schedules
 from retoma_server.engine.catalog import WORKFLOW
@@ -151,7 +151,7 @@ class Scheduler(Service):
         namespace, state = copy.namespace, copy.state
         replaced = state.pending.replaces
         if replaced and (found := await self._store.runs.find(namespace, replaced)):
-            with suppress(RunNotFound, RunClosed):
+            with suppress(RunNotFound):
                 await self._committer.apply(Job(found.key, schedules.cancel_of(state)))
         known = self._catalog.get(namespace, WORKFLOW, state.described.schedule.workflow)
         create = schedules.create_of(state, namespace, "default" if known is None else known.queue)
