@@ -112,7 +112,8 @@ def test_an_awkward_password(text):
 
 async def test_jdbcs_spellings_mean_what_libpqs_do(hosted):
     query = "ApplicationName=x&connectTimeout=7&tcpKeepAlive=false&targetServerType=primary"
-    url = hosted.url(hosted.name, f"{query}&sslNegotiation=postgres&currentSchema=public")
+    query += "&currentSchema=public"
+    url = hosted.url(hosted.name, f"{query}&sslNegotiation=postgres&gssEncMode=allow")
     target = read_target(url)
     assert (target.timeout, target.keepalive.enabled) == (7, False)
     assert await value_of(url, "SHOW application_name") == "x"

@@ -131,7 +131,7 @@ def _target(given: dict[str, str], overruled: list[str], *, has_settings: bool) 
     if "host" in given:
         inherited.pop("hostaddr", None)  # or a forgotten variable would lead to another database
     options = inherited | given
-    if _choice(options, "gssencmode", ("disable", "prefer", "require")) == "require":
+    if _choice(options, "gssencmode", ("disable", "allow", "prefer", "require")) == "require":
         raise BadOption(
             "gssencmode=require asks for Kerberos encryption, which Retoma does not have: "
             "use sslmode=verify-full instead"
