@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn
 
 from retoma._payloads import wire
@@ -37,6 +37,8 @@ class CreateForCall(Create):
     # The id follows from the request id, so only a repeat of the call can find it in use.
     has_generated_id: bool = False
     restarts: bool = False
+    # The dedupe key of a restart that has a key and no message. Its execution keeps it.
+    restart_key: str = ""
 
     def __post_init__(self) -> None:
         self.dedupe_key = self.request_id and _call_key(self.request_id)
@@ -48,7 +50,9 @@ class CreateForCall(Create):
 
     @property
     def message_keys(self) -> set[str]:
-        """Return the dedupe keys of the signal or the update that comes with the call."""
+        """Return the dedupe keys of the call's signal or update, or else of its own key."""
+        if self.restart_key:
+            return {self.restart_key, repeats.lasting(self.restart_key)}
         if (send := self.signal) is not None:
             return {send.dedupe_key, send.lasting_key} - {""}
         return set() if self.update is None else {self.update.dedupe_key}
@@ -60,6 +64,8 @@ class CreateForCall(Create):
 
     def apply(self, decision: Decision) -> bool:
         created = Create.apply(self, decision)
+        for dedupe_key in sorted(self.message_keys) if created and self.restart_key else ():
+            decision.run.remember(dedupe_key)
         if created and self.request_id:
             decision.run.change().records[0].events[0].request_id = self.request_id
         return created
@@ -149,6 +155,11 @@ class Joining:
             create.take_over(latest.key, seen.state, seen.version or -1)
         elif Run(latest.key, seen.state).settled or (create.update and seen.state.cancel_stage):
             raise Unavailable(f"run {create.start.id!r} is still cleaning up: try again shortly")
+        elif create.restart_key:  # to join would use up the key, for a run that never began
+            raise RunExists(
+                f"run {create.start.id!r} is still open, and was not started under this key: "
+                "repeat the call once it has ended"
+            )
         else:
             with suppress(RunClosed):  # it has just ended, so the message is for the next
                 return await self._join(create, latest, misfit)
@@ -161,7 +172,9 @@ class Joining:
         if difference := await _difference(create, existing.start):
             raise misfit or id_taken(start.id, difference)
         if (send := create.signal) is not None:
-            # This run may be waiting for another type than a new one would read.
+            # This run may be waiting for another type than a new one would read. So a copy takes
+            # its verdict, in case the call goes on to create one.
+            send = replace(send)
             await self._validating.signal(start.namespace, existing.found, send)
             await self._engine.apply(existing.key, send)
         elif create.update is not None:
@@ -196,7 +209,8 @@ class Joining:
 
     async def _own_execution(self, create: CreateForCall, latest: Existing) -> Existing:
         """Go back through an id's executions to the one that this call created or joined."""
-        mark = create.joined_key if create.signal is None else create.signal.dedupe_key
+        send = create.signal
+        mark = (create.restart_key or create.joined_key) if send is None else send.dedupe_key
         execution = latest
         while not create.has_made(execution):
             seen = await self._engine.apply(execution.key, Look([mark, repeats.reused_key(mark)]))

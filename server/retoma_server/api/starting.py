@@ -183,14 +183,6 @@ class Starting:
         if request.HasField("budget"):
             start.budget.CopyFrom(checks.budget(request.budget))
         delay = checks.seconds(request.delay, "the delay")
-        restarts = request.if_ended == IF_ENDED_RESTART and bool(request.id)
-        if request.key and not (request.update or (request.signal and request.id)):
-            if not restarts:
-                raise InvalidArgument(
-                    "a key is that of a signal to an id, or of a restart of an id: give both, "
-                    "or no key"
-                )
-            request_id = repeats.digest("restart", checks.name(request.key, "the key"))
         # A generated id follows from the request id, which then need not be stored.
         create = CreateForCall(start, delay=delay, request_id=request.id and request_id)
         create.as_sent, create.has_generated_id = request.args, not request.id
@@ -204,7 +196,14 @@ class Starting:
             raise InvalidArgument("there is a signal payload but no signal: name the signal")
         if request.if_ended not in IfEnded.values():
             raise InvalidArgument(f"if_ended is {request.if_ended}: choose reuse or restart")
-        create.restarts = restarts
+        create.restarts = request.if_ended == IF_ENDED_RESTART and bool(request.id)
+        if request.key and not (request.update or (request.signal and request.id)):
+            if not create.restarts:
+                raise InvalidArgument(
+                    "a key is that of a signal to an id, or of a restart of an id: give both, "
+                    "or no key"
+                )
+            create.restart_key = f"restart:{repeats.digest(checks.name(request.key, 'the key'))}"
         misfit: RetomaError | None = None
         try:
             await checks.arguments(start.args, workflow, known, start.origin)

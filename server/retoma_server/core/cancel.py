@@ -18,7 +18,7 @@ from retoma.v1.history_pb2 import (
     Event,
     Failure,
 )
-from retoma_server.core import ending, retry, steps
+from retoma_server.core import ending, repeats, retry, steps
 from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.run import CLEANUP, TURN, Wanted
 
@@ -33,17 +33,20 @@ class Cancel(Operation[None]):
     parent_retries: int | None = None
     # Set if it goes to whichever run has an id, and may be delivered again after a restart.
     lasting_key: str = ""
+    sender: repeats.Sender | None = None
+
+    def _keys(self) -> list[str]:
+        return [it for it in (self.lasting_key, self.sender and self.sender.message_key) if it]
 
     def wants(self) -> Wanted:
-        return Wanted(dedupe_keys={self.lasting_key} - {""}, whole=True)
+        return Wanted(dedupe_keys=set(self._keys()), whole=True)
 
     def apply(self, decision: Decision) -> None:
-        if decision.run.closed:
+        if decision.run.closed or repeats.has_had(decision.run, self.lasting_key, self.sender):
             return
-        if self.lasting_key:
-            if decision.run.has_seen(self.lasting_key):
-                return
-            decision.run.remember(self.lasting_key)
+        for dedupe_key in self._keys():
+            if not decision.run.has_seen(dedupe_key):
+                decision.run.remember(dedupe_key)
         if self.parent_retries is not None and self.parent_retries < decision.state.parent_retries:
             return
         if self.why.reason != REASON_TERMINATED:

@@ -134,18 +134,20 @@ def is_forerunner(holder: stored.RunState, child: stored.NewChild) -> bool:
 def send(decision: Decision, command: Event, arguments: bytes | None) -> None:
     item = _await_delivery(decision, command, stored.ITEM_KIND_SEND, command.run_id)
     message = stored.Message(target_id=command.run_id, step=item.step, claim=item.claim)
-    sender = decision.state.id
+    sender, message.rerun_at = decision.state.id, decision.state.rerun_at
+    # The same in a retry, so that what was on its way then is not delivered twice.
+    request_id = repeats.digest(
+        f"{decision.state.generation} {command.step}", command.name, command.digest.hex()
+    )
     if command.kind == KIND_SEND_CANCEL:
         reason = f": {command.preview}" if command.preview else ""
         why = steps.cancellation(f"cancelled by run {sender!r}{reason}", sender, f"run {sender}")
         message.cancel.CopyFrom(why)
+        message.request_id = request_id
     else:
         message.signal.name, message.signal.actor = command.name, f"run {sender}"
         message.signal.payload.CopyFrom(Arguments.FromString(arguments or b"").values[0])
-        # The same in a retry, so that a signal which was on its way then is not delivered twice.
-        message.signal.request_id = repeats.digest(
-            f"{decision.state.generation} {command.step}", command.name, command.digest.hex()
-        )
+        message.signal.request_id = request_id
     decision.send(message)
 
 

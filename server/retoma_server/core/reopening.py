@@ -42,15 +42,11 @@ class Seen(NamedTuple):
     state: stored.RunState
     version: int
     dedupe_keys: frozenset[str]
+    is_replaced: bool = False
 
     @property
     def is_repeat(self) -> bool:
         return bool(self.dedupe_keys)
-
-    @property
-    def is_replaced(self) -> bool:
-        """Return whether a restart has taken over the run's id, and with it its lasting keys."""
-        return self.version < 0
 
 
 @dataclass(slots=True)
@@ -65,7 +61,8 @@ class Look(Operation[Seen]):
     def apply(self, decision: Decision) -> Seen:
         run, state = decision.run, stored.RunState.FromString(decision.state.SerializeToString())
         version = 0 if run.changes is not None else run.version
-        return Seen(state, version, frozenset(filter(run.has_seen, self.dedupe_keys)))
+        seen = frozenset(filter(run.has_seen, self.dedupe_keys))
+        return Seen(state, version, seen, run.is_replaced)
 
 
 @dataclass(slots=True)

@@ -4,11 +4,13 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
+from typing import NamedTuple
 
 from retoma._payloads import wire
 from retoma._shared.errors import AlreadySent, HookClosed
 from retoma._shared.sizes import LARGE
 from retoma.v1.history_pb2 import Payload
+from retoma.v1.storage_pb2 import RunState
 from retoma_server.core.run import Run
 
 
@@ -92,6 +94,28 @@ class AnswerKeys:
             dedupe_key for dedupe_key in sorted(self.all()) if not run.has_seen(dedupe_key)
         ]:
             run.remember(dedupe_key)
+
+
+class Sender(NamedTuple):
+    """Describes the run that sends a signal or a cancel to an id."""
+
+    run: bytes
+    rerun_at: float
+    # The lasting key of this very message. The sender's retry sends another for the same step.
+    message_key: str
+
+    def may_send_again_to(self, target: RunState) -> bool:
+        """Return whether the sender's retry may be what began this execution, which then waits."""
+        return self.run in target.lineage + target.parent or 0 < self.rerun_at <= target.created_at
+
+
+def has_had(run: Run, lasting_key: str, sender: Sender | None) -> bool:
+    """Return whether a message with this key has reached any execution of the run's id."""
+    if sender is not None and run.has_seen(sender.message_key):
+        return True
+    if sender is not None and sender.may_send_again_to(run.state):
+        return False
+    return bool(lasting_key) and run.has_seen(lasting_key)
 
 
 def other_values() -> AlreadySent:

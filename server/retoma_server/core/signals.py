@@ -45,10 +45,7 @@ class Send(Operation[None]):
     refuse_repeat: bool = False
     # Whether a repeat of `dedupe_key` is refused if it has another name or payload.
     require_same: bool = False
-    # If a run sends it: that run, and a lasting key for this message. A retry of the sender sends
-    # another message under the same `dedupe_key`.
-    sender: bytes = b""
-    message_key: str = ""
+    sender: repeats.Sender | None = None
     # Counts as `dedupe_key` does, and stays with the run's id when that is restarted.
     lasting_key: str = field(init=False, default="")
     _answer: repeats.AnswerKeys | None = field(init=False, default=None)
@@ -74,8 +71,8 @@ class Send(Operation[None]):
             self._content = tuple(repeats.lasting(f"v:{it}") for it in digests)
 
     def _keys(self) -> list[str]:
-        keys = self.dedupe_key, self.lasting_key, self.message_key, self._wait_key, self._own_key
-        return [it for it in (*keys, *self._content) if it]
+        keys = self.dedupe_key, self.lasting_key, self._wait_key, self._own_key, *self._content
+        return [it for it in (*keys, self.sender and self.sender.message_key) if it]
 
     def wants(self) -> Wanted:
         dedupe_keys = set(self._keys())
@@ -110,11 +107,8 @@ class Send(Operation[None]):
             return True
         if self._own_key and run.has_seen(self._own_key):
             return True
-        keys = [self.dedupe_key, self.message_key]
-        # A run that the sender's retry has started afresh must hear again what its forerunner did.
-        if not (self.sender and self.sender in run.state.lineage + run.state.parent):
-            keys.append(self._wait_key or self.lasting_key)
-        if not any(run.has_seen(it) for it in keys if it):
+        is_here = self.dedupe_key and run.has_seen(self.dedupe_key)
+        if not (is_here or repeats.has_had(run, self._wait_key or self.lasting_key, self.sender)):
             return False
         if self.require_same and [*map(run.has_seen, self._content)] == [True, False]:
             raise repeats.other_values()

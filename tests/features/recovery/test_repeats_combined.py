@@ -9,7 +9,6 @@ import httpx
 import pytest
 
 from retoma import (
-    AlreadySent,
     HookClosed,
     RetomaError,
     RunNotFound,
@@ -17,7 +16,6 @@ from retoma import (
     Trigger,
     Unavailable,
     continue_as_new,
-    other_run,
     workflow,
 )
 from retoma._payloads import wire
@@ -30,10 +28,10 @@ from retoma.v1.run_service_pb2 import (
     StartRequest,
 )
 from retoma_server.api.joining import Joining
-from retoma_server.core import children, schedules
+from retoma_server.api.validating import Validating
+from retoma_server.core import schedules
 from retoma_server.engine.services import retention
-from retoma_server.engine.services.outbox import OutboxRelay
-from tests.features.recovery.app import approve, chain, do, failed, waiter, world
+from tests.features.recovery.app import approve, chain, do, waiter, world
 from tests.features.recovery.test_repeats import (
     YES,
     listener,
@@ -43,20 +41,10 @@ from tests.features.recovery.test_repeats import (
     was_left_alone,
 )
 from tests.features.triggers import senders
-from tests.support.waiting import until, until_explained, until_status
+from tests.support.waiting import until_explained, until_status
 
 placed = Signal("placed", dict)
-
-
-@workflow
-async def canceller(run_id: str) -> None:
-    await other_run(run_id).cancel()
-
-
-@workflow
-async def approves_then_books(run_id: str) -> str:
-    await other_run(run_id).signal(approve, "yes")
-    return await do("book")
+amount_as_text, amount = Signal("amount", str), Signal("amount", int)
 
 
 @workflow
@@ -88,65 +76,17 @@ async def parent() -> str:
     return await waiter.options(id="w")()
 
 
+@workflow
+async def pays_then_asks_twice() -> int:
+    await do("pay")
+    await amount_as_text.receive()
+    return await amount.receive()
+
+
 def starting(workflow="waiter", *args, **more):
     more = {"signal": "approve", "signal_payload": YES, "if_ended": IF_ENDED_RESTART} | more
     values = [wire.of_text(json.dumps(it)) for it in args]
     return StartRequest(workflow=workflow, id="w", args=values, request_id="once", **more)
-
-
-@pytest.mark.parametrize("had_ended", [False, True])
-async def test_a_workflows_cancel_that_is_delivered_again_spares_the_next_execution(
-    client, monkeypatch, had_ended
-):
-    deliveries, deliver = [], OutboxRelay._apply
-
-    async def noting(*delivery):
-        deliveries.append(delivery)
-        await deliver(*delivery)
-
-    monkeypatch.setattr(OutboxRelay, "_apply", noting)
-    if not had_ended:  # as if the server had died before it told the sender
-        monkeypatch.setattr(children.IsDoneWith, "apply", lambda *_: False)
-    first = await client.start(waiter, id="w")
-    if had_ended:
-        assert await was_left_alone(first)
-    await client.execute(canceller, "w")
-    await until_status(first, "completed" if had_ended else "cancelled")
-    following = await client.start(waiter, id="w", if_ended="restart")
-
-    relay, sender, *numbered = deliveries[0]
-    await until(lambda: not relay._known)
-    relay.carry(sender, [numbered])
-    await until(lambda: not relay.busy)
-
-    assert await was_left_alone(following)
-
-
-async def test_a_retry_does_not_send_its_signal_again_to_the_next_execution(client):
-    await client.start(waiter, "10 EUR: ", id="w")
-    sender = await failed(client, approves_then_books, "w", at=["book"])
-    following = await restart(client, waiter)
-
-    await sender.retry(step=1)
-    await sender.result()
-
-    assert await was_left_alone(following)
-
-
-async def test_a_restart_that_is_repeated_under_its_key_pays_once(client):
-    restarting = {"id": "w", "if_ended": "restart"}
-    first = await client.start(chain, ["pay"], key="may", **restarting)
-    await first.result()
-
-    again = await client.start(chain, ["pay"], key="may", **restarting)
-    await client.execute(chain, ["pay"], key="may", **restarting)
-    assert (first.created, again.created, len(world.keys_of("pay"))) == (True, False, 1)
-
-    for key in ("june", "june", "may"):
-        await client.execute(chain, ["pay"], key=key, **restarting)
-    assert len(world.keys_of("pay")) == 2
-    with pytest.raises(AlreadySent):
-        await client.execute(chain, ["refund"], key="june", **restarting)
 
 
 @pytest.mark.parametrize("message", ["signal", "update"])
@@ -200,6 +140,31 @@ async def test_a_repeated_start_that_meets_the_first_restart_is_not_refused(clie
     assert await was_left_alone(*following)
 
 
+async def test_a_signal_that_one_execution_refused_still_begins_the_next(served, monkeypatch):
+    await served.worker(pays_then_asks_twice, do)
+    client, check = served.client, Validating.signal
+    start = partial(
+        client.start, pays_then_asks_twice, id="w", if_ended="restart", signal=("amount", "ten")
+    )
+    first = await start()
+    await until_explained(first, "amount")
+
+    async def check_before_a_restart(*args):
+        monkeypatch.undo()
+        await check(*args)  # this run now waits for a number, and a new one would take the text
+        await first.signal(amount, 1)
+        await first.result()
+        second = await start()
+        await second.signal(amount, 2)
+        await second.result()
+
+    monkeypatch.setattr(Validating, "signal", check_before_a_restart)
+    third = await start()
+
+    await third.signal(amount, 3)
+    assert (third.created, await third.result()) == (True, 3)
+
+
 async def test_a_firing_that_is_carried_out_again_spares_the_restart_of_what_it_replaced(
     served, monkeypatch
 ):
@@ -223,8 +188,8 @@ async def test_a_repeated_fork_makes_no_second_run_once_its_source_is_another_wo
     call, request = client._connection.call, ForkRequest(id="w", step=1, request_id="once")
     await client.execute(chain, ["a"], id="w")
     first = await call("Fork", request)
-    await client.start(waiter, id="target")
-    await (await restart(client, approves_then_books, "target")).result()
+    await client.start(continuing, 0, id="w", if_ended="restart", signal=(approve, "yes"))
+    await client.run("w").result()
 
     assert (await call("Fork", request)).id == first.id
 

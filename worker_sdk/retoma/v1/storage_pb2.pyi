@@ -792,6 +792,8 @@ class Message(_message.Message):
     ACKNOWLEDGE_FIELD_NUMBER: _builtins.int
     AT_FIELD_NUMBER: _builtins.int
     RETRIES_FIELD_NUMBER: _builtins.int
+    RERUN_AT_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     target: _builtins.bytes
     """The run addressed: by execution id if that is set, else by id."""
@@ -805,6 +807,10 @@ class Message(_message.Message):
     """The sender's time. The receiver fires all that was due by then before it takes the message."""
     retries: _builtins.int
     """Between a parent and its child: the parent's `retries` in the execution that this belongs to."""
+    rerun_at: _builtins.float
+    """Of a signal or a cancel: the sender's `rerun_at`."""
+    request_id: _builtins.str
+    """Of a cancel: names its step, as `request_id` does in a signal."""
     @_builtins.property
     def start(self) -> Global___NewChild: ...
     @_builtins.property
@@ -836,10 +842,12 @@ class Message(_message.Message):
         acknowledge: _builtins.bool = ...,
         at: _builtins.float = ...,
         retries: _builtins.int = ...,
+        rerun_at: _builtins.float = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cancel", b"cancel", "look_back", b"look_back", "outcome", b"outcome", "resume", b"resume", "signal", b"signal", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "at", b"at", "body", b"body", "cancel", b"cancel", "claim", b"claim", "look_back", b"look_back", "namespace", b"namespace", "outcome", b"outcome", "resume", b"resume", "retries", b"retries", "signal", b"signal", "start", b"start", "step", b"step", "target", b"target", "target_id", b"target_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "at", b"at", "body", b"body", "cancel", b"cancel", "claim", b"claim", "look_back", b"look_back", "namespace", b"namespace", "outcome", b"outcome", "request_id", b"request_id", "rerun_at", b"rerun_at", "resume", b"resume", "retries", b"retries", "signal", b"signal", "start", b"start", "step", b"step", "target", b"target", "target_id", b"target_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["start", "outcome", "signal", "cancel", "look_back", "resume"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015

@@ -161,7 +161,11 @@ class OutboxRelay(Service):
 
     async def _apply(self, sender: bytes, number: int, message: Message) -> None:
         operation: Operation[object]
-        message_key = repeats.lasting(f"m:{sender.hex()}:{number}:sent")
+        # 0.1.0 gave a message no request id.
+        dedupe_key = f"m:{sender.hex()}:{message.request_id or message.signal.request_id or number}"
+        sent_by = repeats.Sender(
+            sender, message.rerun_at, repeats.lasting(f"m:{sender.hex()}:{number}:sent")
+        )
         match message.WhichOneof("body"):
             case "start":
                 await self._start(message)
@@ -176,12 +180,12 @@ class OutboxRelay(Service):
             case "cancel" if message.target:
                 operation = Cancel(message.cancel, message.at, message.retries)
             case "cancel":
-                operation = Cancel(message.cancel, message.at, lasting_key=message_key)
+                lasting_key = repeats.lasting(dedupe_key)
+                operation = Cancel(message.cancel, message.at, None, lasting_key, sent_by)
             case "signal":
                 signal = message.signal
-                dedupe_key = f"m:{sender.hex()}:{signal.request_id or number}"
                 operation = signals.Send(signal.name, signal.payload, dedupe_key, signal.actor)
-                operation.sender, operation.message_key = sender, message_key
+                operation.sender = sent_by
             case _:
                 raise RetomaError("this server does not know its kind, and must be upgraded")
 
@@ -210,7 +214,7 @@ class OutboxRelay(Service):
 
     async def _forerunner(self, key: bytes, message: Message) -> tuple[RunState, int]:
         """Return the run that has a child's id, with its version, if the child may take that."""
-        state, version, _ = await self._runtime.apply(key, Look())
+        state, version, *_ = await self._runtime.apply(key, Look())
         if children.is_forerunner(state, message.start):
             if state.closed_at:
                 return state, version

@@ -56,7 +56,7 @@ class Route:
 
     @property
     def has_own_key(self) -> bool:
-        """Return whether `Idempotency-Key` is the field `key`. In a start, that is its signal's."""
+        """Return whether `Idempotency-Key` is the field `key`. A start has both."""
         return self.body == "payload" and "key" in self.fields
 
     @property
