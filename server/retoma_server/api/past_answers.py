@@ -5,9 +5,8 @@ from collections.abc import AsyncIterator
 from retoma._shared.protocol import ReadKey, read_key
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Record, Rejection
-from retoma_server.core import hooks, repeats, waits
+from retoma_server.core import hooks, waits
 from retoma_server.core.reading import Unread
-from retoma_server.core.reopening import Look
 from retoma_server.engine.engine import Engine
 
 _PAGE = 200
@@ -23,8 +22,7 @@ async def given_by(engine: Engine, key: bytes, request_id: str) -> Event | None:
     It has no payload if only its dedupe key is left, as after a restart.
     """
     if (found := await engine.apply(key, Unread(request_id))) is None:
-        seen = await engine.apply(key, Look([repeats.answered_key(request_id)]))
-        return Event(request_id=request_id) if seen.is_repeat else None
+        return None
     state, inbox = found
     for event in reversed(inbox):
         if event.request_id == request_id:

@@ -44,11 +44,15 @@ class Unread(Operation[tuple[RunState, list[Event]] | None]):
 
     request_id: str = ""
 
+    def _keys(self) -> set[str]:
+        """Return the keys of the request. After a restart, the id has only that of an answer."""
+        return {repeats.dedupe_key_of(self.request_id), repeats.answered_key(self.request_id)}
+
     def wants(self) -> Wanted:
-        return Wanted(dedupe_keys={repeats.dedupe_key_of(self.request_id)})
+        return Wanted(dedupe_keys=self._keys())
 
     def apply(self, decision: Decision) -> tuple[RunState, list[Event]] | None:
-        if self.request_id and not decision.run.has_seen(repeats.dedupe_key_of(self.request_id)):
+        if self.request_id and not any(map(decision.run.has_seen, sorted(self._keys()))):
             return None
         inbox = sorted(whole_inbox(decision), key=lambda event: event.number)
         return RunState.FromString(decision.state.SerializeToString()), inbox

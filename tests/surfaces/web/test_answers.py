@@ -9,6 +9,7 @@ from playwright.async_api import expect
 from pydantic import BaseModel
 
 from retoma import Signal, Unavailable, workflow
+from retoma_server.core.reading import Unread
 from tests.support.waiting import until, until_explained
 from tests.surfaces.web import payouts, shop
 from tests.surfaces.web.browsing import PHONE, button, fits_the_screen, lose_the_reply
@@ -156,6 +157,24 @@ async def test_of_two_presses_at_once_each_is_told_the_truth(office, http, place
     (approved,) = await run.result()
     lost, won = [it.cookies["retoma_notice"] for it in replies][:: -1 if approved else 1]
     assert "was%20sent" in won and f"already%20{'approved' if approved else 'rejected'}" in lost
+
+
+async def test_a_press_that_is_overtaken_is_told_what_the_other_said(office, http, monkeypatch):
+    await asking(office.client, payouts.asks, 1, False, [], id="A")
+    form, engine = hidden_fields(await http.get("/approvals")), office.main.engine
+    apply = engine.apply
+
+    async def overtaken(key, operation, **options):
+        found = await apply(key, operation, **options)
+        if isinstance(operation, Unread):
+            monkeypatch.undo()
+            await http.post("/approvals", data=form | APPROVE)
+        return found
+
+    monkeypatch.setattr(engine, "apply", overtaken)
+    late = await http.post("/approvals", data=form | REJECT)
+
+    assert "already%20approved" in late.cookies["retoma_notice"]
 
 
 @pytest.mark.parametrize("after", [False, True], ids=["not stored", "stored"])
