@@ -18,6 +18,9 @@ async def test_each_obstacle_is_named_and_the_gravest_is_explained(served):
         it = await served.main.api.call("Describe", Caller(), service.RunRequest(id="r"))
         return [each.runs for each in it.held_up_by] == [2, 1, 1, 1] and it
 
+    await until(all_stuck)
+    # Both of the budget's steps wait until the first has been given its hold.
+    await until_explained(served.client.run("r.b.1"), "attempt 1 of think")
     described = await until(all_stuck)
     blocked, unserved, person, budget = described.held_up_by
     assert (blocked.obstacle, blocked.run_id[:4]) == (service.OBSTACLE_BLOCKED, "r.b.")
