@@ -1,11 +1,14 @@
 import asyncio
 import signal
 from collections import Counter
+from time import monotonic
 
 import pytest
 
 import retoma
 from retoma import Retry, activity, workflow
+from retoma._worker import attempts, calls
+from retoma._worker.runs import Runs
 from retoma_server.engine.config import Config
 from tests.faults.chaos import ledger
 from tests.faults.production import app
@@ -59,6 +62,42 @@ async def test_a_worker_begins_nothing_once_its_lease_may_have_ended(cluster):
     lossy.heal()
     gate.open.set()
     await run.result()
+
+
+@pytest.mark.parametrize("is_inline", [False, True])
+async def test_nor_does_it_begin_what_it_was_preparing_as_its_lease_ended(
+    cluster, monkeypatch, is_inline
+):
+    begun = []
+
+    @activity
+    async def pay() -> None:
+        begun.append(True)
+
+    @workflow
+    async def pays() -> None:
+        await (retoma.step("pay", pay.fn) if is_inline else pay())
+
+    await cluster.start(engine=SHORT)
+    client = await cluster.connect(cluster.main)
+    lossy = LossyTransport.around(client)
+    await cluster.worker(pays, pay, client=client)
+    owner, name = (Runs, "with_closure") if is_inline else (calls, "read_arguments")
+    prepare = getattr(owner, name)
+
+    def outlast_the_lease(*args):
+        lossy.drop_reply("Renew", times=10**6)
+        monkeypatch.setattr(attempts, "monotonic", lambda: monotonic() + SHORT.lease)
+        return prepare(*args)
+
+    monkeypatch.setattr(owner, name, outlast_the_lease)
+    run = await cluster.client.start(pays)
+    await until(lambda: lossy.dropped["Renew"] > 2)
+    assert not begun
+    monkeypatch.undo()
+    lossy.heal()
+    await run.result()
+    assert begun == [True]
 
 
 async def test_a_blocked_event_loop_keeps_its_lease_and_its_timeout(cluster, processes, tmp_path):

@@ -241,15 +241,14 @@ class Attempts:
         current_activity.set(attempt.info)
         current_deadline.set(end)
         try:
-            # A worker that was frozen must not begin what another has finished meanwhile.
             while monotonic() > self._leased_until or self._result_bytes > WORK_BYTES // 2:
                 self._may_begin.clear()
                 await self._may_begin.wait()
             if tracing.enabled():
                 with tracing.attempt_span(task, partial(_used_by, attempt)):
-                    result = await self._calls.run(task, attempt.call)
+                    result = await self._calls.run(task, attempt.call, self._until_leased)
             else:
-                result = await self._calls.run(task, attempt.call)
+                result = await self._calls.run(task, attempt.call, self._until_leased)
         except BaseException as error:  # users' code: even SystemExit must not stop the worker
             if self._end(attempt, "interrupted" if isinstance(error, Late) else "failed"):
                 self._failed(attempt, error)
@@ -272,6 +271,12 @@ class Attempts:
                 report(task.run, finished)
             else:
                 attempt.sender.finish(partial(report, task.run, finished))
+
+    async def _until_leased(self) -> None:
+        # A worker that was frozen must not begin what another has finished meanwhile.
+        while monotonic() > self._leased_until:
+            self._may_begin.clear()
+            await self._may_begin.wait()
 
     def _failed(self, attempt: Attempt, error: BaseException) -> None:
         task = attempt.task

@@ -25,6 +25,9 @@ from retoma._worker.threads import in_thread
 from retoma.v1.history_pb2 import Arguments
 from retoma.v1.worker_service_pb2 import Task
 
+# Returns once the worker is sure of its lease, which may have ended while a call was prepared.
+Leased = Callable[[], Awaitable[None]]
+
 
 class Calls:
     """Finds the function that a task names, and calls it."""
@@ -34,15 +37,18 @@ class Calls:
         self._registry = registry
         self._runs = runs
 
-    def run(self, task: Task, call: Call | None) -> Awaitable[bytes]:
+    def run(self, task: Task, call: Call | None, leased: Leased) -> Awaitable[bytes]:
         """Run a task. Raises `WorkflowFault` if this code cannot, which blocks the task's run."""
-        return self._inline(task) if task.HasField("inline") else self._activity(task, call)
+        if task.HasField("inline"):
+            return self._inline(task, leased)
+        return self._activity(task, call, leased)
 
-    async def _activity(self, task: Task, call: Call | None) -> bytes:
+    async def _activity(self, task: Task, call: Call | None, leased: Leased) -> bytes:
         activity = self._registry.activities[task.name]
         if call is None:
             call = call_of(Arguments.FromString(task.arguments))
         args, kwargs = read_arguments(activity, task.step, call, self._registry)
+        await leased()
         self._require_in_time(task)
         if activity._is_async:
             value = await activity.fn(*args, **kwargs)
@@ -50,7 +56,7 @@ class Calls:
             value = await _call_plain(partial(activity.fn, *args, **kwargs))
         return _encode(activity._signature.result, value, activity._result, activity.fn)
 
-    async def _inline(self, task: Task) -> bytes:
+    async def _inline(self, task: Task, leased: Leased) -> bytes:
         async with self._runs.with_closure(task.inline, task.step) as instance:
             if task.step not in instance.closures:
                 raise WorkflowFault(f"The code no longer waits for inline step {task.step}.")
@@ -59,6 +65,7 @@ class Calls:
             for variable, seen in context.items():
                 if variable not in WORKFLOW_ONLY:
                     variable.set(seen)
+            await leased()
             self._require_in_time(task)
             value = await (fn() if is_async(fn) else _call_plain(fn))
         return _encode(codec, value, f"the result of step {task.name!r}", fn)
