@@ -12,7 +12,7 @@ from retoma import Budget, Usage, activity, record_usage, workflow
 from tests.features.budgets import stage
 from tests.features.budgets.stage import pay, spender, the_request, usd
 from tests.surfaces.cli.conftest import retoma  # noqa: F401
-from tests.surfaces.web.browsing import PHONE, button, fits_the_screen, new_page  # noqa: F401
+from tests.surfaces.web.browsing import PHONE, button, fits_the_screen, link, new_page  # noqa: F401
 from tests.surfaces.web.conftest import http  # noqa: F401
 
 FORMULA = '=HYPERLINK(1), "<b>"'
@@ -119,5 +119,5 @@ async def test_an_approver_grants_more_in_the_console(working, new_page):  # noq
     await page.goto("/runs/r")
     await expect(page.locator("#cost")).to_contain_text("$1.50475 of $1.75 spent")
     await expect(page.locator("#step-3 .price")).to_have_text("$0.50")
-    await expect(page.locator("#cost").get_by_role("link", name="left")).to_be_visible()
+    await expect(link(page.locator("#cost"), "left")).to_be_visible()
     assert await fits_the_screen(page)

@@ -78,6 +78,10 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
+def link(page, name):
+    return page.get_by_role("link", name=name, exact=True)
+
+
 async def sign_in(page, token, path="/"):
     await page.goto(path)
     await page.get_by_label("Token").fill(token)

@@ -11,7 +11,7 @@ from playwright.async_api import expect
 from tests.support.balancers import Balancer
 from tests.support.waiting import until_explained
 from tests.surfaces.web import awkward, shop
-from tests.surfaces.web.browsing import button, in_both_browsers, sign_in
+from tests.surfaces.web.browsing import button, in_both_browsers, link, sign_in
 from tests.surfaces.web.conftest import TOKENS
 from tests.surfaces.web.test_answers import asking
 from tests.surfaces.web.test_every_page import unvisited
@@ -66,15 +66,18 @@ async def test_every_page_and_all_that_it_links_to(cluster, processes, tmp_path)
             found = [("href", it.headers["Location"]) for it in page.history]
             if page.headers["Content-Type"].startswith("text/html"):
                 found += _ADDRESS.findall(page.text)
-            for attribute, link in found:
-                link = unescape(link).partition("#")[0]
-                if link.startswith("https://shop.example/"):  # which a run's data has
+            for attribute, target in found:
+                target = unescape(target).partition("#")[0]
+                if target.startswith("https://shop.example/"):  # which a run's data has
                     continue
-                assert link.startswith("/retoma/") and "/retoma/retoma" not in link, (address, link)
-                if attribute in ("href", "src", "data-conversation") and link not in seen:
-                    seen.add(link)
-                    kinds[kind_of(link)] += 1
-                    waiting += [link] * (kinds[kind_of(link)] <= _FOLLOWED)
+                assert target.startswith("/retoma/") and "/retoma/retoma" not in target, (
+                    address,
+                    target,
+                )
+                if attribute in ("href", "src", "data-conversation") and target not in seen:
+                    seen.add(target)
+                    kinds[kind_of(target)] += 1
+                    waiting += [target] * (kinds[kind_of(target)] <= _FOLLOWED)
     paths = {path for path, _ in kinds}
     assert {"/retoma/decisions.csv", "/retoma/api/v1/runs/ID/history"} <= paths
 
@@ -119,13 +122,14 @@ async def test_an_approval_in_a_browser(cluster, processes, tmp_path, new_page, 
     await button(page, "Approve").click()
     await expect(page.get_by_text("Your answer was sent")).to_be_visible()
     assert await run.result() == "refunded 4200"
+    await expect(page.get_by_text("No open approval fits")).to_be_visible()
 
-    await page.get_by_role("link", name="Decisions").click()
+    await link(page, "Decisions").click()
     await expect(page.get_by_text("Answered by ana")).to_be_visible()
-    await page.get_by_role("link", name="eu/A-1042", exact=True).click()
+    await link(page, "eu/A-1042").click()
     await expect(page.get_by_role("heading", name="eu/A-1042 Completed")).to_be_visible()
-    await page.get_by_role("link", name="Runs", exact=True).click()
-    await page.get_by_role("link", name="talk", exact=True).click()
+    await link(page, "Runs").click()
+    await link(page, "talk").click()
     await expect(page.locator("#stream pre").first).not_to_be_empty()
 
     await button(page, "Sign out").click()

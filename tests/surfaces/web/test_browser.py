@@ -6,7 +6,14 @@ from playwright.async_api import expect
 from retoma import RunFailed
 from tests.support.waiting import until_explained
 from tests.surfaces.web import shop
-from tests.surfaces.web.browsing import PHONE, button, fits_the_screen, in_both_browsers, sign_in
+from tests.surfaces.web.browsing import (
+    PHONE,
+    button,
+    fits_the_screen,
+    in_both_browsers,
+    link,
+    sign_in,
+)
 
 BIG = 2**63 + 1
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -80,7 +87,7 @@ async def test_big_integers_and_markup_are_shown_exactly_and_as_text(open_shop, 
         assert await is_text(), path
     brand, who = [await page.locator(it).bounding_box() for it in (".brand", ".who")]
     assert who["y"] < brand["y"] + brand["height"], "the header's first row has wrapped"
-    await page.get_by_role("link", name=MARKUP, exact=True).click()
+    await link(page, MARKUP).click()
     for place in ("#input pre", "#result pre"):
         assert await page.text_content(place) == f'{{\n  "z": {BIG},\n  "a": "{MARKUP}"\n}}'
     assert await is_text()
@@ -101,7 +108,7 @@ async def test_an_operator_signals_forks_cancels_and_terminates(open_shop, new_p
     await page.goto("/")
     await page.keyboard.press("/")
     await page.keyboard.type("eu/r\n")
-    await page.get_by_role("link", name="Signal").click()
+    await link(page, "Signal").click()
     await button(page, "Reject").click()
     await expect(page.locator("#timeline")).to_contain_text("signal approve")
     await button(page, "Cancel").click()

@@ -15,6 +15,7 @@ from tests.surfaces.web.browsing import (
     button,
     fits_the_screen,
     in_both_browsers,
+    link,
     lose_the_reply,
     sign_in,
 )
@@ -116,7 +117,7 @@ async def test_a_draft_comes_back_to_its_writer_and_to_nobody_else(guarded_shop,
     await expect(page.locator("#offline")).to_be_visible()
     await button(page, "Approve").click()
     await expect(page.get_by_role("alert")).to_contain_text("revoked. This was not sent")
-    await page.get_by_role("link", name="Sign in again").click()
+    await link(page, "Sign in again").click()
     await page.get_by_label("Token").fill(renewed)
     await button(page, "Sign in").click()
     await expect(comment).to_have_value("Between us")
@@ -162,7 +163,7 @@ async def test_an_update_that_fails_later_leads_back_to_its_text(agency, new_pag
     await run.update("deposit", "1")
     await expect(page.locator("#reply")).to_contain_text("too little")
     await run.update("deposit", "10")
-    await page.get_by_role("link", name="Back to the form").click()
+    await link(page, "Back to the form").click()
     await button(form, "Send").click()
     await expect(page.locator("#reply .value")).to_have_text("For the rent")
 

@@ -19,7 +19,7 @@ from tests.features.inbox import app
 from tests.features.inbox.app import answer, ask, by_hook, by_signal, listed
 from tests.support.paths import ROOT
 from tests.support.waiting import until
-from tests.surfaces.web.browsing import button, sign_in
+from tests.surfaces.web.browsing import button, link, sign_in
 from tests.surfaces.web.reading import text_in
 from tests.surfaces.web.test_answers import APPROVE, says
 from tests.surfaces.web.test_pages import hidden_fields
@@ -72,14 +72,14 @@ async def test_a_bad_filter_is_explained_and_the_search_is_kept(office, http, ad
 async def test_a_link_shows_the_card_and_later_the_decision(office, http):
     await ask(office.client, by_hook, "A-1", {"cents": 4200})
     [asked] = await listed(office.client.approvals())
-    link = f"/approvals/{asked.id}"
-    assert f'href="{link}"' in (await http.get("/approvals")).text
-    form = {**hidden_fields(await http.get(link)), "v.0": "false", "v.1": "Too late"}
-    after = await http.post(link, data=form, follow_redirects=True)
-    assert after.url.path == link
+    address = f"/approvals/{asked.id}"
+    assert f'href="{address}"' in (await http.get("/approvals")).text
+    form = {**hidden_fields(await http.get(address)), "v.0": "false", "v.1": "Too late"}
+    after = await http.post(address, data=form, follow_redirects=True)
+    assert after.url.path == address
     assert re.search("Answered.*Too late.*4,?200", text_in(after, "decisions"))
     assert (await http.get(f"/approvals/{'0' * 24}")).status_code == 404
-    assert "copy the whole link" in (await http.get(link[:-3])).text
+    assert "copy the whole link" in (await http.get(address[:-3])).text
 
 
 async def test_the_export_follows_the_filters_and_keeps_text_as_text(office, http):
@@ -129,7 +129,7 @@ async def test_a_reviewer_searches_answers_and_finds_their_name(guarded_shop, ne
     await expect(page.locator(".approval")).to_have_count(1)
     await button(page, "Approve").click()
     await expect(page).to_have_title("(1) Approvals · Retoma")
-    await page.get_by_role("link", name="Decisions", exact=True).click()
+    await link(page, "Decisions").click()
     await expect(page.locator(".decision")).to_contain_text("Answered by ana")
 
 
@@ -149,8 +149,8 @@ async def test_the_documented_recipe_sends_a_link_that_shows_the_card(served, ht
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         await served.worker(recipe.refund, recipe.announce)
         await served.client.start(recipe.refund, "A-1", "12.50", id="order #1/ü")
-        link = (await messages.get()).rpartition(" ")[2]
-    assert headings(await http.get(link)) == ["Refund A-1?"]
+        address = (await messages.get()).rpartition(" ")[2]
+    assert headings(await http.get(address)) == ["Refund A-1?"]
 
 
 @pytest.mark.parametrize("is_attended", [True, False], ids=["worker", "no worker"])

@@ -120,7 +120,7 @@ async def test_children_and_conversations_open_in_place_by_keyboard(served, new_
     for child in ("r.b", "r.b.0"):
         await page.get_by_label(f"Steps of {child}", exact=True).press("Enter")
     await expect(page.locator("#step-1-1-1 .title")).to_have_text("activity charge")
-    await expect(page.get_by_label("Steps of r.b.0")).to_be_focused()
+    await expect(page.get_by_label("Steps of r.b.0", exact=True)).to_be_focused()
     await page.get_by_label("Steps of r.b", exact=True).click()
     await expect(page.locator(".nested")).to_have_count(0)
 
