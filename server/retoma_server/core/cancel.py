@@ -44,9 +44,7 @@ class Cancel(Operation[None]):
     def apply(self, decision: Decision) -> None:
         if decision.run.closed or repeats.has_had(decision.run, self.lasting_key, self.sender):
             return
-        for dedupe_key in self._keys():
-            if not decision.run.has_seen(dedupe_key):
-                decision.run.remember(dedupe_key)
+        decision.run.remember_unseen(self._keys())
         if self.parent_retries is not None and self.parent_retries < decision.state.parent_retries:
             return
         if self.why.reason != REASON_TERMINATED:

@@ -90,10 +90,7 @@ class AnswerKeys:
         return run.has_seen(self.call) and not (run.has_seen(self.detailed) or run.is_replaced)
 
     def remember(self, run: Run) -> None:
-        for dedupe_key in [
-            dedupe_key for dedupe_key in sorted(self.all()) if not run.has_seen(dedupe_key)
-        ]:
-            run.remember(dedupe_key)
+        run.remember_unseen(sorted(self.all()))
 
 
 class Sender(NamedTuple):

@@ -384,6 +384,11 @@ class Run:
         self.dedupe_keys.add(key)
         self.state.receipt_count += 1
 
+    def remember_unseen(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if not self.has_seen(key):
+                self.remember(key)
+
     # History and outbox
 
     def append(self, record: Record) -> None:
