@@ -14,7 +14,7 @@ from retoma.v1.history_pb2 import (
     Failure,
     Start,
 )
-from retoma_server.core import budgets, ending, fairness, labels, repeats, retry, steps
+from retoma_server.core import budgets, ending, fairness, labels, repeats, retry, retry_spans, steps
 from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.run import Wanted
 
@@ -133,17 +133,21 @@ def is_forerunner(holder: stored.RunState, child: stored.NewChild) -> bool:
 
 def send(decision: Decision, command: Event, arguments: bytes | None) -> None:
     item = _await_delivery(decision, command, stored.ITEM_KIND_SEND, command.run_id)
+    state = decision.state
     message = stored.Message(target_id=command.run_id, step=item.step, claim=item.claim)
-    sender, message.rerun_at = decision.state.id, decision.state.rerun_at
+    sender, message.rerun_at = state.id, state.rerun_at
+    message.cut_short.extend(retry_spans.cut_short_before(state, command.step))
     # The same in a retry, so that what was on its way then is not delivered twice.
     request_id = repeats.digest(
-        f"{decision.state.generation} {command.step}", command.name, command.digest.hex()
+        f"{state.generation} {command.step}", command.name, command.digest.hex()
     )
     if command.kind == KIND_SEND_CANCEL:
         reason = f": {command.preview}" if command.preview else ""
         why = steps.cancellation(f"cancelled by run {sender!r}{reason}", sender, f"run {sender}")
         message.cancel.CopyFrom(why)
-        message.request_id = request_id
+        # Unlike a signal, it is sent anew if asked: an undo must stop a run that has come back.
+        afresh_at = retry_spans.afresh_at(state, command.step)
+        message.request_id = f"{request_id}:{afresh_at!r}" if afresh_at else request_id
     else:
         message.signal.name, message.signal.actor = command.name, f"run {sender}"
         message.signal.payload.CopyFrom(Arguments.FromString(arguments or b"").values[0])

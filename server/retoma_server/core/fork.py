@@ -13,7 +13,7 @@ from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Failure, Fork, Record, Start
 from retoma_server.core import attribution, feeding, fixed, key_scheme
 
-_SENDS = (history.KIND_SEND_SIGNAL, history.KIND_SEND_CANCEL)
+SENDS = (history.KIND_SEND_SIGNAL, history.KIND_SEND_CANCEL)
 
 
 def inherit(start: Start, source_id: str, records: Sequence[Record], step: int) -> list[Event]:
@@ -64,7 +64,7 @@ def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, li
     reused |= {e.step for e in before if is_over_without_result(e, earlier)}
     # An unfinished child starts again, and is sent again what its forerunner was sent.
     restarted = {e.run_id for e in inputs if e.run_id and e.step not in reused}
-    reused -= {n for n, c in earlier.items() if c.kind in _SENDS and c.run_id in restarted}
+    reused -= {n for n, c in earlier.items() if c.kind in SENDS and c.run_id in restarted}
 
     started_at = records[0].events[0].start.fork.started_at or (turns[0].at if turns else 0)
     fork = Fork(source_id=source_id, step=step, started_at=started_at)
@@ -97,7 +97,7 @@ def _is_progress(outcome: Event, command: Event) -> bool:
     """Return whether an outcome beside the forked step is kept. Failures and timeouts are not."""
     if outcome.kind == history.KIND_CHILD_STARTED or outcome.HasField("payload"):
         return True
-    return command.kind in _SENDS and not outcome.HasField("failure")
+    return command.kind in SENDS and not outcome.HasField("failure")
 
 
 def is_over_without_result(event: Event, commands: Mapping[int, Event]) -> bool:

@@ -1,6 +1,7 @@
 """Recognises a repeated answer, and tells it from another call with the same request id."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -10,7 +11,7 @@ from retoma._payloads import wire
 from retoma._shared.errors import AlreadySent, HookClosed
 from retoma._shared.sizes import LARGE
 from retoma.v1.history_pb2 import Payload
-from retoma.v1.storage_pb2 import RunState
+from retoma.v1.storage_pb2 import RetrySpan, RunState
 from retoma_server.core.run import Run
 
 
@@ -100,10 +101,16 @@ class Sender(NamedTuple):
     rerun_at: float
     # The lasting key of this very message. The sender's retry sends another for the same step.
     message_key: str
+    # Its retries that ended before they came to this message.
+    cut_short: Sequence[RetrySpan]
 
     def may_send_again_to(self, target: RunState) -> bool:
         """Return whether the sender's retry may be what began this execution, which then waits."""
-        return self.run in target.lineage + target.parent or 0 < self.rerun_at <= target.created_at
+        return (
+            self.run in target.lineage + target.parent
+            or 0 < self.rerun_at <= target.created_at
+            or any(it.began_at <= target.created_at <= it.ended_at for it in self.cut_short)
+        )
 
 
 def has_had(run: Run, lasting_key: str, sender: Sender | None) -> bool:

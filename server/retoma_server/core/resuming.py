@@ -25,6 +25,8 @@ class Plan:
     # The children from this step on start afresh, if they have ended.
     afresh_from: int
     resets: list[Chunk]
+    # The last step by which the failed execution sent a signal or a cancel.
+    last_send: int
 
 
 def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> Plan:
@@ -83,7 +85,8 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
             past.replies.mark(event)
     cut_off = {step: it for record in records for step, it in record.cut_off.items()}
     resets = [chunk for step in sorted(cut_off.keys() - reused) for chunk in cut_off[step].chunks]
-    return Plan(planned, inputs, first_afresh, resets)
+    last_send = max((n for n, it in past.issued.items() if it.kind in fork.SENDS), default=0)
+    return Plan(planned, inputs, first_afresh, resets, last_send)
 
 
 def _bind_answers(past: Failed, step: int) -> None:

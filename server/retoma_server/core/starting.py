@@ -150,6 +150,7 @@ def continue_as_new(decision: Decision, arguments: bytes, unread: Iterable[Event
         if item.step > 0 or item.kind == stored.ITEM_KIND_WAITS or is_handled:
             steps.withdraw(decision, item, why)
     state.generation, state.resumable_until = state.generation + 1, 0
+    state.ClearField("retry_spans")
     given = Arguments.FromString(arguments)
     start = Start(
         id=state.id,

@@ -4,19 +4,12 @@ import asyncio
 
 import pytest
 
-from retoma import (
-    activity,
-    other_run,
-    workflow,
-)
+from retoma import ActivityError, RunCancelled, RunFailed, activity, other_run, workflow
 from retoma_server.core import children
 from retoma_server.engine.services.outbox import OutboxRelay
-from tests.features.recovery.app import approve, do, failed, waiter
-from tests.features.recovery.test_repeats import (
-    restart,
-    was_left_alone,
-)
-from tests.support.waiting import until, until_status
+from tests.features.recovery.app import approve, do, failed, waiter, world
+from tests.features.recovery.test_repeats import restart, was_left_alone
+from tests.support.waiting import until, until_explained, until_status
 
 clients = []
 
@@ -42,6 +35,31 @@ async def opens_approves_and_books() -> str:
     await open_order()
     await other_run("w").signal(approve, "yes")
     return await do("book")
+
+
+@workflow
+async def opens_checks_approves_and_books() -> str:
+    await open_order()
+    await do("check")
+    await other_run("w").signal(approve, "yes")
+    return await do("book")
+
+
+@workflow
+async def books_or_cancels() -> str:
+    try:
+        return await do("book")
+    except ActivityError:
+        await other_run("w").cancel()
+        raise
+
+
+async def retry_in_vain(run, down, **options):
+    world.down.add(down)
+    await run.retry(**options)
+    with pytest.raises(RunFailed):
+        await run.result()
+    world.down.clear()
 
 
 @workflow
@@ -88,7 +106,8 @@ async def test_a_retry_does_not_send_its_signal_again_to_the_next_execution(clie
     assert await was_left_alone(following)
 
 
-async def test_a_retry_does_not_cancel_the_next_execution(client, monkeypatch):
+@pytest.mark.parametrize("was_retried", [False, True])
+async def test_a_retry_does_not_cancel_the_next_execution(client, monkeypatch, was_retried):
     deliver, has_failed = OutboxRelay._apply, asyncio.Event()
 
     async def late(*delivery):
@@ -101,6 +120,12 @@ async def test_a_retry_does_not_cancel_the_next_execution(client, monkeypatch):
     has_failed.set()
     await until_status(first, "cancelled")
     following = await client.start(waiter, id="w", if_ended="restart")
+    if was_retried:
+        has_failed.clear()
+        await retry_in_vain(sender, "book", step=1)
+        has_failed.set()
+        await until_status(following, "cancelled")
+        following = await client.start(waiter, id="w", if_ended="restart")
 
     await sender.retry()
     await sender.result()
@@ -119,3 +144,67 @@ async def test_a_run_that_the_senders_retry_has_restarted_gets_its_signal(client
     assert (await client.run("w").describe()).executions == 2
     async with asyncio.timeout(20):
         assert await client.run("w").result() == "yes"
+
+
+@pytest.mark.parametrize("again", [{}, {"step": 1}, {"step": 2}])
+async def test_it_gets_its_signal_though_more_retries_are_needed(client, again):
+    clients.append(client)
+    sender = await failed(client, opens_checks_approves_and_books, at=["book"])
+    await until_status(client.run("w"), "completed")
+    await retry_in_vain(sender, "check", step=1)
+    await retry_in_vain(sender, "check")
+
+    await sender.retry(**again)
+    assert await sender.result() == "BOOK"
+
+    assert (await client.run("w").describe()).executions == 2
+    async with asyncio.timeout(20):
+        assert await client.run("w").result() == "yes"
+
+
+async def test_a_run_that_began_between_two_retries_gets_no_signal(client):
+    clients.append(client)
+    sender = await failed(client, opens_checks_approves_and_books, at=["book"])
+    await retry_in_vain(sender, "check", step=2)
+    following = await restart(client, waiter)
+
+    await sender.retry()
+    await sender.result()
+
+    assert await was_left_alone(following)
+
+
+async def test_a_run_that_began_after_a_retry_had_sent_its_signal_gets_none(client):
+    clients.append(client)
+    sender = await failed(client, opens_approves_and_books, at=["book"])
+    await until_status(client.run("w"), "completed")
+    world.hanging.add("book")
+    await sender.retry(step=1)
+    await until(lambda: len(world.requests) == 2)
+    following = await restart(client, waiter)
+    await sender.terminate()
+    world.hanging.clear()
+
+    await sender.retry(step=2)
+    await sender.result()
+
+    assert await was_left_alone(following)
+
+
+@pytest.mark.parametrize("back_by", ["restart", "retry"])
+async def test_a_cancel_that_runs_afresh_stops_a_run_that_has_come_back(client, back_by):
+    target = await client.start(waiter, id="w")
+    await until_explained(target, "approve")
+    sender = await failed(client, books_or_cancels, at=["book"])
+    for _ in range(2):
+        await until_status(client.run("w"), "cancelled")
+        if back_by == "restart":
+            target = await client.start(waiter, id="w", if_ended="restart")
+        else:
+            await target.retry(step=1)
+
+        await retry_in_vain(sender, "book", step=1)
+
+        with pytest.raises(RunCancelled):
+            async with asyncio.timeout(20):
+                await target.result()

@@ -163,9 +163,8 @@ class OutboxRelay(Service):
         operation: Operation[object]
         # 0.1.0 gave a message no request id.
         dedupe_key = f"m:{sender.hex()}:{message.request_id or message.signal.request_id or number}"
-        sent_by = repeats.Sender(
-            sender, message.rerun_at, repeats.lasting(f"m:{sender.hex()}:{number}:sent")
-        )
+        message_key = repeats.lasting(f"m:{sender.hex()}:{number}:sent")
+        sent_by = repeats.Sender(sender, message.rerun_at, message_key, message.cut_short)
         match message.WhichOneof("body"):
             case "start":
                 await self._start(message)
