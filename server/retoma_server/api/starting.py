@@ -197,6 +197,7 @@ class Starting:
         if request.if_ended not in IfEnded.values():
             raise InvalidArgument(f"if_ended is {request.if_ended}: choose reuse or restart")
         create.restarts = request.if_ended == IF_ENDED_RESTART and bool(request.id)
+        create.by_run = checks.optional_name(request.by_run, "by_run")
         if request.key and not (request.update or (request.signal and request.id)):
             if not create.restarts:
                 raise InvalidArgument(

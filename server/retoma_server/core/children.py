@@ -136,6 +136,7 @@ def send(decision: Decision, command: Event, arguments: bytes | None) -> None:
     state = decision.state
     message = stored.Message(target_id=command.run_id, step=item.step, claim=item.claim)
     sender, message.rerun_at = state.id, state.rerun_at
+    message.sender_id = sender
     message.cut_short.extend(retry_spans.cut_short_before(state, command.step))
     # The same in a retry, so that what was on its way then is not delivered twice.
     request_id = repeats.digest(

@@ -8,10 +8,10 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from retoma._payloads import wire
-from retoma._shared.errors import AlreadySent, HookClosed
+from retoma._shared.errors import AlreadySent, HookClosed, RunExists
 from retoma._shared.sizes import LARGE
 from retoma.v1.history_pb2 import Payload
-from retoma.v1.storage_pb2 import RetrySpan, RunState
+from retoma.v1.storage_pb2 import Message, RetrySpan, RunState
 from retoma_server.core.run import Run
 
 
@@ -98,28 +98,45 @@ class Sender(NamedTuple):
     """Describes the run that sends a signal or a cancel to an id."""
 
     run: bytes
+    id: str
     rerun_at: float
-    # The lasting key of this very message. The sender's retry sends another for the same step.
-    message_key: str
     # Its retries that ended before they came to this message.
     cut_short: Sequence[RetrySpan]
+    # The lasting key of this very message. The sender's retry sends another for the same step.
+    message_key: str
 
-    def may_send_again_to(self, target: RunState) -> bool:
-        """Return whether the sender's retry may be what began this execution, which then waits."""
-        return (
-            self.run in target.lineage + target.parent
-            or 0 < self.rerun_at <= target.created_at
-            or any(it.began_at <= target.created_at <= it.ended_at for it in self.cut_short)
+    @classmethod
+    def of(cls, run: bytes, number: int, message: Message) -> "Sender":
+        """Describe the sender of the message that has this place in its outbox."""
+        message_key = lasting(f"m:{run.hex()}:{number}:sent")
+        return cls(run, message.sender_id, message.rerun_at, message.cut_short, message_key)
+
+    def sends_again_to(self, target: RunState) -> bool:
+        """Return whether the sender began this execution itself, after the message's first try.
+
+        Raises `RunExists` if it may have, since either guess could be a wrong payment.
+        """
+        if self.run in target.lineage + target.parent:
+            return True
+        began_during_retry = 0 < self.rerun_at <= target.created_at or any(
+            it.began_at <= target.created_at <= it.ended_at for it in self.cut_short
         )
+        if began_during_retry and target.restarted_by != self.id:
+            raise RunExists(
+                f"run {target.id!r} was started again during a retry of {self.id!r}, and only its "
+                "earlier execution has had this message. If the new one needs it too, send it "
+                f"yourself. Then retry {self.id!r}, which goes on without sending it"
+            )
+        return began_during_retry
 
 
 def has_had(run: Run, lasting_key: str, sender: Sender | None) -> bool:
     """Return whether a message with this key has reached any execution of the run's id."""
     if sender is not None and run.has_seen(sender.message_key):
         return True
-    if sender is not None and sender.may_send_again_to(run.state):
+    if not (lasting_key and run.has_seen(lasting_key)):
         return False
-    return bool(lasting_key) and run.has_seen(lasting_key)
+    return sender is None or not sender.sends_again_to(run.state)
 
 
 def other_values() -> AlreadySent:

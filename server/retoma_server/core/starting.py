@@ -59,6 +59,8 @@ class Create(Operation[bool]):
     source: bytes = b""
     replaces: int = 0
     dedupe_key: str = ""
+    # The run whose activity asks for a restart.
+    by_run: str = ""
 
     def take_over(self, key: bytes, ended: stored.RunState, version: int) -> None:
         """Make this the next execution of an id whose run has ended."""
@@ -66,6 +68,7 @@ class Create(Operation[bool]):
         header = stored.RunState()
         header.CopyFrom(self.inherited or stored.RunState())
         header.earlier, header.predecessor = ended.earlier + 1, key
+        header.restarted_by = self.by_run
         header.previous.CopyFrom(
             Execution(run=key, first_record=ended.first_record, records=ended.records)
         )

@@ -11,7 +11,7 @@ from tests.features.recovery.app import approve, do, failed, waiter, world
 from tests.features.recovery.test_repeats import restart, was_left_alone
 from tests.support.waiting import until, until_explained, until_status
 
-clients = []
+clients, gates = [], []
 
 
 @workflow
@@ -46,12 +46,37 @@ async def opens_checks_approves_and_books() -> str:
 
 
 @workflow
+async def opens_checks_or_undoes_and_approves() -> str:
+    await open_order()
+    try:
+        await do("check")
+    except ActivityError:
+        await other_run("other").cancel()
+        raise
+    await other_run("w").signal(approve, "yes")
+    return await do("book")
+
+
+@workflow
 async def books_or_cancels() -> str:
     try:
         return await do("book")
     except ActivityError:
         await other_run("w").cancel()
         raise
+
+
+@activity
+async def pass_gate() -> None:
+    if gates:
+        await gates.pop().wait()
+
+
+@workflow
+async def gated_approval() -> str:
+    await pass_gate()
+    await other_run("w").signal(approve, "yes")
+    return await do("book")
 
 
 async def retry_in_vain(run, down, **options):
@@ -188,6 +213,42 @@ async def test_a_run_that_began_after_a_retry_had_sent_its_signal_gets_none(clie
     await sender.retry(step=2)
     await sender.result()
 
+    assert await was_left_alone(following)
+
+
+async def test_an_undo_in_between_does_not_pass_for_the_signal(client):
+    clients.append(client)
+    await client.start(waiter, id="other")
+    sender = await failed(client, opens_checks_or_undoes_and_approves, at=["book"])
+    await until_status(client.run("w"), "completed")
+    await retry_in_vain(sender, "check", step=1)
+
+    await sender.retry(step=2)
+    await sender.result()
+
+    assert (await client.run("w").describe()).executions == 2
+    async with asyncio.timeout(20):
+        assert await client.run("w").result() == "yes"
+
+
+@pytest.mark.parametrize("is_cut_short", [False, True])
+async def test_a_signal_is_refused_if_anybody_may_have_restarted_its_run(client, is_cut_short):
+    await client.start(waiter, "10 EUR: ", id="w")
+    sender = await failed(client, gated_approval, at=["book"])
+    gates.append(gate := asyncio.Event())
+    await sender.retry(step=1)
+    await until(lambda: not gates)
+    following = await restart(client, waiter, "9000 EUR: ")
+    if is_cut_short:
+        await sender.terminate()
+        await sender.retry(step=1)
+    gate.set()
+
+    with pytest.raises(RunFailed, match="'w' was started again during a retry"):
+        await sender.result()
+    await sender.retry()
+
+    assert await sender.result() == "BOOK"
     assert await was_left_alone(following)
 
 

@@ -243,6 +243,7 @@ class StartRequest(_message.Message):
     UPDATE_FIELD_NUMBER: _builtins.int
     UPDATE_PAYLOAD_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
+    BY_RUN_FIELD_NUMBER: _builtins.int
     workflow: _builtins.str
     id: _builtins.str
     """The same id and input gives the same run; another input is refused. Generated if empty."""
@@ -280,6 +281,10 @@ class StartRequest(_message.Message):
     """
     update: _builtins.str
     """An update to send in the same commit, whether or not the run exists already. It needs a `key`."""
+    by_run: _builtins.str
+    """For a restart: the id of the run whose activity asks for it, if any. If that run is being
+    retried, its signals for this id are sent to the new execution too.
+    """
     @_builtins.property
     def args(self) -> _containers.RepeatedCompositeFieldContainer[_history_pb2.Payload]: ...
     @_builtins.property
@@ -318,10 +323,11 @@ class StartRequest(_message.Message):
         update: _builtins.str = ...,
         update_payload: _history_pb2.Payload | None = ...,
         budget: _history_pb2.Budget | None = ...,
+        by_run: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "budget", b"budget", "deadline", b"deadline", "signal_payload", b"signal_payload", "update_payload", b"update_payload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "args", b"args", "baggage", b"baggage", "budget", b"budget", "deadline", b"deadline", "delay", b"delay", "fairness_key", b"fairness_key", "id", b"id", "if_ended", b"if_ended", "key", b"key", "labels", b"labels", "origin", b"origin", "priority", b"priority", "queue", b"queue", "request_id", b"request_id", "retries", b"retries", "signal", b"signal", "signal_payload", b"signal_payload", "trace", b"trace", "tracestate", b"tracestate", "update", b"update", "update_payload", b"update_payload", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "_deadline", b"_deadline", "abandon_after", b"abandon_after", "args", b"args", "baggage", b"baggage", "budget", b"budget", "by_run", b"by_run", "deadline", b"deadline", "delay", b"delay", "fairness_key", b"fairness_key", "id", b"id", "if_ended", b"if_ended", "key", b"key", "labels", b"labels", "origin", b"origin", "priority", b"priority", "queue", b"queue", "request_id", b"request_id", "retries", b"retries", "signal", b"signal", "signal_payload", b"signal_payload", "trace", b"trace", "tracestate", b"tracestate", "update", b"update", "update_payload", b"update_payload", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015

@@ -194,6 +194,7 @@ class RunState(_message.Message):
     BAGGAGE_FIELD_NUMBER: _builtins.int
     KEYS_BY_CALL_FIELD_NUMBER: _builtins.int
     RETRY_SPANS_FIELD_NUMBER: _builtins.int
+    RESTARTED_BY_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     id: _builtins.str
     workflow: _builtins.str
@@ -286,6 +287,8 @@ class RunState(_message.Message):
     baggage: _builtins.str
     keys_by_call: _builtins.bool
     """As in `Start`. It is the same in a root and all its children, forks and later histories."""
+    restarted_by: _builtins.str
+    """The id of the run whose activity restarted this id, if that is known."""
     @_builtins.property
     def expiry(self) -> _history_pb2.Failure:
         """What running out of `deadline` is reported as."""
@@ -408,10 +411,11 @@ class RunState(_message.Message):
         baggage: _builtins.str = ...,
         keys_by_call: _builtins.bool = ...,
         retry_spans: _abc.Iterable[Global___RetrySpan] | None = ...,
+        restarted_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "blocked", b"blocked", "budget", b"budget", "cancel", b"cancel", "expiry", b"expiry", "previous", b"previous", "spent", b"spent", "suspicion", b"suspicion", "told_parent", b"told_parent", "untold", b"untold"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "asked_at", b"asked_at", "attachments", b"attachments", "baggage", b"baggage", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "breadth", b"breadth", "budget", b"budget", "budgets", b"budgets", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleans_up", b"cleans_up", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "earlier", b"earlier", "expiry", b"expiry", "fairness_key", b"fairness_key", "first_record", b"first_record", "generation", b"generation", "held_bytes", b"held_bytes", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "keys_by_call", b"keys_by_call", "label_names", b"label_names", "lineage", b"lineage", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "open_updates", b"open_updates", "parent", b"parent", "parent_id", b"parent_id", "parent_retries", b"parent_retries", "parent_step", b"parent_step", "predecessor", b"predecessor", "previous", b"previous", "priority", b"priority", "queue", b"queue", "receipt_count", b"receipt_count", "recorded_signal", b"recorded_signal", "recorded_since", b"recorded_since", "records", b"records", "report", b"report", "rerun_at", b"rerun_at", "resumable_until", b"resumable_until", "retries", b"retries", "retry_spans", b"retry_spans", "semantics", b"semantics", "shielded", b"shielded", "spent", b"spent", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "time_limit", b"time_limit", "told_parent", b"told_parent", "trace", b"trace", "tracestate", b"tracestate", "tree", b"tree", "triggered", b"triggered", "turns", b"turns", "unfit", b"unfit", "untold", b"untold", "updates", b"updates", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "asked_at", b"asked_at", "attachments", b"attachments", "baggage", b"baggage", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "breadth", b"breadth", "budget", b"budget", "budgets", b"budgets", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleans_up", b"cleans_up", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "earlier", b"earlier", "expiry", b"expiry", "fairness_key", b"fairness_key", "first_record", b"first_record", "generation", b"generation", "held_bytes", b"held_bytes", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "keys_by_call", b"keys_by_call", "label_names", b"label_names", "lineage", b"lineage", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "open_updates", b"open_updates", "parent", b"parent", "parent_id", b"parent_id", "parent_retries", b"parent_retries", "parent_step", b"parent_step", "predecessor", b"predecessor", "previous", b"previous", "priority", b"priority", "queue", b"queue", "receipt_count", b"receipt_count", "recorded_signal", b"recorded_signal", "recorded_since", b"recorded_since", "records", b"records", "report", b"report", "rerun_at", b"rerun_at", "restarted_by", b"restarted_by", "resumable_until", b"resumable_until", "retries", b"retries", "retry_spans", b"retry_spans", "semantics", b"semantics", "shielded", b"shielded", "spent", b"spent", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "time_limit", b"time_limit", "told_parent", b"told_parent", "trace", b"trace", "tracestate", b"tracestate", "tree", b"tree", "triggered", b"triggered", "turns", b"turns", "unfit", b"unfit", "untold", b"untold", "updates", b"updates", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015
@@ -433,7 +437,7 @@ class RetrySpan(_message.Message):
     step: _builtins.int
     """The `step=` of the retry, if it had one."""
     ended_at: _builtins.float
-    """These are set by the next retry. The second is the last step that sent a signal or a cancel."""
+    """These are set by the next retry. The second is its last signal or cancel that was no undo."""
     last_send: _builtins.int
     def __init__(
         self,
@@ -833,6 +837,7 @@ class Message(_message.Message):
     RERUN_AT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     CUT_SHORT_FIELD_NUMBER: _builtins.int
+    SENDER_ID_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     target: _builtins.bytes
     """The run addressed: by execution id if that is set, else by id."""
@@ -850,6 +855,8 @@ class Message(_message.Message):
     """Of a signal or a cancel: the sender's `rerun_at`."""
     request_id: _builtins.str
     """Of a cancel: names its step, as `request_id` does in a signal."""
+    sender_id: _builtins.str
+    """Of a signal or a cancel."""
     @_builtins.property
     def start(self) -> Global___NewChild: ...
     @_builtins.property
@@ -888,10 +895,11 @@ class Message(_message.Message):
         rerun_at: _builtins.float = ...,
         request_id: _builtins.str = ...,
         cut_short: _abc.Iterable[Global___RetrySpan] | None = ...,
+        sender_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cancel", b"cancel", "look_back", b"look_back", "outcome", b"outcome", "resume", b"resume", "signal", b"signal", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "at", b"at", "body", b"body", "cancel", b"cancel", "claim", b"claim", "cut_short", b"cut_short", "look_back", b"look_back", "namespace", b"namespace", "outcome", b"outcome", "request_id", b"request_id", "rerun_at", b"rerun_at", "resume", b"resume", "retries", b"retries", "signal", b"signal", "start", b"start", "step", b"step", "target", b"target", "target_id", b"target_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "at", b"at", "body", b"body", "cancel", b"cancel", "claim", b"claim", "cut_short", b"cut_short", "look_back", b"look_back", "namespace", b"namespace", "outcome", b"outcome", "request_id", b"request_id", "rerun_at", b"rerun_at", "resume", b"resume", "retries", b"retries", "sender_id", b"sender_id", "signal", b"signal", "start", b"start", "step", b"step", "target", b"target", "target_id", b"target_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["start", "outcome", "signal", "cancel", "look_back", "resume"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015

@@ -163,8 +163,7 @@ class OutboxRelay(Service):
         operation: Operation[object]
         # 0.1.0 gave a message no request id.
         dedupe_key = f"m:{sender.hex()}:{message.request_id or message.signal.request_id or number}"
-        message_key = repeats.lasting(f"m:{sender.hex()}:{number}:sent")
-        sent_by = repeats.Sender(sender, message.rerun_at, message_key, message.cut_short)
+        sent_by = repeats.Sender.of(sender, number, message)
         match message.WhichOneof("body"):
             case "start":
                 await self._start(message)

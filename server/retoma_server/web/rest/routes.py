@@ -14,6 +14,7 @@ _NOT_GIVEN = (
     "follow_reuse",
     "trace",
     "tracestate",
+    "by_run",
     "baggage",
     "since",
     "origin",

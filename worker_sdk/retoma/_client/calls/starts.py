@@ -12,6 +12,7 @@ from retoma._client.run import Run, result_of
 from retoma._client.starting import start_request
 from retoma._client.usage import require_budgets
 from retoma._payloads.wire import payload_of
+from retoma._replay.attempt import current_activity
 from retoma._shared.durations import Duration, seconds
 from retoma._shared.enums import (
     IfEnded,
@@ -196,5 +197,7 @@ class StartCalls(Calls):
 def _say_how_to_repeat(request: service.StartRequest, if_ended: IfEnded, key: str | None) -> None:
     if check_choice(if_ended, IfEnded, "if_ended") == "restart":
         request.if_ended = service.IF_ENDED_RESTART
+        if (activity := current_activity.get()) is not None:
+            request.by_run = activity.run_id
     if key is not None:
         request.key = check_name(key, "the key")
