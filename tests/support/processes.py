@@ -28,12 +28,18 @@ RETOMA = (sys.executable, "-m", "retoma_server")
 _START_TIMEOUT = 60
 
 _given_ports = set()
+# Each of pytest's workers has its own, since a port is free until its process has started.
+_PORTS = range(
+    10000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")),
+    20000,
+    int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")),
+)
 
 
 def free_port():
     """Below the ports of outgoing connections, which could take it during a restart."""
     while True:
-        port = secrets.choice(range(10000, 20000))
+        port = secrets.choice(_PORTS)
         if port not in _given_ports:
             with suppress(OSError), socket.create_server(("127.0.0.1", port)):
                 _given_ports.add(port)
