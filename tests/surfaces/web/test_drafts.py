@@ -138,6 +138,28 @@ async def test_a_draft_comes_back_to_its_writer_and_to_nobody_else(guarded_shop,
     assert await page.evaluate("sessionStorage.length") == 0
 
 
+async def test_a_sign_out_before_the_script_has_loaded_reaches_other_tabs(guarded_shop, new_page):
+    await asking(guarded_shop.client, shop.refund, "A", id="A")
+    page = await new_page()
+    await sign_in(page, guarded_shop.tokens["ana"])
+    await page.get_by_label("Comment").fill("Between us")
+    await page.wait_for_load_state()
+    async with page.expect_popup() as opened:
+        await page.evaluate("open('/approvals')")
+    other = await opened.value
+    await other.wait_for_load_state()
+    await other.route("**/*.js", lambda it: it.abort())
+    await other.reload()
+    await other.unroute_all()
+
+    await button(other, "Sign out").click()
+
+    for tab in (page, other):
+        await expect(tab.get_by_label("Token")).to_be_visible()
+        await tab.wait_for_load_state()
+        assert await tab.evaluate("sessionStorage.length") == 0
+
+
 async def test_a_form_that_is_reloaded_after_a_lost_reply_counts_once(agency, new_page):
     page = await new_page()
     await page.goto("/start?workflow=book")

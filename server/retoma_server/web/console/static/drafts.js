@@ -88,22 +88,39 @@ export const isUnsure = (form) => Boolean(form.dataset.draft && read(keyOf(form)
 
 document.addEventListener("input", ({ target }) => save(target.closest("form")));
 
-document.addEventListener("submit", ({ target }) => {
-  if (!target.matches("#sign-out")) return;
+function handOver() {
   isHandedOver = true;
   dropDrafts();
+}
+
+// A sign-out may come before this script has loaded. The fragment of the form's address then stays
+// through the redirect, and has the sign-in page tell the other tabs.
+function withoutFragment(form) {
+  form.action = form.action.split("#")[0];
+  return form;
+}
+
+if (location.hash === "#signed-out" && document.querySelector("#sign-in")) {
+  history.replaceState(null, "", location.pathname);
+  handOver();
+  tabs.postMessage("");
+}
+
+document.addEventListener("submit", ({ target }) => {
+  if (!target.matches("#sign-out")) return;
+  withoutFragment(target);
+  handOver();
   tabs.postMessage("");
 });
 
 // Another tab says who is signed in now. This one's text would be shown to them, and sent as theirs.
 tabs.addEventListener("message", ({ data }) => {
   if (data === writer || (!writer && data)) return dropDrafts((key) => key.startsWith(`${PREFIX}${JSON.stringify(data)} `));
-  isHandedOver = true;
-  dropDrafts();
+  handOver();
   document.querySelector("main").replaceChildren();
   // After a sign-out the cookie may not have gone yet, so this tab signs out too.
   const signOut = !data && document.querySelector("#sign-out");
-  if (signOut) signOut.submit();
+  if (signOut) withoutFragment(signOut).submit();
   else location.replace(home);
 });
 
