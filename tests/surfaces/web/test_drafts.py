@@ -186,6 +186,7 @@ async def test_an_update_that_fails_later_leads_back_to_its_text(agency, new_pag
     await expect(page.locator("#reply")).to_contain_text("too little")
     await run.update("deposit", "10")
     await link(page, "Back to the form").click()
+    await expect(form.get_by_role("textbox")).to_have_value("For the rent")
     await button(form, "Send").click()
     await expect(page.locator("#reply .value")).to_have_text("For the rent")
 
