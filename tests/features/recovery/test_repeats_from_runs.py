@@ -79,6 +79,12 @@ async def gated_approval() -> str:
     return await do("book")
 
 
+async def assert_the_restart_is_approved(client):
+    assert (await client.run("w").describe()).executions == 2
+    async with asyncio.timeout(20):
+        assert await client.run("w").result() == "yes"
+
+
 async def retry_in_vain(run, down, **options):
     world.down.add(down)
     await run.retry(**options)
@@ -166,9 +172,7 @@ async def test_a_run_that_the_senders_retry_has_restarted_gets_its_signal(client
     await sender.retry(step=1)
     assert await sender.result() == "BOOK"
 
-    assert (await client.run("w").describe()).executions == 2
-    async with asyncio.timeout(20):
-        assert await client.run("w").result() == "yes"
+    await assert_the_restart_is_approved(client)
 
 
 @pytest.mark.parametrize("again", [{}, {"step": 1}, {"step": 2}])
@@ -182,9 +186,7 @@ async def test_it_gets_its_signal_though_more_retries_are_needed(client, again):
     await sender.retry(**again)
     assert await sender.result() == "BOOK"
 
-    assert (await client.run("w").describe()).executions == 2
-    async with asyncio.timeout(20):
-        assert await client.run("w").result() == "yes"
+    await assert_the_restart_is_approved(client)
 
 
 async def test_a_run_that_began_between_two_retries_gets_no_signal(client):
@@ -226,9 +228,7 @@ async def test_an_undo_in_between_does_not_pass_for_the_signal(client):
     await sender.retry(step=2)
     await sender.result()
 
-    assert (await client.run("w").describe()).executions == 2
-    async with asyncio.timeout(20):
-        assert await client.run("w").result() == "yes"
+    await assert_the_restart_is_approved(client)
 
 
 @pytest.mark.parametrize("is_cut_short", [False, True])
