@@ -3,7 +3,8 @@
 import asyncio
 import errno
 import socket
-from contextlib import AsyncExitStack
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -159,7 +160,13 @@ class Server:
         # A third of the drain for the balancer to notice, one for connections to be renewed, and
         # one for the last calls to end.
         rpc = self._rpc = RpcServer(api, connection_age=settings.drain / 3)
-        self.port = await rpc.start(_join(settings.host, settings.port), tls.rpc if tls else None)
+        try:
+            self.port = await rpc.start(
+                _join(settings.host, settings.port), tls.rpc if tls else None
+            )
+        except RuntimeError:  # gRPC gives no reason, and the port was free a moment ago
+            _check_port(settings.host, settings.port, "--port")
+            raise
         stack.push_async_callback(rpc.stop, _DRAIN)
         engine.tasks.every(
             settings.engine.heartbeat,
@@ -179,7 +186,8 @@ class Server:
         site = web.TCPSite(
             runner, settings.host, settings.http_port, ssl_context=tls.http if tls else None
         )
-        await site.start()
+        with _naming_the_cause(settings.host, settings.http_port, "--http-port"):
+            await site.start()
         self.http_port = runner.addresses[0][1]
 
 
@@ -208,18 +216,28 @@ def check_ports(host: str, port: int, http_port: int) -> None:
     """Fail before anything is started or stored, and more clearly than gRPC would."""
     if port and port == http_port:
         raise InvalidArgument(f"--port and --http-port are both {port}: give each its own")
-    for number, flag in ((port, "--port"), (http_port, "--http-port")):
-        if not 0 <= number <= 65535:
-            raise InvalidArgument(f"{flag} is {number}: give a port from 1 to 65535")
-        try:
-            family = socket.getaddrinfo(host, number, type=socket.SOCK_STREAM)[0][0]
-            socket.create_server((host, number), family=family).close()
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                problem = f"is in use: stop what listens there, or choose another with {flag}"
-            else:
-                problem = f"cannot be used ({error.strerror}): check --host and {flag}"
-            raise InvalidArgument(f"port {number} on {host} {problem}") from None
+    _check_port(host, port, "--port")
+    _check_port(host, http_port, "--http-port")
+
+
+def _check_port(host: str, port: int, flag: str) -> None:
+    if not 0 <= port <= 65535:
+        raise InvalidArgument(f"{flag} is {port}: give a port from 1 to 65535")
+    with _naming_the_cause(host, port, flag):
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        socket.create_server((host, port), family=family).close()
+
+
+@contextmanager
+def _naming_the_cause(host: str, port: int, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            problem = f"is in use: stop what listens there, or choose another with {flag}"
+        else:
+            problem = f"cannot be used ({error.strerror}): check --host and {flag}"
+        raise InvalidArgument(f"port {port} on {host} {problem}") from None
 
 
 def _join(host: str, port: int) -> str:

@@ -1,3 +1,4 @@
+import socket
 import ssl
 
 import httpx
@@ -49,6 +50,15 @@ async def test_leaving_loopback_takes_auth_or_an_explicit_flag(cluster, never_bi
     for consent in ("auth", "allow_unauthenticated"):
         with pytest.raises(ReachedThePorts):
             await cluster.server(host=host, **{consent: True})
+
+
+@pytest.mark.parametrize(("setting", "flag"), [("port", "--port"), ("http_port", "--http-port")])
+async def test_a_port_that_is_taken_during_the_start_is_named(cluster, monkeypatch, setting, flag):
+    monkeypatch.setattr(server_module, "check_ports", lambda *_: None)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(InvalidArgument, match=f"port {port} .* is in use: .* with {flag}$"):
+            await cluster.server(**{setting: port})
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2", "localhost", "::1"])
