@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from retoma._shared import amounts
-from retoma._shared.errors import LimitExceeded
+from retoma._shared.errors import LimitExceeded, RunExists
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import (
     KIND_CHILD_STARTED,
@@ -137,7 +137,7 @@ def send(decision: Decision, command: Event, arguments: bytes | None) -> None:
     message = stored.Message(target_id=command.run_id, step=item.step, claim=item.claim)
     sender, message.rerun_at = state.id, state.rerun_at
     message.sender_id = sender
-    message.cut_short.extend(retry_spans.cut_short_before(state, command.step))
+    message.earlier_retries.extend(state.retry_spans[:-1])
     # The same in a retry, so that what was on its way then is not delivered twice.
     request_id = repeats.digest(
         f"{state.generation} {command.step}", command.name, command.digest.hex()
@@ -175,30 +175,33 @@ def _await_delivery(
 class Delivered(Operation[None]):
     """Records that a message from this run has reached its target, or was refused there."""
 
-    step: int
-    claim: int
-    refusal: Failure | None = None
+    message: stored.Message
     # The message's place in the outbox.
-    number: int = 0
-    # A cancel leaves no trace in a run that has ended, so its sender must know that it is done.
-    is_cancel: bool = False
+    number: int
+    refusal: Failure | None
 
     def wants(self) -> Wanted:
-        return Wanted(steps={self.step})
+        return Wanted(steps={self.message.step})
 
     def apply(self, decision: Decision) -> None:
-        item = decision.run.item(self.step)
-        if item is None or item.claim != self.claim:
+        run, message, refusal = decision.run, self.message, self.refusal
+        item = run.item(message.step)
+        if item is None or item.claim != message.claim:
             return
-        if self.refusal is not None or self.is_cancel:
-            decision.run.remember(_done_with(self.number))
-        if self.refusal is not None or item.kind == stored.ITEM_KIND_SEND:
-            decision.run.drop(self.step)
-            decision.enqueue(Event(kind=KIND_RESULT, step=self.step, failure=self.refusal))
+        # A cancel leaves no trace in a run that has ended, so its sender must know that it is done.
+        if refusal is not None or message.HasField("cancel"):
+            run.remember(_done_with(self.number))
+        is_send = item.kind == stored.ITEM_KIND_SEND
+        # `RunExists` hands the message over to a person. After any other refusal it is still owed.
+        if is_send and (refusal is None or refusal.type == RunExists.__name__):
+            retry_spans.note_settled(run, message)
+        if refusal is not None or is_send:
+            run.drop(item.step)
+            decision.enqueue(Event(kind=KIND_RESULT, step=item.step, failure=refusal))
         else:
             item.claim = 0
-            decision.run.put(item)
-            decision.enqueue(Event(kind=KIND_CHILD_STARTED, step=self.step, run_id=item.run_id))
+            run.put(item)
+            decision.enqueue(Event(kind=KIND_CHILD_STARTED, step=item.step, run_id=item.run_id))
 
 
 @dataclass(slots=True)

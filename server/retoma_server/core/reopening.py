@@ -105,9 +105,8 @@ class Reopen(Operation[bool]):
     children: Sequence[stored.Item]
     # They withdraw what the steps that run again had emitted.
     resets: Sequence[Chunk] = ()
-    # The step that was asked for, and the last one by which the run sent a signal or a cancel.
+    # The `step=` of the retry.
     step: int = 0
-    last_send: int = 0
     dedupe_key: str = ""
     # Its time limit; or what its parent, which was retried, gives it.
     time_limit: float | None = None
@@ -120,7 +119,7 @@ class Reopen(Operation[bool]):
         if run.version != self.version or run.changes is not None or not run.closed:
             return False
         run.change()
-        retry_spans.begin(state, now, self.step, self.last_send)
+        retry_spans.begin(state, now, self.step)
         time_limit = self.time_limit
         if time_limit is None and state.deadline:
             time_limit = state.time_limit or state.deadline - state.created_at

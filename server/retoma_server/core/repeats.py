@@ -94,22 +94,29 @@ class AnswerKeys:
         run.remember_unseen(sorted(self.all()))
 
 
+def request_id_of(message: Message) -> str:
+    """Return what names a signal's or a cancel's step to its target. 0.1.0 gave it nothing."""
+    return message.request_id or message.signal.request_id
+
+
 class Sender(NamedTuple):
     """Describes the run that sends a signal or a cancel to an id."""
 
     run: bytes
     id: str
     rerun_at: float
-    # Its retries that ended before they came to this message.
+    # Its last retries, if they ended without settling this message.
     cut_short: Sequence[RetrySpan]
     # The lasting key of this very message. The sender's retry sends another for the same step.
     message_key: str
 
     @classmethod
-    def of(cls, run: bytes, number: int, message: Message) -> "Sender":
+    def of(
+        cls, run: bytes, number: int, message: Message, cut_short: Sequence[RetrySpan]
+    ) -> "Sender":
         """Describe the sender of the message that has this place in its outbox."""
         message_key = lasting(f"m:{run.hex()}:{number}:sent")
-        return cls(run, message.sender_id, message.rerun_at, message.cut_short, message_key)
+        return cls(run, message.sender_id, message.rerun_at, cut_short, message_key)
 
     def sends_again_to(self, target: RunState) -> bool:
         """Return whether the sender began this execution itself, after the message's first try.
@@ -118,16 +125,17 @@ class Sender(NamedTuple):
         """
         if self.run in target.lineage + target.parent:
             return True
-        began_during_retry = 0 < self.rerun_at <= target.created_at or any(
-            it.began_at <= target.created_at <= it.ended_at for it in self.cut_short
-        )
-        if began_during_retry and target.restarted_by != self.id:
+        during = [it for it in self.cut_short if it.began_at <= target.created_at <= it.ended_at]
+        if not (during or 0 < self.rerun_at <= target.created_at):
+            return False
+        # Nothing is known of what the retries that share a span have sent.
+        if target.restarted_by != self.id or not all(it.number for it in during):
             raise RunExists(
-                f"run {target.id!r} was started again during a retry of {self.id!r}, and only its "
+                f"run {target.id!r} was started again during a retry of {self.id!r}, and its "
                 "earlier execution has had this message. If the new one needs it too, send it "
                 f"yourself. Then retry {self.id!r}, which goes on without sending it"
             )
-        return began_during_retry
+        return True
 
 
 def has_had(run: Run, lasting_key: str, sender: Sender | None) -> bool:

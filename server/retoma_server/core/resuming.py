@@ -25,8 +25,6 @@ class Plan:
     # The children from this step on start afresh, if they have ended.
     afresh_from: int
     resets: list[Chunk]
-    # The last step by which the failed execution sent a signal or a cancel, other than an undo.
-    last_send: int
 
 
 def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> Plan:
@@ -85,13 +83,7 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
             past.replies.mark(event)
     cut_off = {step: it for record in records for step, it in record.cut_off.items()}
     resets = [chunk for step in sorted(cut_off.keys() - reused) for chunk in cut_off[step].chunks]
-    return Plan(planned, inputs, first_afresh, resets, _last_send(past))
-
-
-def _last_send(past: Failed) -> int:
-    # The steps of an undo have the numbers of those that the code did not come to.
-    sends = {number for number, command in past.issued.items() if command.kind in fork.SENDS}
-    return max(sends - {it.step for it in past.responses()}, default=0)
+    return Plan(planned, inputs, first_afresh, resets)
 
 
 def _bind_answers(past: Failed, step: int) -> None:

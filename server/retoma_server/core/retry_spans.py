@@ -1,26 +1,58 @@
 """Keeps what a run's signals and cancels must know of its retries, to be told from repeats."""
 
+from dataclasses import dataclass
 from itertools import takewhile
 
-from retoma.v1.storage_pb2 import RetrySpan, RunState
+from retoma.v1.storage_pb2 import Message, RetrySpan, RunState
+from retoma_server.core import repeats
+from retoma_server.core.decision import Decision, Operation
+from retoma_server.core.run import Run, Wanted
 
 # They are in the run's header, which is written at every commit.
 _KEPT = 100
 
 
-def begin(state: RunState, now: float, step: int, last_send: int) -> None:
-    """Note a retry of an ended run, whose last signal or cancel was the step `last_send`."""
+def begin(state: RunState, now: float, step: int) -> None:
+    """Note a retry of an ended run. Beyond the limit, the oldest retries share one span."""
     if spans := state.retry_spans:
-        spans[-1].ended_at, spans[-1].last_send = state.closed_at, last_send
-    spans.add(began_at=now, step=step)
-    del spans[:-_KEPT]
+        spans[-1].ended_at = state.closed_at
+    spans.add(began_at=now, step=step, number=state.retries + 1)
+    if len(spans) > _KEPT:
+        oldest, second = spans[0], spans.pop(1)
+        oldest.ended_at, oldest.number = second.ended_at, 0
+        oldest.step = min(filter(None, (oldest.step, second.step)), default=0)
 
 
 def afresh_at(state: RunState, step: int) -> float:
     """Return when a retry was last told to run this step afresh, or zero."""
-    return next((it.began_at for it in reversed(state.retry_spans) if 0 < it.step <= step), 0.0)
+    for span in reversed(state.retry_spans):
+        if 0 < span.step <= step:
+            return span.began_at if span.number else span.ended_at
+    return 0.0
 
 
-def cut_short_before(state: RunState, step: int) -> list[RetrySpan]:
-    """List the retries that have ended since this step last sent anything."""
-    return list(takewhile(lambda it: it.last_send < step, reversed(state.retry_spans[:-1])))
+def note_settled(run: Run, message: Message) -> None:
+    """Remember that a later retry owes this signal or cancel to no execution that exists now."""
+    if run.state.retry_spans:
+        run.remember(_settled_key(message, run.state.retries))
+
+
+@dataclass(slots=True)
+class CutShort(Operation[list[RetrySpan]]):
+    """Asks a message's sender which of its retries have ended since one settled that message."""
+
+    message: Message
+
+    def wants(self) -> Wanted:
+        spans = self.message.earlier_retries
+        return Wanted(dedupe_keys={_settled_key(self.message, it.number) for it in spans})
+
+    def apply(self, decision: Decision) -> list[RetrySpan]:
+        def is_cut_short(span: RetrySpan) -> bool:
+            return not decision.run.has_seen(_settled_key(self.message, span.number))
+
+        return list(takewhile(is_cut_short, reversed(self.message.earlier_retries)))
+
+
+def _settled_key(message: Message, retry: int) -> str:
+    return f"settled:{repeats.digest(message.target_id, repeats.request_id_of(message))}:{retry}"

@@ -4,14 +4,14 @@ import asyncio
 
 import pytest
 
-from retoma import ActivityError, RunCancelled, RunFailed, activity, other_run, workflow
-from retoma_server.core import children
+from retoma import ActivityError, RunCancelled, RunFailed, SyncClient, activity, other_run, workflow
+from retoma_server.core import children, retry_spans
 from retoma_server.engine.services.outbox import OutboxRelay
 from tests.features.recovery.app import approve, do, failed, waiter, world
 from tests.features.recovery.test_repeats import restart, was_left_alone
 from tests.support.waiting import until, until_explained, until_status
 
-clients, gates = [], []
+clients, gates, chosen = [], [], []
 
 
 @workflow
@@ -37,6 +37,19 @@ async def opens_approves_and_books() -> str:
     return await do("book")
 
 
+@activity
+def open_order_on_a_thread(address: str) -> None:
+    with SyncClient(address) as client:
+        client.start(waiter, id="w", if_ended="restart")
+
+
+@workflow
+async def opens_on_a_thread_approves_and_books(address: str) -> str:
+    await open_order_on_a_thread(address)
+    await other_run("w").signal(approve, "yes")
+    return await do("book")
+
+
 @workflow
 async def opens_checks_approves_and_books() -> str:
     await open_order()
@@ -57,6 +70,18 @@ async def opens_checks_or_undoes_and_approves() -> str:
     return await do("book")
 
 
+@activity
+async def choose_approved() -> str:
+    return chosen.pop() if chosen else "w"
+
+
+@workflow
+async def opens_and_approves_the_chosen() -> str:
+    await open_order()
+    await other_run(await choose_approved()).signal(approve, "yes")
+    return await do("book")
+
+
 @workflow
 async def books_or_cancels() -> str:
     try:
@@ -64,6 +89,13 @@ async def books_or_cancels() -> str:
     except ActivityError:
         await other_run("w").cancel()
         raise
+
+
+@workflow
+async def checks_cancels_and_books() -> str:
+    await do("check")
+    await other_run("w").cancel()
+    return await do("book")
 
 
 @activity
@@ -74,6 +106,14 @@ async def pass_gate() -> None:
 
 @workflow
 async def gated_approval() -> str:
+    await pass_gate()
+    await other_run("w").signal(approve, "yes")
+    return await do("book")
+
+
+@workflow
+async def opens_and_approves_behind_a_gate() -> str:
+    await open_order()
     await pass_gate()
     await other_run("w").signal(approve, "yes")
     return await do("book")
@@ -175,6 +215,19 @@ async def test_a_run_that_the_senders_retry_has_restarted_gets_its_signal(client
     await assert_the_restart_is_approved(client)
 
 
+@pytest.mark.parametrize("client", ["postgres"], indirect=True)
+async def test_it_gets_its_signal_if_a_blocking_client_restarted_it(client, cluster):
+    sender = await failed(
+        client, opens_on_a_thread_approves_and_books, cluster.main.address, at=["book"]
+    )
+    await until_status(client.run("w"), "completed")
+
+    await sender.retry(step=1)
+    await sender.result()
+
+    await assert_the_restart_is_approved(client)
+
+
 @pytest.mark.parametrize("again", [{}, {"step": 1}, {"step": 2}])
 async def test_it_gets_its_signal_though_more_retries_are_needed(client, again):
     clients.append(client)
@@ -231,6 +284,61 @@ async def test_an_undo_in_between_does_not_pass_for_the_signal(client):
     await assert_the_restart_is_approved(client)
 
 
+async def test_a_signal_to_another_run_in_between_does_not_pass_for_it(client):
+    clients.append(client)
+    other = await client.start(waiter, id="other")
+    sender = await failed(client, opens_and_approves_the_chosen, at=["book"])
+    await until_status(client.run("w"), "completed")
+    chosen.append("other")
+    await retry_in_vain(sender, "book", step=1)
+    assert await other.result() == "yes"
+
+    await sender.retry(step=2)
+    await sender.result()
+
+    await assert_the_restart_is_approved(client)
+
+
+async def test_a_signal_that_the_restarted_run_refused_is_sent_by_the_next_retry(client):
+    clients.append(client)
+    sender = await failed(client, opens_and_approves_behind_a_gate, at=["book"])
+    await until_status(client.run("w"), "completed")
+    gates.append(gate := asyncio.Event())
+    await sender.retry(step=1)
+    await until(lambda: not gates)
+    await client.run("w").terminate()
+    gate.set()
+    with pytest.raises(RunFailed, match="RunClosed"):
+        await sender.result()
+    await client.run("w").retry(step=1)
+
+    await sender.retry()
+    await sender.result()
+
+    async with asyncio.timeout(20):
+        assert await client.run("w").result() == "yes"
+
+
+async def test_a_signal_is_refused_if_its_run_began_in_a_retry_that_is_forgotten(
+    client, monkeypatch
+):
+    monkeypatch.setattr(retry_spans, "_KEPT", 3)
+    clients.append(client)
+    sender = await failed(client, opens_checks_approves_and_books, at=["book"])
+    await until_status(client.run("w"), "completed")
+    await retry_in_vain(sender, "check", step=1)
+    for _ in range(4):
+        await retry_in_vain(sender, "check")
+
+    await sender.retry()
+    with pytest.raises(RunFailed, match="'w' was started again during a retry"):
+        await sender.result()
+    await sender.retry()
+
+    assert await sender.result() == "BOOK"
+    assert await was_left_alone(client.run("w"))
+
+
 @pytest.mark.parametrize("is_cut_short", [False, True])
 async def test_a_signal_is_refused_if_anybody_may_have_restarted_its_run(client, is_cut_short):
     await client.start(waiter, "10 EUR: ", id="w")
@@ -269,3 +377,23 @@ async def test_a_cancel_that_runs_afresh_stops_a_run_that_has_come_back(client, 
         with pytest.raises(RunCancelled):
             async with asyncio.timeout(20):
                 await target.result()
+
+
+async def test_a_cancel_still_runs_afresh_when_the_retry_that_said_so_is_forgotten(
+    client, monkeypatch
+):
+    monkeypatch.setattr(retry_spans, "_KEPT", 3)
+    first = await client.start(waiter, id="w")
+    sender = await failed(client, checks_cancels_and_books, at=["book"])
+    await until_status(first, "cancelled")
+    await retry_in_vain(sender, "check", step=1)
+    for _ in range(4):
+        await retry_in_vain(sender, "check")
+    following = await client.start(waiter, id="w", if_ended="restart")
+
+    await sender.retry()
+    await sender.result()
+
+    with pytest.raises(RunCancelled):
+        async with asyncio.timeout(20):
+            await following.result()

@@ -329,7 +329,7 @@ class RunState(_message.Message):
     def told_parent(self) -> _history_pb2.Usage: ...
     @_builtins.property
     def retry_spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___RetrySpan]:
-        """Its latest retries since it last continued as new, oldest first."""
+        """Its retries since it last continued as new, oldest first."""
 
     def __init__(
         self,
@@ -432,24 +432,25 @@ class RetrySpan(_message.Message):
     BEGAN_AT_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     ENDED_AT_FIELD_NUMBER: _builtins.int
-    LAST_SEND_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
     began_at: _builtins.float
     step: _builtins.int
     """The `step=` of the retry, if it had one."""
     ended_at: _builtins.float
-    """These are set by the next retry. The second is its last signal or cancel that was no undo."""
-    last_send: _builtins.int
+    """Set by the next retry."""
+    number: _builtins.int
+    """Which of the run's retries it is, from 1. Zero if it stands for all the oldest ones."""
     def __init__(
         self,
         *,
         began_at: _builtins.float = ...,
         step: _builtins.int = ...,
         ended_at: _builtins.float = ...,
-        last_send: _builtins.int = ...,
+        number: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["began_at", b"began_at", "ended_at", b"ended_at", "last_send", b"last_send", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["began_at", b"began_at", "ended_at", b"ended_at", "number", b"number", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -836,7 +837,7 @@ class Message(_message.Message):
     RETRIES_FIELD_NUMBER: _builtins.int
     RERUN_AT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
-    CUT_SHORT_FIELD_NUMBER: _builtins.int
+    EARLIER_RETRIES_FIELD_NUMBER: _builtins.int
     SENDER_ID_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     target: _builtins.bytes
@@ -872,8 +873,8 @@ class Message(_message.Message):
     @_builtins.property
     def resume(self) -> Global___ResumeChild: ...
     @_builtins.property
-    def cut_short(self) -> _containers.RepeatedCompositeFieldContainer[Global___RetrySpan]:
-        """Of a signal or a cancel: the sender's last retries, if they ended before they came to this step."""
+    def earlier_retries(self) -> _containers.RepeatedCompositeFieldContainer[Global___RetrySpan]:
+        """Of a signal or a cancel: the sender's retries that have ended, oldest first."""
 
     def __init__(
         self,
@@ -894,12 +895,12 @@ class Message(_message.Message):
         retries: _builtins.int = ...,
         rerun_at: _builtins.float = ...,
         request_id: _builtins.str = ...,
-        cut_short: _abc.Iterable[Global___RetrySpan] | None = ...,
+        earlier_retries: _abc.Iterable[Global___RetrySpan] | None = ...,
         sender_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cancel", b"cancel", "look_back", b"look_back", "outcome", b"outcome", "resume", b"resume", "signal", b"signal", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "at", b"at", "body", b"body", "cancel", b"cancel", "claim", b"claim", "cut_short", b"cut_short", "look_back", b"look_back", "namespace", b"namespace", "outcome", b"outcome", "request_id", b"request_id", "rerun_at", b"rerun_at", "resume", b"resume", "retries", b"retries", "sender_id", b"sender_id", "signal", b"signal", "start", b"start", "step", b"step", "target", b"target", "target_id", b"target_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "at", b"at", "body", b"body", "cancel", b"cancel", "claim", b"claim", "earlier_retries", b"earlier_retries", "look_back", b"look_back", "namespace", b"namespace", "outcome", b"outcome", "request_id", b"request_id", "rerun_at", b"rerun_at", "resume", b"resume", "retries", b"retries", "sender_id", b"sender_id", "signal", b"signal", "start", b"start", "step", b"step", "target", b"target", "target_id", b"target_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["start", "outcome", "signal", "cancel", "look_back", "resume"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015

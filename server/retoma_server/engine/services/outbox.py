@@ -14,8 +14,8 @@ from retoma._shared.errors import (
     RunNotFound,
     Unavailable,
 )
-from retoma.v1.storage_pb2 import Message, RunState
-from retoma_server.core import children, repeats, signals, steps
+from retoma.v1.storage_pb2 import Message, RetrySpan, RunState
+from retoma_server.core import children, repeats, retry_spans, signals, steps
 from retoma_server.core.blocking import Stall
 from retoma_server.core.cancel import Cancel
 from retoma_server.core.decision import Operation
@@ -151,19 +151,17 @@ class OutboxRelay(Service):
             refusal = steps.refusal(error)
         is_for_child = message.WhichOneof("body") in ("start", "resume")
         if message.step and (refusal or message.acknowledge or not is_for_child):
-            delivered = children.Delivered(
-                message.step, message.claim, refusal, number, message.HasField("cancel")
-            )
-            try:
+            delivered = children.Delivered(message, number, refusal)
+            with suppress(RunNotFound):
                 await self._committer.apply(Job(sender, delivered))
-            except RunNotFound:
-                return
 
     async def _apply(self, sender: bytes, number: int, message: Message) -> None:
         operation: Operation[object]
-        # 0.1.0 gave a message no request id.
-        dedupe_key = f"m:{sender.hex()}:{message.request_id or message.signal.request_id or number}"
-        sent_by = repeats.Sender.of(sender, number, message)
+        dedupe_key = f"m:{sender.hex()}:{repeats.request_id_of(message) or number}"
+        cut_short: list[RetrySpan] = []
+        if message.earlier_retries:
+            cut_short = await self._committer.apply(Job(sender, retry_spans.CutShort(message)))
+        sent_by = repeats.Sender.of(sender, number, message, cut_short)
         match message.WhichOneof("body"):
             case "start":
                 await self._start(message)
