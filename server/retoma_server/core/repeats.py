@@ -95,8 +95,13 @@ class AnswerKeys:
 
 
 def request_id_of(message: Message) -> str:
-    """Return what names a signal's or a cancel's step to its target. 0.1.0 gave it nothing."""
+    """Return what names a signal's or a cancel's step to its target, or "" if 0.1.0 sent it."""
     return message.request_id or message.signal.request_id
+
+
+def is_merged(span: RetrySpan) -> bool:
+    """Return whether the span stands for all the oldest retries, whose sends are not known."""
+    return not span.number
 
 
 class Sender(NamedTuple):
@@ -105,18 +110,18 @@ class Sender(NamedTuple):
     run: bytes
     id: str
     rerun_at: float
-    # Its last retries, if they ended without settling this message.
-    cut_short: Sequence[RetrySpan]
+    # Its last retries, if they had this message to send and ended without settling it.
+    unsettled: Sequence[RetrySpan]
     # The lasting key of this very message. The sender's retry sends another for the same step.
     message_key: str
 
     @classmethod
     def of(
-        cls, run: bytes, number: int, message: Message, cut_short: Sequence[RetrySpan]
+        cls, run: bytes, number: int, message: Message, unsettled: Sequence[RetrySpan]
     ) -> "Sender":
         """Describe the sender of the message that has this place in its outbox."""
         message_key = lasting(f"m:{run.hex()}:{number}:sent")
-        return cls(run, message.sender_id, message.rerun_at, cut_short, message_key)
+        return cls(run, message.sender_id, message.rerun_at, unsettled, message_key)
 
     def sends_again_to(self, target: RunState) -> bool:
         """Return whether the sender began this execution itself, after the message's first try.
@@ -125,11 +130,10 @@ class Sender(NamedTuple):
         """
         if self.run in target.lineage + target.parent:
             return True
-        during = [it for it in self.cut_short if it.began_at <= target.created_at <= it.ended_at]
+        during = [it for it in self.unsettled if it.began_at <= target.created_at <= it.ended_at]
         if not (during or 0 < self.rerun_at <= target.created_at):
             return False
-        # Nothing is known of what the retries that share a span have sent.
-        if target.restarted_by != self.id or not all(it.number for it in during):
+        if target.restarted_by != self.id or any(map(is_merged, during)):
             raise RunExists(
                 f"run {target.id!r} was started again during a retry of {self.id!r}, and its "
                 "earlier execution has had this message. If the new one needs it too, send it "

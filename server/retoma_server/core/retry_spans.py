@@ -27,7 +27,8 @@ def afresh_at(state: RunState, step: int) -> float:
     """Return when a retry was last told to run this step afresh, or zero."""
     for span in reversed(state.retry_spans):
         if 0 < span.step <= step:
-            return span.began_at if span.number else span.ended_at
+            # A merged span does not say which retry it was, so the latest is assumed.
+            return span.ended_at if repeats.is_merged(span) else span.began_at
     return 0.0
 
 
@@ -37,21 +38,35 @@ def note_settled(run: Run, message: Message) -> None:
         run.remember(_settled_key(message, run.state.retries))
 
 
+def note_reused(run: Run, step: int) -> None:
+    """Remember that this retry reused a signal or a cancel, and so had none to send."""
+    if run.state.retry_spans:
+        run.remember(_reused_key(step, run.state.retries))
+
+
 @dataclass(slots=True)
-class CutShort(Operation[list[RetrySpan]]):
-    """Asks a message's sender which of its retries have ended since one settled that message."""
+class Unsettled(Operation[list[RetrySpan]]):
+    """Asks a message's sender which retries have had it to send since one settled it."""
 
     message: Message
 
     def wants(self) -> Wanted:
-        spans = self.message.earlier_retries
-        return Wanted(dedupe_keys={_settled_key(self.message, it.number) for it in spans})
+        message = self.message
+        numbers = [it.number for it in message.earlier_retries]
+        keys = {_settled_key(message, it) for it in numbers}
+        return Wanted(dedupe_keys=keys | {_reused_key(message.step, it) for it in numbers})
 
     def apply(self, decision: Decision) -> list[RetrySpan]:
-        def is_cut_short(span: RetrySpan) -> bool:
-            return not decision.run.has_seen(_settled_key(self.message, span.number))
+        message, has_seen = self.message, decision.run.has_seen
+        since_settled = takewhile(
+            lambda it: not has_seen(_settled_key(message, it.number)),
+            reversed(message.earlier_retries),
+        )
+        return [it for it in since_settled if not has_seen(_reused_key(message.step, it.number))]
 
-        return list(takewhile(is_cut_short, reversed(self.message.earlier_retries)))
+
+def _reused_key(step: int, retry: int) -> str:
+    return f"reused:{step}:{retry}"
 
 
 def _settled_key(message: Message, retry: int) -> str:

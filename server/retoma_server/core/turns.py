@@ -23,12 +23,14 @@ from retoma_server.core import (
     ending,
     events,
     fairness,
+    fork,
     hooks,
     key_scheme,
     labels,
     oversize,
     placement,
     retry,
+    retry_spans,
     starting,
     steps,
     streams,
@@ -307,6 +309,8 @@ def _issue(decision: Decision, command: Event, arguments: bytes | None, at: floa
     if command.step <= decision.state.resumable_until:
         earlier = decision.run.item(command.step)
         decision.run.drop(command.step)
+    if command.inherited and kind in fork.SENDS:
+        retry_spans.note_reused(decision.run, command.step)
     if command.inherited or command.HasField("failure"):
         return  # a fork has its result already, or the code was told at once that it failed
     if kind == history.KIND_TIMER:
@@ -331,7 +335,7 @@ def _issue(decision: Decision, command: Event, arguments: bytes | None, at: floa
         hooks.open_hook(decision, command, at)
     elif kind == history.KIND_WAIT_EVENT:
         events.wait(decision, command, at)
-    elif kind in (history.KIND_SEND_SIGNAL, history.KIND_SEND_CANCEL):
+    elif kind in fork.SENDS:
         children.send(decision, command, arguments)
 
 

@@ -1,10 +1,20 @@
 """A run's signal or cancel has one effect, though it is sent again after a restart of its id."""
 
 import asyncio
+from contextlib import nullcontext, suppress
 
 import pytest
 
-from retoma import ActivityError, RunCancelled, RunFailed, SyncClient, activity, other_run, workflow
+from retoma import (
+    ActivityError,
+    RunCancelled,
+    RunClosed,
+    RunFailed,
+    SyncClient,
+    activity,
+    other_run,
+    workflow,
+)
 from retoma_server.core import children, retry_spans
 from retoma_server.engine.services.outbox import OutboxRelay
 from tests.features.recovery.app import approve, do, failed, waiter, world
@@ -47,6 +57,14 @@ def open_order_on_a_thread(address: str) -> None:
 async def opens_on_a_thread_approves_and_books(address: str) -> str:
     await open_order_on_a_thread(address)
     await other_run("w").signal(approve, "yes")
+    return await do("book")
+
+
+@workflow
+async def approves_opens_the_next_and_books() -> str:
+    await other_run("w").signal(approve, "yes")
+    await do("check")
+    await open_order()
     return await do("book")
 
 
@@ -112,10 +130,11 @@ async def gated_approval() -> str:
 
 
 @workflow
-async def opens_and_approves_behind_a_gate() -> str:
+async def opens_and_approves_behind_a_gate(may_be_closed: bool = False) -> str:
     await open_order()
     await pass_gate()
-    await other_run("w").signal(approve, "yes")
+    with suppress(RunClosed) if may_be_closed else nullcontext():
+        await other_run("w").signal(approve, "yes")
     return await do("book")
 
 
@@ -254,12 +273,15 @@ async def test_a_run_that_began_between_two_retries_gets_no_signal(client):
     assert await was_left_alone(following)
 
 
-async def test_a_run_that_began_after_a_retry_had_sent_its_signal_gets_none(client):
+@pytest.mark.parametrize("again", [{"step": 1}, {}])
+async def test_a_run_that_began_after_a_retry_had_sent_or_reused_its_signal_gets_none(
+    client, again
+):
     clients.append(client)
     sender = await failed(client, opens_approves_and_books, at=["book"])
     await until_status(client.run("w"), "completed")
     world.hanging.add("book")
-    await sender.retry(step=1)
+    await sender.retry(**again)
     await until(lambda: len(world.requests) == 2)
     following = await restart(client, waiter)
     await sender.terminate()
@@ -269,6 +291,19 @@ async def test_a_run_that_began_after_a_retry_had_sent_its_signal_gets_none(clie
     await sender.result()
 
     assert await was_left_alone(following)
+
+
+async def test_a_run_that_the_sender_restarted_after_a_reused_signal_gets_none(client):
+    clients.append(client)
+    first = await client.start(waiter, id="w")
+    sender = await failed(client, approves_opens_the_next_and_books, at=["check"])
+    assert await first.result() == "yes"
+    await retry_in_vain(sender, "book")
+    assert (await client.run("w").describe()).executions == 2
+
+    await retry_in_vain(sender, "check", step=1)
+
+    assert await was_left_alone(client.run("w"))
 
 
 async def test_an_undo_in_between_does_not_pass_for_the_signal(client):
@@ -313,6 +348,27 @@ async def test_a_signal_that_the_restarted_run_refused_is_sent_by_the_next_retry
     await client.run("w").retry(step=1)
 
     await sender.retry()
+    await sender.result()
+
+    async with asyncio.timeout(20):
+        assert await client.run("w").result() == "yes"
+
+
+async def test_a_refused_signal_is_still_owed_after_a_retry_that_reused_the_refusal(client):
+    clients.append(client)
+    sender = await failed(client, opens_and_approves_behind_a_gate, True, at=["book"])
+    await until_status(client.run("w"), "completed")
+    gates.append(gate := asyncio.Event())
+    world.down.add("book")
+    await sender.retry(step=1)
+    await until(lambda: not gates)
+    await client.run("w").terminate()
+    gate.set()
+    await until_status(sender, "failed")
+    await retry_in_vain(sender, "book")
+    await client.run("w").retry(step=1)
+
+    await sender.retry(step=3)
     await sender.result()
 
     async with asyncio.timeout(20):

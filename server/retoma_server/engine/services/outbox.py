@@ -158,10 +158,10 @@ class OutboxRelay(Service):
     async def _apply(self, sender: bytes, number: int, message: Message) -> None:
         operation: Operation[object]
         dedupe_key = f"m:{sender.hex()}:{repeats.request_id_of(message) or number}"
-        cut_short: list[RetrySpan] = []
+        unsettled: list[RetrySpan] = []
         if message.earlier_retries:
-            cut_short = await self._committer.apply(Job(sender, retry_spans.CutShort(message)))
-        sent_by = repeats.Sender.of(sender, number, message, cut_short)
+            unsettled = await self._committer.apply(Job(sender, retry_spans.Unsettled(message)))
+        sent_by = repeats.Sender.of(sender, number, message, unsettled)
         match message.WhichOneof("body"):
             case "start":
                 await self._start(message)
