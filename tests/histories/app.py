@@ -369,3 +369,9 @@ async def spending() -> str:
         while True:
             await costly()
     return str(spent().usd)
+
+
+@workflow
+async def telling(other: str) -> str:
+    await other_run(other).signal(go, "told")
+    return await go.receive()

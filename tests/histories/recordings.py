@@ -69,6 +69,8 @@ RESULTS = {
     "open-delayed": "delayed!",
     "open-chatting": ["first", "wait", "last"],
     "open-spending": "0.80",
+    "told": "told once",
+    "open-retried": "on",
 }
 
 # The runs that end without a result.

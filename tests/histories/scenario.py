@@ -114,6 +114,14 @@ async def _open_runs(client):
     await chat.start_update(say, "wait", key="running")
     await chat.start_update(say, "last", key="queued")
     await until_explained(chat, "a free handler")
+    await start(app.waiting, id="told")
+    retried = await start(app.telling, "told", id="open-retried")
+    await ends(client.run("told"))
+    for _ in range(2):
+        await until_explained(retried, "signal 'go'")
+        await retried.terminate("to be retried")
+        await retried.retry(step=1)
+    await until_explained(retried, "signal 'go'")
 
 
 async def play_what_is_soon_due(client):

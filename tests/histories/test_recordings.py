@@ -135,6 +135,8 @@ async def test_the_dump_opens_and_its_open_runs_go_on(recording, restored):
         if "open-spending" in statuses:
             await client.run("open-spending").signal(go, "on")
             assert [it.answer async for it in client.decisions(run_id="asking")] == ["yes"]
+        if "open-retried" in statuses:
+            await _retry_past_a_signal(client)
         for id in statuses:
             end = await until_described(client.run(id), lambda it: it.status != "running")
             assert (id, end.status) == (id, ENDINGS.get(id, "completed")), end.explanation
@@ -179,6 +181,17 @@ async def _give_what_open_runs_wait_for(client):
     await client.resume("unanswered", "yes")
     await client.publish(paid, Order(id="b", cents=9))
     await client.run("open-tidy").cancel("no longer needed")
+
+
+async def _retry_past_a_signal(client):
+    """The id that it told is restarted, and must not be told again."""
+    retried = client.run("open-retried")
+    await retried.terminate("to be retried")
+    await client.start(app.waiting, id="told", if_ended="restart")
+    await retried.retry(step=1)
+    await retried.signal(go, "on")
+    await retried.result()
+    await client.run("told").signal(go, "told once")
 
 
 async def _go_on_chatting(chat):

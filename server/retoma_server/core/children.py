@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from retoma._shared import amounts
-from retoma._shared.errors import LimitExceeded, RunExists
+from retoma._shared.errors import LimitExceeded
 from retoma.v1 import storage_pb2 as stored
 from retoma.v1.history_pb2 import (
     KIND_CHILD_STARTED,
@@ -14,7 +14,7 @@ from retoma.v1.history_pb2 import (
     Failure,
     Start,
 )
-from retoma_server.core import budgets, ending, fairness, labels, repeats, retry, retry_spans, steps
+from retoma_server.core import budgets, ending, fairness, labels, retry, retry_spans, steps
 from retoma_server.core.decision import Decision, Operation
 from retoma_server.core.run import Wanted
 
@@ -138,17 +138,12 @@ def send(decision: Decision, command: Event, arguments: bytes | None) -> None:
     sender, message.rerun_at = state.id, state.rerun_at
     message.sender_id = sender
     message.earlier_retries.extend(state.retry_spans[:-1])
-    # The same in a retry, so that what was on its way then is not delivered twice.
-    request_id = repeats.digest(
-        f"{state.generation} {command.step}", command.name, command.digest.hex()
-    )
+    request_id = retry_spans.request_id(state, command)
     if command.kind == KIND_SEND_CANCEL:
         reason = f": {command.preview}" if command.preview else ""
         why = steps.cancellation(f"cancelled by run {sender!r}{reason}", sender, f"run {sender}")
         message.cancel.CopyFrom(why)
-        # Unlike a signal, it is sent anew if asked: an undo must stop a run that has come back.
-        afresh_at = retry_spans.afresh_at(state, command.step)
-        message.request_id = f"{request_id}:{afresh_at!r}" if afresh_at else request_id
+        message.request_id = request_id
     else:
         message.signal.name, message.signal.actor = command.name, f"run {sender}"
         message.signal.payload.CopyFrom(Arguments.FromString(arguments or b"").values[0])
@@ -188,14 +183,10 @@ class Delivered(Operation[None]):
         item = run.item(message.step)
         if item is None or item.claim != message.claim:
             return
-        # A cancel leaves no trace in a run that has ended, so its sender must know that it is done.
-        if refusal is not None or message.HasField("cancel"):
+        # Neither a dropped repeat nor the cancel of an ended run leaves a trace in its target.
+        if refusal is not None or message.HasField("cancel") or message.rerun_at:
             run.remember(_done_with(self.number))
-        is_send = item.kind == stored.ITEM_KIND_SEND
-        # `RunExists` hands the message over to a person. After any other refusal it is still owed.
-        if is_send and (refusal is None or refusal.type == RunExists.__name__):
-            retry_spans.note_settled(run, message)
-        if refusal is not None or is_send:
+        if refusal is not None or item.kind == stored.ITEM_KIND_SEND:
             run.drop(item.step)
             decision.enqueue(Event(kind=KIND_RESULT, step=item.step, failure=refusal))
         else:
@@ -206,7 +197,7 @@ class Delivered(Operation[None]):
 
 @dataclass(slots=True)
 class IsDoneWith(Operation[bool]):
-    """Asks whether the run's code has been told the end of a refused message, or of a cancel."""
+    """Asks whether the run's code has been told the end of a message that left no trace."""
 
     number: int
 

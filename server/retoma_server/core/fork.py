@@ -8,12 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 
 from retoma._shared.errors import InvalidArgument
-from retoma._shared.protocol import MESSAGES, OUTCOMES, STEPS
+from retoma._shared.protocol import MESSAGES, OUTCOMES, SENDS, STEPS
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event, Failure, Fork, Record, Start
 from retoma_server.core import attribution, feeding, fixed, key_scheme
-
-SENDS = (history.KIND_SEND_SIGNAL, history.KIND_SEND_CANCEL)
 
 
 def inherit(start: Start, source_id: str, records: Sequence[Record], step: int) -> list[Event]:

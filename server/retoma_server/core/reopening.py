@@ -1,7 +1,7 @@
 """Takes on a run that has ended or is blocked, and joins a retried parent with its children."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from retoma._shared import amounts
@@ -107,6 +107,7 @@ class Reopen(Operation[bool]):
     resets: Sequence[Chunk] = ()
     # The `step=` of the retry.
     step: int = 0
+    sends: retry_spans.Sends = field(default_factory=retry_spans.Sends)
     dedupe_key: str = ""
     # Its time limit; or what its parent, which was retried, gives it.
     time_limit: float | None = None
@@ -119,7 +120,7 @@ class Reopen(Operation[bool]):
         if run.version != self.version or run.changes is not None or not run.closed:
             return False
         run.change()
-        retry_spans.begin(state, now, self.step)
+        retry_spans.begin(run, now, self.step, self.sends)
         time_limit = self.time_limit
         if time_limit is None and state.deadline:
             time_limit = state.time_limit or state.deadline - state.created_at

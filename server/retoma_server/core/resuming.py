@@ -12,7 +12,7 @@ from retoma._shared.protocol import INPUTS, MESSAGES, OUTCOMES
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Chunk, Event, Fork, Record
 from retoma.v1.storage_pb2 import RunState
-from retoma_server.core import attribution, feeding, fixed, fork, steps, undoing
+from retoma_server.core import attribution, feeding, fixed, fork, retry_spans, steps, undoing
 from retoma_server.core.failed import Failed
 
 
@@ -25,6 +25,7 @@ class Plan:
     # The children from this step on start afresh, if they have ended.
     afresh_from: int
     resets: list[Chunk]
+    sends: retry_spans.Sends
 
 
 def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> Plan:
@@ -49,7 +50,7 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
             again.remove(number)
     _count_chunks(past, past.place_of(last + 1))
     if step:
-        undoing.require_no_signal_undone(state.id, past, step)
+        undoing.require_no_signal_twice(state, past, step)
         _bind_answers(past, step)
     inputs, reused = _until(past, last, again, first_afresh, exactly=step > past.failed_after)
     if first_afresh <= max(last, past.source.step - 1):
@@ -83,7 +84,7 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
             past.replies.mark(event)
     cut_off = {step: it for record in records for step, it in record.cut_off.items()}
     resets = [chunk for step in sorted(cut_off.keys() - reused) for chunk in cut_off[step].chunks]
-    return Plan(planned, inputs, first_afresh, resets)
+    return Plan(planned, inputs, first_afresh, resets, retry_spans.Sends.of(past))
 
 
 def _bind_answers(past: Failed, step: int) -> None:

@@ -1,47 +1,74 @@
 """Keeps what a run's signals and cancels must know of its retries, to be told from repeats."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
+from retoma._shared.errors import RunExists
+from retoma._shared.protocol import SENDS
+from retoma.v1.history_pb2 import KIND_RESULT, KIND_SEND_CANCEL, Event
 from retoma.v1.storage_pb2 import Message, RetrySpan, RunState
 from retoma_server.core import repeats
 from retoma_server.core.decision import Decision, Operation
+from retoma_server.core.failed import Failed
 from retoma_server.core.run import Run, Wanted
 
 # They are in the run's header, which is written at every commit.
 _KEPT = 100
 
 
-def begin(state: RunState, now: float, step: int) -> None:
+class Sends(NamedTuple):
+    """Holds the signals and cancels that an ended execution has not left owed."""
+
+    # A later retry owes these to no execution that existed by then.
+    settled: Sequence[Event] = ()
+    # It had their results already, and so had nothing to send.
+    reused: Sequence[Event] = ()
+
+    @classmethod
+    def of(cls, past: Failed) -> "Sends":
+        sends = {step: it for step, it in past.issued.items() if it.kind in SENDS}
+        settled = []
+        for result in (it for it in past.events if it.kind == KIND_RESULT and it.step in sends):
+            is_delivered = not (result.HasField("failure") or sends[result.step].inherited)
+            # Only the error that the run failed with has reached a person, who may send it.
+            is_handed_over = (
+                result.failure.type == RunExists.__name__ and result.step in past.causes
+            )
+            if is_delivered or is_handed_over:
+                settled.append(sends[result.step])
+        return cls(settled, [it for it in sends.values() if it.inherited])
+
+
+def begin(run: Run, now: float, step: int, sends: Sends) -> None:
     """Note a retry of an ended run. Beyond the limit, the oldest retries share one span."""
+    state = run.state
     if spans := state.retry_spans:
         spans[-1].ended_at = state.closed_at
-    spans.add(began_at=now, step=step, number=state.retries + 1)
+        for what, commands in (("settled", sends.settled), ("reused", sends.reused)):
+            for target_id, name in sorted({(it.run_id, request_id(state, it)) for it in commands}):
+                run.remember(_key(what, target_id, name, state.retries))
+    spans.add(began_at=now, number=state.retries + 1)
     if len(spans) > _KEPT:
         oldest, second = spans[0], spans.pop(1)
         oldest.ended_at, oldest.number = second.ended_at, 0
-        oldest.step = min(filter(None, (oldest.step, second.step)), default=0)
+    if step:
+        for later in [it for it in state.afresh_from if it > step]:
+            del state.afresh_from[later]
+        state.afresh_from[step] = now
 
 
-def afresh_at(state: RunState, step: int) -> float:
-    """Return when a retry was last told to run this step afresh, or zero."""
-    for span in reversed(state.retry_spans):
-        if 0 < span.step <= step:
-            # A merged span does not say which retry it was, so the latest is assumed.
-            return span.ended_at if repeats.is_merged(span) else span.began_at
-    return 0.0
-
-
-def note_settled(run: Run, message: Message) -> None:
-    """Remember that a later retry owes this signal or cancel to no execution that exists now."""
-    if run.state.retry_spans:
-        run.remember(_settled_key(message, run.state.retries))
-
-
-def note_reused(run: Run, step: int) -> None:
-    """Remember that this retry reused a signal or a cancel, and so had none to send."""
-    if run.state.retry_spans:
-        run.remember(_reused_key(step, run.state.retries))
+def request_id(state: RunState, command: Event) -> str:
+    """Return what names a signal or a cancel to its target. It is the same in a retry."""
+    # A 0.1.0 worker counts no occurrences of them.
+    which = f"#{command.occurrence}" if state.keys_by_call else command.step
+    name = repeats.digest(f"{state.generation} {which}", command.name, command.digest.hex())
+    if command.kind != KIND_SEND_CANCEL:
+        return name
+    # Unlike a signal, a cancel is sent anew if asked: an undo must stop a run that has come back.
+    afresh_at = (at for step, at in state.afresh_from.items() if step <= command.step)
+    return f"{name}:{max(afresh_at, default=0)!r}"
 
 
 @dataclass(slots=True)
@@ -51,23 +78,18 @@ class Unsettled(Operation[list[RetrySpan]]):
     message: Message
 
     def wants(self) -> Wanted:
-        message = self.message
-        numbers = [it.number for it in message.earlier_retries]
-        keys = {_settled_key(message, it) for it in numbers}
-        return Wanted(dedupe_keys=keys | {_reused_key(message.step, it) for it in numbers})
+        spans = self.message.earlier_retries
+        keys = {self._key(what, span) for span in spans for what in ("settled", "reused")}
+        return Wanted(dedupe_keys=keys)
 
     def apply(self, decision: Decision) -> list[RetrySpan]:
-        message, has_seen = self.message, decision.run.has_seen
-        since_settled = takewhile(
-            lambda it: not has_seen(_settled_key(message, it.number)),
-            reversed(message.earlier_retries),
-        )
-        return [it for it in since_settled if not has_seen(_reused_key(message.step, it.number))]
+        has_seen, spans = decision.run.has_seen, reversed(self.message.earlier_retries)
+        since_settled = takewhile(lambda it: not has_seen(self._key("settled", it)), spans)
+        return [it for it in since_settled if not has_seen(self._key("reused", it))]
+
+    def _key(self, what: str, span: RetrySpan) -> str:
+        return _key(what, self.message.target_id, repeats.request_id_of(self.message), span.number)
 
 
-def _reused_key(step: int, retry: int) -> str:
-    return f"reused:{step}:{retry}"
-
-
-def _settled_key(message: Message, retry: int) -> str:
-    return f"settled:{repeats.digest(message.target_id, repeats.request_id_of(message))}:{retry}"
+def _key(what: str, target_id: str, request_id: str, retry: int) -> str:
+    return f"{what}:{repeats.digest(target_id, request_id)}:{retry}"

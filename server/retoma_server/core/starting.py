@@ -154,6 +154,7 @@ def continue_as_new(decision: Decision, arguments: bytes, unread: Iterable[Event
             steps.withdraw(decision, item, why)
     state.generation, state.resumable_until = state.generation + 1, 0
     state.ClearField("retry_spans")
+    state.ClearField("afresh_from")
     given = Arguments.FromString(arguments)
     start = Start(
         id=state.id,

@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 from retoma._payloads.splicing import sizes_of
 from retoma._shared import amounts
 from retoma._shared.errors import LimitExceeded, RetomaError
-from retoma._shared.protocol import ENDINGS, INPUTS, PREVIEW_CUT, STEPS, UNKNOWN_STEPS, is_closed
+from retoma._shared.protocol import (
+    ENDINGS,
+    INPUTS,
+    PREVIEW_CUT,
+    SENDS,
+    STEPS,
+    UNKNOWN_STEPS,
+    is_closed,
+)
 from retoma._shared.trace_headers import bounded_tracestate
 from retoma.v1 import history_pb2 as history
 from retoma.v1 import storage_pb2 as stored
@@ -23,14 +31,12 @@ from retoma_server.core import (
     ending,
     events,
     fairness,
-    fork,
     hooks,
     key_scheme,
     labels,
     oversize,
     placement,
     retry,
-    retry_spans,
     starting,
     steps,
     streams,
@@ -309,8 +315,6 @@ def _issue(decision: Decision, command: Event, arguments: bytes | None, at: floa
     if command.step <= decision.state.resumable_until:
         earlier = decision.run.item(command.step)
         decision.run.drop(command.step)
-    if command.inherited and kind in fork.SENDS:
-        retry_spans.note_reused(decision.run, command.step)
     if command.inherited or command.HasField("failure"):
         return  # a fork has its result already, or the code was told at once that it failed
     if kind == history.KIND_TIMER:
@@ -335,7 +339,7 @@ def _issue(decision: Decision, command: Event, arguments: bytes | None, at: floa
         hooks.open_hook(decision, command, at)
     elif kind == history.KIND_WAIT_EVENT:
         events.wait(decision, command, at)
-    elif kind in fork.SENDS:
+    elif kind in SENDS:
         children.send(decision, command, arguments)
 
 

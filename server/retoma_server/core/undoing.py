@@ -7,6 +7,7 @@ ends the run, the response may have undone earlier steps, and a person must choo
 from retoma._shared.errors import InvalidArgument
 from retoma._shared.protocol import OUTCOMES
 from retoma.v1 import history_pb2 as history
+from retoma.v1.storage_pb2 import RunState
 from retoma_server.core.failed import Failed
 
 
@@ -26,27 +27,31 @@ def require_nothing_undone(run_id: str, past: Failed) -> None:
         )
 
 
-def require_no_signal_undone(run_id: str, past: Failed, step: int) -> None:
-    """Refuse to pass over a signal that a later one may have undone. No retry sends one twice."""
+def require_no_signal_twice(state: RunState, past: Failed, step: int) -> None:
+    """Refuse to go back over a signal that may have been undone, or would not be recognised."""
     sent = {n: it for n, it in past.issued.items() if it.kind == history.KIND_SEND_SIGNAL}
     undone = {sent[it.step].run_id for it in past.responses() if it.step in sent}
+    afresh = set[str]()
     for event in past.events:
         if event.kind == history.KIND_CHILD_STARTED and event.step >= step:
             command = past.issued.get(event.step)
             if command is not None and not command.options.detached:
-                undone.discard(event.run_id)  # it starts afresh, and is sent everything again
+                afresh.add(event.run_id)  # it is sent everything again
     failed = {event.step for event in past.events if event.HasField("failure")}
-    for number, command in sent.items():
-        if (
-            step <= number <= past.failed_after
-            and command.run_id in undone
-            and number not in failed
-        ):
+    for number, command in reversed(sent.items()):
+        if not step <= number <= past.failed_after or command.run_id in afresh or number in failed:
+            continue
+        signalled = f"run {state.id!r} signalled run {command.run_id!r} at step {number}"
+        if command.run_id in undone:
             raise InvalidArgument(
-                f"run {run_id!r} signalled run {command.run_id!r} at step {number}, and again "
-                "after its failure, which may have undone that. A retry does not send a signal "
-                f"twice: to send it again, fork the run at step {step}. If nothing was undone, "
-                f"give step={max(number + 1, past.first_cut())}"
+                f"{signalled}, and again after its failure, which may have undone that. A retry "
+                f"does not send a signal twice: to send it again, fork the run at step {step}. "
+                f"If nothing was undone, give step={max(number + 1, past.first_cut())}"
+            )
+        if not state.keys_by_call:
+            raise InvalidArgument(
+                f"{signalled}, and has the keys of 0.1.0, by which a retry might send that twice. "
+                f"To send it again, fork the run at step {step}. Otherwise give step={number + 1}"
             )
 
 

@@ -156,7 +156,7 @@ async def _prepare(
                 item.child, item.run_id, item.key = child.key, child.state.id, asked.digest.hex()
                 items.append(item)
     fork.carry_over(start, records, plan.fork)
-    return Reopen(seen.version, start, plan.inputs, items, plan.resets, step)
+    return Reopen(seen.version, start, plan.inputs, items, plan.resets, step, plan.sends)
 
 
 async def _goes_on(runtime: Runtime, child: Listed, is_afresh: bool, as_it_is: bool) -> bool:

@@ -130,6 +130,22 @@ async def gated_approval() -> str:
 
 
 @workflow
+async def gated_approval_of_two() -> str:
+    await pass_gate()
+    await asyncio.gather(*(other_run(it).signal(approve, "yes") for it in "vw"))
+    return await do("book")
+
+
+@workflow
+async def gated_approval_in_an_undo() -> str:
+    await pass_gate()
+    try:
+        return await do("book")
+    finally:
+        await other_run("w").signal(approve, "yes")
+
+
+@workflow
 async def opens_and_approves_behind_a_gate(may_be_closed: bool = False) -> str:
     await open_order()
     await pass_gate()
@@ -142,6 +158,22 @@ async def assert_the_restart_is_approved(client):
     assert (await client.run("w").describe()).executions == 2
     async with asyncio.timeout(20):
         assert await client.run("w").result() == "yes"
+
+
+async def restart_once_cancelled(client):
+    await until_status(client.run("w"), "cancelled")
+    return await client.start(waiter, id="w", if_ended="restart")
+
+
+async def restart_behind_a_gate(client, sender, run_ids):
+    """Retry the sender, and restart the ids before it comes to its signals."""
+    gates.append(gate := asyncio.Event())
+    await sender.retry(step=1)
+    await until(lambda: not gates)
+    for run_id in run_ids:
+        await client.run(run_id).result()
+        await client.start(waiter, id=run_id, if_ended="restart")
+    gate.set()
 
 
 async def retry_in_vain(run, down, **options):
@@ -306,6 +338,29 @@ async def test_a_run_that_the_sender_restarted_after_a_reused_signal_gets_none(c
     assert await was_left_alone(client.run("w"))
 
 
+async def test_a_dropped_repeat_that_is_delivered_again_reaches_no_run(client, monkeypatch):
+    deliveries, deliver = [], OutboxRelay._apply
+
+    async def noting(*delivery):
+        deliveries.append(delivery)
+        await deliver(*delivery)
+
+    monkeypatch.setattr(OutboxRelay, "_apply", noting)
+    clients.append(client)
+    first = await client.start(waiter, id="w")
+    sender = await failed(client, approves_opens_the_next_and_books, at=["check"])
+    await first.result()
+    await sender.retry(step=1)
+    await sender.result()
+
+    relay, key, *numbered = deliveries[-1]
+    await until(lambda: not relay._known)
+    relay.carry(key, [numbered])
+    await until(lambda: not relay.busy)
+
+    assert await was_left_alone(client.run("w"))
+
+
 async def test_an_undo_in_between_does_not_pass_for_the_signal(client):
     clients.append(client)
     await client.start(waiter, id="other")
@@ -395,6 +450,39 @@ async def test_a_signal_is_refused_if_its_run_began_in_a_retry_that_is_forgotten
     assert await was_left_alone(client.run("w"))
 
 
+async def test_each_of_two_gathered_signals_is_refused_aloud(client):
+    for run_id in "vw":
+        await client.start(waiter, id=run_id)
+    sender = await failed(client, gated_approval_of_two, at=["book"])
+
+    await restart_behind_a_gate(client, sender, "vw")
+    refusals = ""
+    for _ in "vw":
+        with pytest.raises(RunFailed) as refusal:
+            await sender.result()
+        refusals += str(refusal.value)
+        await sender.retry()
+
+    assert "'v' was started again" in refusals and "'w' was started again" in refusals
+    assert await sender.result() == "BOOK"
+    assert await was_left_alone(client.run("v")) and await was_left_alone(client.run("w"))
+
+
+async def test_a_retry_goes_on_without_a_refused_signal_of_an_undo(client):
+    await client.start(waiter, id="w")
+    sender = await failed(client, gated_approval_in_an_undo, at=["book"])
+    world.down.add("book")
+    await restart_behind_a_gate(client, sender, "w")
+    with pytest.raises(RunFailed, match="'w' was started again"):
+        await sender.result()
+    world.down.clear()
+
+    await sender.retry(step=1)
+
+    assert await sender.result() == "BOOK"
+    assert await was_left_alone(client.run("w"))
+
+
 @pytest.mark.parametrize("is_cut_short", [False, True])
 async def test_a_signal_is_refused_if_anybody_may_have_restarted_its_run(client, is_cut_short):
     await client.start(waiter, "10 EUR: ", id="w")
@@ -433,6 +521,37 @@ async def test_a_cancel_that_runs_afresh_stops_a_run_that_has_come_back(client, 
         with pytest.raises(RunCancelled):
             async with asyncio.timeout(20):
                 await target.result()
+
+
+async def test_a_forgotten_retry_sends_no_cancel_anew(client, monkeypatch):
+    monkeypatch.setattr(retry_spans, "_KEPT", 3)
+    deliver, has_failed, relays = OutboxRelay._apply, asyncio.Event(), []
+
+    async def late(*delivery):
+        relays.append(delivery[0])
+        await has_failed.wait()
+        await deliver(*delivery)
+
+    async def arrives_late(failing):
+        has_failed.clear()
+        sent = len(relays)
+        run = await failing
+        await until(lambda: len(relays) > sent)
+        has_failed.set()
+        await until(lambda: not relays[0].busy)
+        return run
+
+    monkeypatch.setattr(OutboxRelay, "_apply", late)
+    await client.start(waiter, id="w")
+    sender = await arrives_late(failed(client, cancels_and_books, "w", at=["book"]))
+    await restart_once_cancelled(client)
+    await arrives_late(retry_in_vain(sender, "book", step=1))
+    following = await restart_once_cancelled(client)
+
+    for _ in range(4):
+        await arrives_late(retry_in_vain(sender, "book"))
+
+    assert await was_left_alone(following)
 
 
 async def test_a_cancel_still_runs_afresh_when_the_retry_that_said_so_is_forgotten(

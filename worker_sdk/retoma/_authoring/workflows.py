@@ -21,7 +21,14 @@ from retoma._replay.refusals import at_call
 from retoma._replay.steps import run_step, value_of
 from retoma._shared.durations import Duration, seconds
 from retoma._shared.enums import OnError, check_choice
-from retoma._shared.errors import ChildError, InvalidArgument, InvalidPayload, RetomaError
+from retoma._shared.errors import (
+    ChildError,
+    InvalidArgument,
+    InvalidPayload,
+    RetomaError,
+    RunClosed,
+    RunNotFound,
+)
 from retoma._shared.names import check_name, checked_labels
 from retoma._shared.priorities import check_priority
 from retoma.v1 import history_pb2 as history
@@ -189,7 +196,11 @@ class OtherRun:
     ) -> None:
         instance = require_instance("a run's handle")
         step = instance.commands.issue(kind, name, data, run_id=self.id, **fields)
-        await run_step(instance, step, None, "", ChildError)
+        try:
+            await run_step(instance, step, None, "", ChildError)
+        except (RunNotFound, RunClosed):
+            instance.commands.sends.note_missed()
+            raise
 
 
 class Child(OtherRun, Generic[R]):

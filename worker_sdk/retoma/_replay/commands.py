@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NoReturn, cast
 
 from retoma._payloads import wire
@@ -16,12 +17,13 @@ from retoma._replay.loop.frames import calling_frames, format_user_frames
 from retoma._replay.mailbox import Mailbox
 from retoma._replay.scopes import current_scope, tightest_scope
 from retoma._replay.script import Issued, Mismatch, command_text
+from retoma._replay.sends import Sends
 from retoma._replay.shown_inputs import ShownInputs
 from retoma._replay.state import State
 from retoma._replay.step_inputs import LARGE_INPUT, StepInputs
 from retoma._replay.swaps import Swaps
 from retoma._shared.errors import LimitExceeded
-from retoma._shared.protocol import CALL_ARGUMENTS, STEPS
+from retoma._shared.protocol import CALL_ARGUMENTS, SENDS, STEPS
 from retoma._shared.sizes import LARGE
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Chunk, Event, Failure, Kind, Options
@@ -55,6 +57,10 @@ class Commands:
         self._swaps: Swaps | None = None
         # The digest of the random values, as the last command that has one has it.
         self._draws = b""
+
+    @cached_property
+    def sends(self) -> Sends:
+        return Sends()
 
     def issue(
         self,
@@ -108,6 +114,11 @@ class Commands:
                 given = fields.get("call_digest", b"")[CALL_ARGUMENTS]
             occurrence = self._occurrences.get((name, given), 0)
             self._occurrences[name, given] = occurrence + 1
+        elif kind in SENDS:
+            if script is None:
+                occurrence = self.sends.occurrence((fields["run_id"], name, digest))
+            else:
+                self.sends.occurrence((recorded.run_id, name, digest), recorded.occurrence)
         elif kind == history.KIND_HOOK:
             state.reads.hooks.add(step)
         turn = state.turn

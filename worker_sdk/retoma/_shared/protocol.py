@@ -29,6 +29,8 @@ OUTCOMES = frozenset({history.KIND_RESULT, history.KIND_TIMER_FIRED, history.KIN
 STEPS = frozenset(range(history.KIND_ACTIVITY, history.KIND_COMPLETE))
 ENDINGS = frozenset({history.KIND_COMPLETE, history.KIND_FAIL, history.KIND_CONTINUE})
 COMMANDS = STEPS | ENDINGS
+# The steps that send another run a message.
+SENDS = frozenset({history.KIND_SEND_SIGNAL, history.KIND_SEND_CANCEL})
 # The parts of `Event.call_digest`.
 CALL_ARGUMENTS, CALL_TASK = slice(8), slice(8, None)
 UNKNOWN_STEPS = STEPS - set(history.Kind.values())

@@ -931,7 +931,9 @@ class Event(_message.Message):
     attempt: _builtins.int
     started_at: _builtins.float
     occurrence: _builtins.int
-    """How many earlier steps had the same name and input. Part of the idempotency key."""
+    """How many earlier steps had the same name and input, and for a signal or a cancel the same
+    `run_id`. Part of the idempotency key.
+    """
     scope: _builtins.int
     """The timer step of the `deadline()` scope that bounds this command."""
     run_id: _builtins.str

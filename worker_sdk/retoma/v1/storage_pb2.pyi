@@ -117,6 +117,26 @@ class RunState(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AfreshFromEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAMESPACE_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     WORKFLOW_FIELD_NUMBER: _builtins.int
@@ -195,6 +215,7 @@ class RunState(_message.Message):
     KEYS_BY_CALL_FIELD_NUMBER: _builtins.int
     RETRY_SPANS_FIELD_NUMBER: _builtins.int
     RESTARTED_BY_FIELD_NUMBER: _builtins.int
+    AFRESH_FROM_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     id: _builtins.str
     workflow: _builtins.str
@@ -331,6 +352,10 @@ class RunState(_message.Message):
     def retry_spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___RetrySpan]:
         """Its retries since it last continued as new, oldest first."""
 
+    @_builtins.property
+    def afresh_from(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """When the steps from each of these on, up to the next, were last told to run afresh by `step=`."""
+
     def __init__(
         self,
         *,
@@ -412,10 +437,11 @@ class RunState(_message.Message):
         keys_by_call: _builtins.bool = ...,
         retry_spans: _abc.Iterable[Global___RetrySpan] | None = ...,
         restarted_by: _builtins.str = ...,
+        afresh_from: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "blocked", b"blocked", "budget", b"budget", "cancel", b"cancel", "expiry", b"expiry", "previous", b"previous", "spent", b"spent", "suspicion", b"suspicion", "told_parent", b"told_parent", "untold", b"untold"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "asked_at", b"asked_at", "attachments", b"attachments", "baggage", b"baggage", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "breadth", b"breadth", "budget", b"budget", "budgets", b"budgets", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleans_up", b"cleans_up", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "earlier", b"earlier", "expiry", b"expiry", "fairness_key", b"fairness_key", "first_record", b"first_record", "generation", b"generation", "held_bytes", b"held_bytes", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "keys_by_call", b"keys_by_call", "label_names", b"label_names", "lineage", b"lineage", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "open_updates", b"open_updates", "parent", b"parent", "parent_id", b"parent_id", "parent_retries", b"parent_retries", "parent_step", b"parent_step", "predecessor", b"predecessor", "previous", b"previous", "priority", b"priority", "queue", b"queue", "receipt_count", b"receipt_count", "recorded_signal", b"recorded_signal", "recorded_since", b"recorded_since", "records", b"records", "report", b"report", "rerun_at", b"rerun_at", "restarted_by", b"restarted_by", "resumable_until", b"resumable_until", "retries", b"retries", "retry_spans", b"retry_spans", "semantics", b"semantics", "shielded", b"shielded", "spent", b"spent", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "time_limit", b"time_limit", "told_parent", b"told_parent", "trace", b"trace", "tracestate", b"tracestate", "tree", b"tree", "triggered", b"triggered", "turns", b"turns", "unfit", b"unfit", "untold", b"untold", "updates", b"updates", "workflow", b"workflow"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after", "abandon_after", b"abandon_after", "accepted", b"accepted", "afresh_from", b"afresh_from", "asked_at", b"asked_at", "attachments", b"attachments", "baggage", b"baggage", "barrier", b"barrier", "blocked", b"blocked", "blocked_step", b"blocked_step", "breadth", b"breadth", "budget", b"budget", "budgets", b"budgets", "build", b"build", "cancel", b"cancel", "cancel_stage", b"cancel_stage", "chunks", b"chunks", "claim", b"claim", "claims", b"claims", "cleans_up", b"cleans_up", "cleanup_until", b"cleanup_until", "closed_at", b"closed_at", "consumed", b"consumed", "created_at", b"created_at", "deadline", b"deadline", "depth", b"depth", "earlier", b"earlier", "expiry", b"expiry", "fairness_key", b"fairness_key", "first_record", b"first_record", "generation", b"generation", "held_bytes", b"held_bytes", "history_bytes", b"history_bytes", "holder", b"holder", "id", b"id", "inbox_bytes", b"inbox_bytes", "item_count", b"item_count", "key_base", b"key_base", "keys_by_call", b"keys_by_call", "label_names", b"label_names", "lineage", b"lineage", "message_count", b"message_count", "namespace", b"namespace", "now", b"now", "open_updates", b"open_updates", "parent", b"parent", "parent_id", b"parent_id", "parent_retries", b"parent_retries", "parent_step", b"parent_step", "predecessor", b"predecessor", "previous", b"previous", "priority", b"priority", "queue", b"queue", "receipt_count", b"receipt_count", "recorded_signal", b"recorded_signal", "recorded_since", b"recorded_since", "records", b"records", "report", b"report", "rerun_at", b"rerun_at", "restarted_by", b"restarted_by", "resumable_until", b"resumable_until", "retries", b"retries", "retry_spans", b"retry_spans", "semantics", b"semantics", "shielded", b"shielded", "spent", b"spent", "status", b"status", "stream_bytes", b"stream_bytes", "suspicion", b"suspicion", "time_limit", b"time_limit", "told_parent", b"told_parent", "trace", b"trace", "tracestate", b"tracestate", "tree", b"tree", "triggered", b"triggered", "turns", b"turns", "unfit", b"unfit", "untold", b"untold", "updates", b"updates", "workflow", b"workflow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__abandon_after: _TypeAlias = _typing.Literal["abandon_after"]  # noqa: Y015
     _WhichOneofArgType__abandon_after: _TypeAlias = _typing.Literal["_abandon_after", b"_abandon_after"]  # noqa: Y015
@@ -430,12 +456,9 @@ class RetrySpan(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     BEGAN_AT_FIELD_NUMBER: _builtins.int
-    STEP_FIELD_NUMBER: _builtins.int
     ENDED_AT_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
     began_at: _builtins.float
-    step: _builtins.int
-    """The `step=` of the retry, if it had one."""
     ended_at: _builtins.float
     """Set by the next retry."""
     number: _builtins.int
@@ -444,13 +467,12 @@ class RetrySpan(_message.Message):
         self,
         *,
         began_at: _builtins.float = ...,
-        step: _builtins.int = ...,
         ended_at: _builtins.float = ...,
         number: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["began_at", b"began_at", "ended_at", b"ended_at", "number", b"number", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["began_at", b"began_at", "ended_at", b"ended_at", "number", b"number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
