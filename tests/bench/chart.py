@@ -9,7 +9,8 @@ from .processes import ROOT
 from .report import rounded
 
 PICTURE = ROOT / "docs" / "images" / "performance.svg"
-NAMES = {"retoma": "Retoma", "restate": "Restate", "dbos": "DBOS", "temporal": "Temporal*"}
+# Temporal is left out: its development server says nothing of a production one.
+NAMES = {"retoma": "Retoma", "restate": "Restate", "dbos": "DBOS"}
 PANELS = {
     "A runs/s": ("A. Throughput", "runs a second, more is better"),
     "B p50 ms": ("B. Three steps", "median ms, less is better"),
@@ -18,7 +19,6 @@ PANELS = {
     "E p99 ms": ("E. 1,000 timers at once", "p99 ms late, less is better"),
     "F p50 ms": ("F. Cancel to the leaf", "median ms, less is better"),
 }
-FOOTNOTE = "* Its development server on SQLite, not a production deployment."
 # A picture cannot know the page's theme, so these must read on both white and near black.
 INK, OURS, THEIRS = "#737c87", "#2f81f7", "#8c959f"
 COLUMNS, PANEL_WIDTH, NAME_WIDTH, LONGEST_BAR, ROW = 3, 280, 76, 136, 23
@@ -32,8 +32,6 @@ def draw(medians):
         values = {system: medians[system].get(label) for system in systems}
         parts += _panel(8 + column * PANEL_WIDTH, row * panel_height, *titles, values)
     width, height = COLUMNS * PANEL_WIDTH, len(PANELS) // COLUMNS * panel_height + 16
-    if "temporal" in systems:
-        parts.append(_text(8, height - 8, FOOTNOTE))
     opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" role="img" '
         f'viewBox="0 0 {width} {height}" fill="{INK}" font-size="13" '
