@@ -7,7 +7,7 @@ those only mark the place of a step that ran again, and held back all that follo
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from retoma._shared.protocol import INPUTS, STEPS
+from retoma._shared.protocol import INPUTS, SENDS, STEPS
 from retoma.v1.history_pb2 import KIND_CANCEL, KIND_CHILD_STARTED, Event, Record
 
 
@@ -55,13 +55,17 @@ def reused_in(records: Sequence[Record], events: Sequence[Event]) -> dict[int, E
 def as_reused(command: Event) -> Event:
     """Return what a fork or a retry keeps of a command whose result it reuses."""
     refusal = command.failure if command.HasField("failure") else None
-    return Event(
+    kept = Event(
         kind=command.kind,
         step=command.step,
         name=command.name,
         failure=refusal,
         digest=command.digest,
     )
+    if command.kind in SENDS:
+        kept.run_id, kept.occurrence = command.run_id, command.occurrence
+        kept.call_digest = command.call_digest
+    return kept
 
 
 def is_mark(event: Event, reused: dict[int, Event]) -> bool:

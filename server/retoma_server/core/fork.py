@@ -72,6 +72,8 @@ def plan(source_id: str, records: Sequence[Record], step: int) -> tuple[Fork, li
     for number in sorted(reused):
         kept = feeding.as_reused(earlier[number])
         kept.digest = digests.get(number) or kept.digest
+        if kept.kind == history.KIND_SEND_SIGNAL:
+            kept.actor = source_id
         fork.reused.append(kept)
     fork.fixed.extend(fixed.of(records, before, inputs, reused))
     attribution.mark_never_read(inputs, records)

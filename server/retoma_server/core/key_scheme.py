@@ -1,4 +1,4 @@
-"""Settles whether a family of runs makes its tool calls' keys from their arguments.
+"""Settles whether a family of runs knows its tool calls, signals and cancels by their arguments.
 
 A family is a root with its children, forks and later histories. Each may repeat another's calls, so
 all must agree. A 0.1.0 worker knows a call only by its place: a family that it may have to serve

@@ -95,7 +95,7 @@ class AnswerKeys:
 
 
 def request_id_of(message: Message) -> str:
-    """Return what names a signal's or a cancel's step to its target, or "" if 0.1.0 sent it."""
+    """Return what names a signal or a cancel to its target, or "" if 0.1.0 sent it."""
     return message.request_id or message.signal.request_id
 
 
@@ -112,7 +112,7 @@ class Sender(NamedTuple):
     rerun_at: float
     # Its last retries, if they had this message to send and ended without settling it.
     unsettled: Sequence[RetrySpan]
-    # The lasting key of this very message. The sender's retry sends another for the same step.
+    # The lasting key of this very message. The sender's retry sends another in its place.
     message_key: str
 
     @classmethod

@@ -28,8 +28,13 @@ class Plan:
     sends: retry_spans.Sends
 
 
-def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> Plan:
-    """Plan a retry. With a `step`, that one and those after it are carried out again."""
+def plan(
+    key: bytes, state: RunState, records: Sequence[Record], step: int, keys_from: float
+) -> Plan:
+    """Plan a retry. With a `step`, that one and those after it are carried out again.
+
+    Dedupe keys from before the time `keys_from` may have expired.
+    """
     past = Failed(records)
     if not step:
         undoing.require_nothing_undone(state.id, past)
@@ -50,7 +55,7 @@ def plan(key: bytes, state: RunState, records: Sequence[Record], step: int) -> P
             again.remove(number)
     _count_chunks(past, past.place_of(last + 1))
     if step:
-        undoing.require_no_signal_twice(state, past, step)
+        undoing.require_no_signal_twice(state, past, step, keys_from)
         _bind_answers(past, step)
     inputs, reused = _until(past, last, again, first_afresh, exactly=step > past.failed_after)
     if first_afresh <= max(last, past.source.step - 1):

@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from retoma._shared.errors import RunExists
-from retoma._shared.protocol import SENDS
+from retoma._shared.protocol import SENDS, sent_value
 from retoma.v1.history_pb2 import KIND_RESULT, KIND_SEND_CANCEL, Event
 from retoma.v1.storage_pb2 import Message, RetrySpan, RunState
 from retoma_server.core import repeats
@@ -31,14 +31,14 @@ class Sends(NamedTuple):
         sends = {step: it for step, it in past.issued.items() if it.kind in SENDS}
         settled = []
         for result in (it for it in past.events if it.kind == KIND_RESULT and it.step in sends):
-            is_delivered = not (result.HasField("failure") or sends[result.step].inherited)
+            is_delivered = not (result.HasField("failure") or result.inherited)
             # Only the error that the run failed with has reached a person, who may send it.
             is_handed_over = (
                 result.failure.type == RunExists.__name__ and result.step in past.causes
             )
             if is_delivered or is_handed_over:
                 settled.append(sends[result.step])
-        return cls(settled, [it for it in sends.values() if it.inherited])
+        return cls(settled, [it for it in past.taken.values() if it.kind in SENDS])
 
 
 def begin(run: Run, now: float, step: int, sends: Sends) -> None:
@@ -63,7 +63,7 @@ def request_id(state: RunState, command: Event) -> str:
     """Return what names a signal or a cancel to its target. It is the same in a retry."""
     # A 0.1.0 worker counts no occurrences of them.
     which = f"#{command.occurrence}" if state.keys_by_call else command.step
-    name = repeats.digest(f"{state.generation} {which}", command.name, command.digest.hex())
+    name = repeats.digest(f"{state.generation} {which}", command.name, sent_value(command).hex())
     if command.kind != KIND_SEND_CANCEL:
         return name
     # Unlike a signal, a cancel is sent anew if asked: an undo must stop a run that has come back.

@@ -27,9 +27,10 @@ def require_nothing_undone(run_id: str, past: Failed) -> None:
         )
 
 
-def require_no_signal_twice(state: RunState, past: Failed, step: int) -> None:
+def require_no_signal_twice(state: RunState, past: Failed, step: int, keys_from: float) -> None:
     """Refuse to go back over a signal that may have been undone, or would not be recognised."""
-    sent = {n: it for n, it in past.issued.items() if it.kind == history.KIND_SEND_SIGNAL}
+    commands = sorted((past.taken | past.issued).items())
+    sent = {n: it for n, it in commands if it.kind == history.KIND_SEND_SIGNAL}
     undone = {sent[it.step].run_id for it in past.responses() if it.step in sent}
     afresh = set[str]()
     for event in past.events:
@@ -49,10 +50,17 @@ def require_no_signal_twice(state: RunState, past: Failed, step: int) -> None:
                 f"If nothing was undone, give step={max(number + 1, past.first_cut())}"
             )
         if not state.keys_by_call:
-            raise InvalidArgument(
-                f"{signalled}, and has the keys of 0.1.0, by which a retry might send that twice. "
-                f"To send it again, fork the run at step {step}. Otherwise give step={number + 1}"
-            )
+            how = "with the keys of 0.1.0"
+        elif number in past.taken and past.taken[number].actor:
+            how = f"as a fork of {past.taken[number].actor!r}"
+        elif (past.source.started_at or command.at) < keys_from:
+            how = "perhaps longer ago than keys are kept"
+        else:
+            continue
+        raise InvalidArgument(
+            f"{signalled}, {how}, so this retry might send that twice. To send it again, fork the "
+            f"run at step {step}. Otherwise retry it with no step, or with one after {number}"
+        )
 
 
 def settled_children(run_id: str, past: Failed, first_afresh: int) -> set[int]:

@@ -131,7 +131,7 @@ async def _prepare(
     """Plan a run's next execution. Raises if it, or a child that it needs, cannot go on."""
     state = seen.state
     records = await read_history(runtime.store.runs, key, state.first_record, state.records)
-    plan = resuming.plan(key, state, records, step)
+    plan = resuming.plan(key, state, records, step, runtime.clock.now() - runtime.keys_last)
     start = Start(
         id=state.id,
         workflow=state.workflow,

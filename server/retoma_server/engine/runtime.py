@@ -33,6 +33,9 @@ T = TypeVar("T")
 STOPPING = "the server is shutting down: call another, or try again shortly"
 CUT_OFF = "the server has lost its database: call another, or try again shortly"
 
+# However short the retention, a call that is repeated within a day is still known as a repeat.
+KEYS_LAST_AT_LEAST = 24 * 3600.0
+
 
 class Runtime:
     """Holds the store, the commit loop and the workers, and applies operations to runs."""
@@ -66,6 +69,11 @@ class Runtime:
         self.stopping = False
         # The last heartbeat did not reach the database.
         self.outage = False
+
+    @property
+    def keys_last(self) -> float:
+        """For how many seconds a dedupe key is kept."""
+        return max(self.retention, KEYS_LAST_AT_LEAST)
 
     def apply(
         self,

@@ -4,13 +4,30 @@ import asyncio
 
 import pytest
 
-from retoma import InvalidArgument, RunNotFound, activity, continue_as_new, other_run, workflow
+from retoma import (
+    InvalidArgument,
+    LimitExceeded,
+    RunNotFound,
+    Signal,
+    activity,
+    continue_as_new,
+    other_run,
+    workflow,
+)
+from retoma_server.engine.runtime import Runtime
+from retoma_server.engine.services.outbox import OutboxRelay
 from retoma_server.engine.world import ServerWorld
 from tests.features.recovery.app import approve, do, failed, world
-from tests.support.waiting import until_explained, until_status
+from tests.support.waiting import until, until_explained, until_status
 
 # The name whose `quote` ends first.
 first = ["a"]
+totals = Signal("totals", dict[str, int])
+
+
+@pytest.fixture(autouse=True)
+def a_is_first():
+    first[0] = "a"
 
 
 @workflow
@@ -24,6 +41,14 @@ async def ledger() -> list[str]:
 async def heard_by(run):
     await run.signal(approve, "end")
     return await run.result()
+
+
+@workflow
+async def counts_totals() -> int:
+    heard = []
+    totals.on(heard.append)
+    await approve.receive()
+    return len(heard)
 
 
 @activity
@@ -78,14 +103,52 @@ async def pays_through_a_child() -> str:
 
 
 @workflow
-async def pays_once_there_is_a_ledger() -> str:
+async def pays_once_there_is_a_ledger(in_a_task: bool) -> str:
     while True:
+        paying = other_run("w").signal(approve, "pay")
         try:
-            await other_run("w").signal(approve, "pay")
-        except RunNotFound:
+            await (asyncio.create_task(paying) if in_a_task else paying)
+        except (RunNotFound, LimitExceeded):
             await approve.receive()
         else:
             return await do("book")
+
+
+@workflow
+async def pays_now_and_when_told() -> None:
+    async def pay(when_told):
+        if when_told:
+            await approve.receive()
+        await other_run("w").signal(approve, "pay")
+
+    for error in await asyncio.gather(pay(False), pay(True), return_exceptions=True):
+        if error:
+            raise error
+
+
+@workflow
+async def pays_a_dict() -> str:
+    names = "ab" if await is_first("a") else "ba"
+    await other_run("w").signal(totals, dict.fromkeys(names, 1))
+    return await do("book")
+
+
+@workflow
+async def pays_as_deployed_and_again() -> str:
+    await other_run("w").signal(approve, first[0])
+    await do("review")
+    await other_run("w").signal(approve, "b")
+    return await do("book")
+
+
+def refuse_the_first_delivery(monkeypatch):
+    deliver = OutboxRelay._apply
+
+    async def full(*_):
+        monkeypatch.setattr(OutboxRelay, "_apply", deliver)
+        raise LimitExceeded("its inbox is full")
+
+    monkeypatch.setattr(OutboxRelay, "_apply", full)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +159,6 @@ async def pays_once_there_is_a_ledger() -> str:
 async def test_a_signal_that_falls_on_another_step_is_sent_once(client, flow, expected):
     target = await client.start(ledger, id="w")
     await client.start(ledger, id="other")
-    first[0] = "a"
     sender = await failed(client, flow, at=["book"])
     first[0] = "b"
 
@@ -106,9 +168,12 @@ async def test_a_signal_that_falls_on_another_step_is_sent_once(client, flow, ex
     assert await heard_by(target) == expected
 
 
-async def test_a_signal_that_took_two_tries_is_sent_once(client):
+@pytest.mark.parametrize(("in_a_task", "is_full"), [(False, False), (True, False), (False, True)])
+async def test_a_signal_that_took_two_tries_is_sent_once(client, monkeypatch, in_a_task, is_full):
+    if is_full:
+        refuse_the_first_delivery(monkeypatch)
     world.down.add("book")
-    sender = await client.start(pays_once_there_is_a_ledger)
+    sender = await client.start(pays_once_there_is_a_ledger, in_a_task)
     await until_explained(sender, "signal 'approve'")
     target = await client.start(ledger, id="w")
     await sender.signal(approve, "try again")
@@ -123,21 +188,101 @@ async def test_a_signal_that_took_two_tries_is_sent_once(client):
     assert await heard_by(target) == ["pay"]
 
 
+async def test_a_refused_signal_that_runs_again_does_not_pass_for_an_equal_one(client):
+    sender = await client.start(pays_now_and_when_told)
+    await until(lambda: has_been_refused(sender))
+    target = await client.start(ledger, id="w")
+    await sender.signal(approve, "now")
+    await until_status(sender, "failed")
+
+    await sender.retry()
+    await sender.result()
+
+    assert await heard_by(target) == ["pay", "pay"]
+
+
+async def has_been_refused(run):
+    return any(event.error for event in await run.history())
+
+
 async def test_a_run_with_the_first_release_s_keys_does_not_go_back_over_a_signal(
     client, monkeypatch
 ):
     monkeypatch.setattr(ServerWorld, "has_first_release", lambda *_: True)
     target = await client.start(ledger, id="w")
-    first[0] = "a"
     sender = await failed(client, may_review_then_pays, at=["book"])
     first[0] = "b"
 
-    with pytest.raises(InvalidArgument, match=r"run 'w' at step 3.*0\.1\.0.*step=4"):
+    with pytest.raises(InvalidArgument, match=r"run 'w' at step 3.*0\.1\.0.*with no step"):
         await sender.retry(step=1)
-    await sender.retry(step=4)
+    await sender.retry()
     await sender.result()
 
     assert await heard_by(target) == ["pay"]
+
+
+async def test_nor_does_it_after_a_retry_that_never_came_to_the_signal(cluster, monkeypatch):
+    monkeypatch.setattr(ServerWorld, "has_first_release", lambda *_: True)
+    worker = await (await cluster.start()).worker(may_review_then_pays, is_first, do)
+    await cluster.client.start(ledger, id="w", queue="nobody")
+    sender = await failed(cluster.client, may_review_then_pays, at=["book"])
+    await cluster.stop(worker)
+    await sender.retry()
+    await sender.terminate()
+
+    with pytest.raises(InvalidArgument, match=r"run 'w' at step.*0\.1\.0"):
+        await sender.retry(step=1)
+
+
+async def test_the_order_of_a_dict_s_keys_makes_no_other_signal(client):
+    target = await client.start(counts_totals, id="w")
+    sender = await failed(client, pays_a_dict, at=["book"])
+    first[0] = "b"
+
+    await sender.retry(step=1)
+    await sender.result()
+
+    assert await heard_by(target) == 1
+
+
+async def test_a_reused_signal_counts_with_the_value_that_it_was_sent_with(client):
+    target = await client.start(ledger, id="w")
+    sender = await failed(client, pays_as_deployed_and_again, at=["book"])
+    first[0] = "b"
+
+    await sender.retry(step=2)
+    await sender.result()
+
+    assert await heard_by(target) == ["a", "b"]
+
+
+async def test_a_fork_does_not_go_back_over_a_signal_that_its_source_sent(client):
+    target = await client.start(ledger, id="w")
+    source = await failed(client, may_review_then_pays, at=["book"])
+    world.down.add("book")
+    await until_status(fork := await source.fork(), "failed")
+    await fork.retry()
+    await until_status(fork, "failed")
+    world.down.clear()
+
+    with pytest.raises(InvalidArgument, match=f"at step 3, as a fork of '{source.id}'"):
+        await fork.retry(step=1)
+    await fork.retry(step=4)
+    await fork.result()
+
+    assert await heard_by(target) == ["pay"]
+
+
+async def test_a_retry_does_not_go_back_over_a_signal_whose_key_may_have_expired(
+    cluster, monkeypatch
+):
+    await (await cluster.start()).worker(may_review_then_pays, is_first, do, ledger)
+    await cluster.client.start(ledger, id="w")
+    sender = await failed(cluster.client, may_review_then_pays, at=["book"])
+    monkeypatch.setattr(Runtime, "keys_last", 0)
+
+    with pytest.raises(InvalidArgument, match="at step 3, perhaps longer ago than keys are kept"):
+        await sender.retry(step=1)
 
 
 async def test_each_history_sends_its_own_signal_once(client):

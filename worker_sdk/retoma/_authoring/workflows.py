@@ -26,8 +26,6 @@ from retoma._shared.errors import (
     InvalidArgument,
     InvalidPayload,
     RetomaError,
-    RunClosed,
-    RunNotFound,
 )
 from retoma._shared.names import check_name, checked_labels
 from retoma._shared.priorities import check_priority
@@ -179,7 +177,8 @@ class OtherRun:
     async def signal(self, signal: Signal[Any] | str, payload: Any = True, /) -> None:
         """Send the run a signal, and return once it is stored.
 
-        Raises `RunNotFound` or `RunClosed` if the run cannot take it.
+        Raises `RunNotFound`, `RunClosed` or `LimitExceeded` if the run cannot take it, and in a
+        retry `RunExists` if it may be another run than the signal was for.
         """
         try:
             name, data = encode_signal(signal, payload)
@@ -198,8 +197,8 @@ class OtherRun:
         step = instance.commands.issue(kind, name, data, run_id=self.id, **fields)
         try:
             await run_step(instance, step, None, "", ChildError)
-        except (RunNotFound, RunClosed):
-            instance.commands.sends.note_missed()
+        except RetomaError:
+            instance.commands.sends.note_refused(step)
             raise
 
 

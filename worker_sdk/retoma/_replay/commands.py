@@ -60,7 +60,7 @@ class Commands:
 
     @cached_property
     def sends(self) -> Sends:
-        return Sends()
+        return Sends(self._state.start.fork.reused)
 
     def issue(
         self,
@@ -115,10 +115,12 @@ class Commands:
             occurrence = self._occurrences.get((name, given), 0)
             self._occurrences[name, given] = occurrence + 1
         elif kind in SENDS:
-            if script is None:
-                occurrence = self.sends.occurrence((fields["run_id"], name, digest))
+            if step in state.reused or script is not None:
+                self.sends.keep(step, send := state.reused.get(step) or recorded)
             else:
-                self.sends.occurrence((recorded.run_id, name, digest), recorded.occurrence)
+                send = Event(step=step, run_id=fields["run_id"], name=name, digest=digest)
+                self.sends.take(send, joined)
+            occurrence, fields["call_digest"] = send.occurrence, send.call_digest
         elif kind == history.KIND_HOOK:
             state.reads.hooks.add(step)
         turn = state.turn

@@ -1,38 +1,64 @@
 """Tells a run's equal signals or cancels apart, so that a retry knows them at any step."""
 
-import asyncio
-from collections import Counter
-from typing import Any
-from weakref import WeakKeyDictionary
+import heapq
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 
-# The id of the run that it is for, the signal's name, and the digest of its value.
-Send = tuple[str, str, bytes]
+from retoma._replay.digests import digest_of
+from retoma._shared.protocol import SENDS, sent_value
+from retoma.v1.history_pb2 import Event
+
+
+class _Occurrences:
+    """Holds the occurrences of one signal or cancel, and finds the lowest that no step has."""
+
+    def __init__(self) -> None:
+        # A refused try and the one that followed it have the same, and a retry may reuse both.
+        self.holders = Counter[int]()
+        self._free = [0]
+        self._highest = 0
+
+    def lowest(self) -> int:
+        while self.holders[self._free[0]]:
+            if heapq.heappop(self._free) == self._highest:
+                self._highest += 1
+                heapq.heappush(self._free, self._highest)
+        return self._free[0]
+
+    def release(self, occurrence: int) -> None:
+        self.holders[occurrence] -= 1
+        if occurrence < self._highest:
+            heapq.heappush(self._free, occurrence)
 
 
 class Sends:
-    """Counts the occurrences of each signal and cancel."""
+    """Gives each signal and cancel its occurrence. One that is refused gives it back."""
 
-    def __init__(self) -> None:
-        self._counts = Counter[Send]()
-        self._last: WeakKeyDictionary[asyncio.Task[Any], tuple[Send, int]] = WeakKeyDictionary()
-        self._missed: WeakKeyDictionary[asyncio.Task[Any], dict[Send, int]] = WeakKeyDictionary()
+    def __init__(self, reused: Iterable[Event]) -> None:
+        self._equal: dict[tuple[str, str, bytes], _Occurrences] = defaultdict(_Occurrences)
+        self._held: dict[int, tuple[_Occurrences, int]] = {}
+        for command in reused:
+            if command.kind in SENDS:
+                self.keep(command.step, command)
 
-    def occurrence(self, send: Send, recorded: int | None = None) -> int:
-        """Take the recorded occurrence, one with which this task missed its run, or the next."""
-        task = _task()
-        free = self._missed.get(task, {}).pop(send, self._counts[send])
-        occurrence = free if recorded is None else recorded
-        self._counts[send] = max(self._counts[send], occurrence + 1)
-        self._last[task] = send, occurrence
-        return occurrence
+    def keep(self, step: int, command: Event) -> None:
+        """Hold the occurrence that a recorded or reused command has."""
+        occurrences = self._equal[command.run_id, command.name, sent_value(command)]
+        if self._held.get(step) != (held := (occurrences, command.occurrence)):
+            self._held[step] = held
+            occurrences.holders[command.occurrence] += 1
 
-    def note_missed(self) -> None:
-        """Note that this task's last send found no open run, so that its next try is the same."""
-        send, occurrence = self._last[_task()]
-        self._missed.setdefault(_task(), {})[send] = occurrence
+    def take(self, command: Event, value: bytes) -> None:
+        """Give a new command the lowest free occurrence, and a digest that ignores key order."""
+        if b"{" in value:
+            with suppress(ValueError, RecursionError):
+                text = json.dumps(json.loads(value), sort_keys=True)
+                command.call_digest = digest_of(text.encode())
+        command.occurrence = self._equal[command.run_id, command.name, sent_value(command)].lowest()
+        self.keep(command.step, command)
 
-
-def _task() -> "asyncio.Task[Any]":
-    task = asyncio.current_task()
-    assert task is not None
-    return task
+    def note_refused(self, step: int) -> None:
+        occurrences, occurrence = self._held.pop(step)
+        occurrences.release(occurrence)

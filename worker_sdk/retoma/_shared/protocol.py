@@ -40,6 +40,11 @@ ReadKey = tuple[int, int, str]
 LONGEST_ANSWER = 256 * 1024
 
 
+def sent_value(command: Event) -> bytes:
+    """Return the digest by which a signal that a run sends is the same as another."""
+    return command.call_digest or command.digest
+
+
 def is_closed(status: int) -> bool:
     """Return whether a run with this status has ended."""
     return status >= history.STATUS_COMPLETED

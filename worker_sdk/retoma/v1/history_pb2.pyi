@@ -965,7 +965,7 @@ class Event(_message.Message):
     call_digest: _builtins.bytes
     """On an inline step that calls an agent's tool: 8 bytes that stand for its arguments, and then the
     task that runs the agent. A fork or a retry chooses the step's `occurrence` by it. See also
-    `Start.keys_by_call`.
+    `Start.keys_by_call`. On a signal to another run: a digest of its value with sorted keys.
     """
     steps_before: _builtins.int
     """On `KIND_FAIL`: how many steps the code had issued when the failure began, and the steps whose
@@ -1292,6 +1292,7 @@ class Start(_message.Message):
     keys_by_call: _builtins.bool
     """Unless the history follows semantics 1, a tool call's arguments count as its input: its
     `occurrence` is among the calls that have them, and they are part of its idempotency key.
+    A signal or a cancel is then known by its `occurrence` too, and otherwise by its step.
     """
     @_builtins.property
     def args(self) -> _containers.RepeatedCompositeFieldContainer[Global___Payload]: ...
@@ -1439,7 +1440,8 @@ class Fork(_message.Message):
     @_builtins.property
     def reused(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
         """The earlier commands whose results are reused. One that is marked `inherited` lies past
-        `step`, and is reused only if the code asks the same again.
+        `step`, and is reused only if the code asks the same again. On a signal that a fork's source
+        sent, `actor` is that source.
         """
 
     @_builtins.property

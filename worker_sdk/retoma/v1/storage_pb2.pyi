@@ -877,7 +877,7 @@ class Message(_message.Message):
     rerun_at: _builtins.float
     """Of a signal or a cancel: the sender's `rerun_at`."""
     request_id: _builtins.str
-    """Of a cancel: names its step, as `request_id` does in a signal."""
+    """Of a cancel: names it to its target, as `request_id` does in a signal."""
     sender_id: _builtins.str
     """Of a signal or a cancel."""
     @_builtins.property

@@ -2,15 +2,13 @@
 
 from math import inf
 
-from retoma_server.engine.runtime import Runtime
+from retoma_server.engine.runtime import KEYS_LAST_AT_LEAST, Runtime
 from retoma_server.engine.service import Service
 
 _RUNS = 250
 _ROWS = 2000
 _LONGEST_PAUSE = 10.0
 _SHORTEST_PAUSE = 0.05
-# However short the retention, a call that is repeated within a day is still known as a repeat.
-_DEDUPE_KEYS_LAST = 24 * 3600.0
 
 
 class Retention(Service):
@@ -57,7 +55,7 @@ async def sweep(runtime: Runtime, period: float) -> None:
         more = await store.expire_runs(before, _RUNS) == _RUNS
         more |= await store.trim_history(before, _ROWS) == _ROWS
         # Events go first, or a run that lost its dedupe key for one would see it again.
-        before = min(before, now - _DEDUPE_KEYS_LAST)
+        before = min(before, now - KEYS_LAST_AT_LEAST)
         if await runtime.store.events.forget(before, _ROWS) == _ROWS:
             more = True
         else:
