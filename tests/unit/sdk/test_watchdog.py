@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -210,15 +211,20 @@ print(Run(main()).finish())
 """
 
 
+@contextmanager
 def python(source, **variables):
-    return subprocess.Popen(
+    with subprocess.Popen(
         [sys.executable, "-c", source],
         env={**os.environ, **variables},
         cwd=ROOT,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-    )
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()  # or one that hangs would outlast the test's time limit
 
 
 @pytest.mark.slow
@@ -258,6 +264,78 @@ def test_a_collection_while_the_stack_is_read_does_not_crash_the_process():
     with python(COLLECTED_MID_SAMPLE) as process:
         # An interruption that lands in the collector's callback is printed before this line.
         assert process.communicate()[0].endswith("100 True\n")
+
+
+# Python 3.14 can raise an interruption between taking a lock and entering its `with` block.
+STRUCK_AT_A_LOCK = """
+import sys, threading, time
+from retoma._replay.loop import tripwires, watchdog
+
+watchdog.cpu_limit, watchdog._SAMPLE_INTERVAL, watchdog._STRIKES_BEFORE_LOGGING = 0.001, 0.01, 0
+strike = watchdog._raise_in_thread
+
+def wait_until_in(thread, function):
+    while sys._current_frames()[thread].f_code.co_name != function:
+        time.sleep(0.001)
+
+def guard_on_a_thread(work):
+    thread = threading.Thread(target=watchdog.guard, args=(work, lambda *_: None), daemon=True)
+    thread.start()
+    thread.join(20)
+    print("stuck" if thread.is_alive() else "returned")
+"""
+
+STRUCK_AS_IT_ENDS = """
+is_striking = False
+
+def work():
+    while not is_striking:
+        pass
+
+def strike_late(thread, exception):
+    global is_striking
+    is_striking = True
+    wait_until_in(thread, "stand_down")
+    strike(thread, exception)
+
+watchdog._raise_in_thread = strike_late
+guard_on_a_thread(work)
+"""
+
+STRUCK_WHILE_LAYING_TRIPWIRES = """
+def work():
+    while True:
+        try:
+            while True:
+                time.sleep(0)
+        except BaseException:
+            pass
+
+def strike_twice(thread, exception):
+    if exception is tripwires.Interrupted:
+        return strike(thread, exception)
+    watchdog._raise_in_thread = strike
+    with tripwires._wiring:
+        strike(thread, exception)
+        wait_until_in(thread, "lay")
+        strike(thread, exception)
+
+if sys.version_info >= (3, 12):  # earlier tripwires have no lock
+    watchdog._raise_in_thread = strike_twice
+guard_on_a_thread(work)
+threading.Thread(target=time.sleep, args=(60,), daemon=True).start()  # takes that thread's id
+guard_on_a_thread(work)
+"""
+
+
+def test_code_that_ends_just_as_it_is_interrupted_does_not_hang_its_thread():
+    with python(STRUCK_AT_A_LOCK + STRUCK_AS_IT_ENDS) as process:
+        assert process.communicate()[0] == "returned\n"
+
+
+def test_code_that_is_interrupted_twice_at_once_does_not_hang_another_thread():
+    with python(STRUCK_AT_A_LOCK + STRUCK_WHILE_LAYING_TRIPWIRES) as process:
+        assert process.communicate()[0] == "returned\nreturned\n"
 
 
 def test_a_bad_limit_is_refused_by_name():

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any
 
@@ -48,6 +49,10 @@ if sys.version_info >= (3, 12):
                     for code in {f.f_code for f in self._frames} - {f.f_code for f in _wired}:
                         sys.monitoring.set_local_events(tool, code, 0)
                     self._frames.clear()
+            # On Python 3.14, a second interruption can leave `lay` with the lock still held.
+            with suppress(RuntimeError):
+                while True:
+                    _wiring.release()
 
 else:
 

@@ -175,8 +175,10 @@ class _Watch:
     def stand_down(self) -> None:
         """Wait out a strike under way, so that its exception is raised here and not later."""
         # Withdrawing the exception instead can hang a traced thread on Python 3.11.
-        with self._striking:
-            self.struck = False
+        # The lock is not taken: Python 3.14 may raise before `with` is ready to release it.
+        while self._striking.locked():
+            pass
+        self.struck = False
         self.tripwires.lift()
 
 
