@@ -21,12 +21,7 @@ from retoma._replay.refusals import at_call
 from retoma._replay.steps import run_step, value_of
 from retoma._shared.durations import Duration, seconds
 from retoma._shared.enums import OnError, check_choice
-from retoma._shared.errors import (
-    ChildError,
-    InvalidArgument,
-    InvalidPayload,
-    RetomaError,
-)
+from retoma._shared.errors import ChildError, InvalidArgument, InvalidPayload, RetomaError
 from retoma._shared.names import check_name, checked_labels
 from retoma._shared.priorities import check_priority
 from retoma.v1 import history_pb2 as history
