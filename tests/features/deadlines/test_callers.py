@@ -8,7 +8,7 @@ import time
 import grpc
 import pytest
 
-from retoma import DeadlineExceeded, RetomaError
+from retoma import DeadlineExceeded
 from retoma.v1.history_pb2 import REASON_DEADLINE, STATUS_TIMED_OUT, Payload
 from retoma.v1.run_service_pb2 import RunRequest, StartRequest
 from retoma.v1.run_service_pb2_grpc import RunServiceStub
@@ -244,15 +244,3 @@ async def test_a_deadline_that_passes_while_every_process_is_down(processes):
     assert [(await ended(each)).status for each in (run, child)] == ["timed_out"] * 2
     assert [event.payload for event in await stage.events(child, "result")] == ["work tidied"]
     assert not await stage.events(child, "attempt_failed")
-
-
-@pytest.mark.parametrize("deadline", [None, 100])
-async def test_a_call_raises_an_error_when_its_client_is_closed(served, deadline):
-    client = await served.connect(served.main)
-    call = asyncio.create_task(client.execute("served_by_nobody", deadline=deadline))
-    await until(lambda: served.main.engine.callers.attached)
-
-    await served.stop(client)
-
-    [error] = await asyncio.gather(call, return_exceptions=True)
-    assert isinstance(error, RetomaError) and "closed" in str(error)

@@ -58,7 +58,7 @@ class Client(StartCalls, ListCalls, EventCalls, ScheduleCalls, BulkCalls):
         await self.close()
 
     async def close(self) -> None:
-        """Close the connection. Calls in progress fail, and runs go on."""
+        """Close the connection. Calls in progress fail, as if their caller had hung up."""
         await self._connection.close()
 
     @overload

@@ -75,6 +75,21 @@ class Connection:
         """Make one try at a call that streams back. The caller closes it after the last page."""
         return self._open().stream(method, request.SerializeToString())
 
+    async def apart(self, method: str, request: Any, timeout: float | None) -> Any:
+        """Make one try at a call that is not on the stream. Closing the client fails it."""
+        self._check_usable()
+        try:
+            reply = await self.transport.call(method, request, timeout)
+        except asyncio.CancelledError:
+            # gRPC cancels the calls of a channel that is closed, though nobody cancelled the task.
+            if not self._closed or ((task := asyncio.current_task()) and task.cancelling()):
+                raise
+        else:
+            # A client that closes hangs up first, and the run that this cancels may still answer.
+            if not self._closed:
+                return reply
+        raise RetomaError("the client was closed")
+
     @contextmanager
     def hanging_up(self, request: StartRequest) -> Iterator[None]:
         """Tell the server if an `Execute` that is not on the stream is given up in the block."""
@@ -84,9 +99,6 @@ class Connection:
             yield
         except asyncio.CancelledError:
             self._hang_up(request_id)
-            # gRPC cancels the calls of a channel that is closed, though nobody cancelled the task.
-            if self._closed and not ((task := asyncio.current_task()) and task.cancelling()):
-                raise RetomaError("the client was closed") from None
             raise
         finally:
             self._executing.pop(request_id, None)
@@ -156,7 +168,7 @@ class Connection:
         """Make a call by itself, which a proxy can refuse with its reason, and harm no other."""
         request = METHODS[method].request.FromString(body)
         with self.hanging_up(request) if method == "Execute" else nullcontext():
-            reply = await self.transport.call(method, request, None)
+            reply = await self.apart(method, request, None)
         return cast("bytes", reply.SerializeToString())
 
     def _check_usable(self) -> None:

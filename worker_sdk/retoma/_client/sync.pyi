@@ -303,7 +303,7 @@ class SyncClient:
     def bulks(self) -> Iterator[BulkDescription]:
         """Yield the newest 1,000 bulk operations, newest first."""
     def close(self) -> None:
-        """Close the connection. Calls in progress fail, and runs go on."""
+        """Close the connection. Calls in progress fail, as if their caller had hung up."""
     def decisions(
         self,
         *,

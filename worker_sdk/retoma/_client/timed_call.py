@@ -34,7 +34,7 @@ async def execute_within(
         timeout = (left + 2 * OUTCOME_GRACE) * GRPC_ROUNDING
         while True:
             try:
-                return await connection.transport.call("Execute", request, timeout)
+                return await connection.apart("Execute", request, timeout)
             except Unavailable:
                 if monotonic() < end:
                     raise
