@@ -6,13 +6,19 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from retoma import RetomaError
+from retoma import RetomaError, Signal, workflow
 from retoma._client import connection
 from retoma._shared.errors import Unavailable
 from retoma._shared.sizes import SAFE_BYTES
+from retoma.testing import Environment
 from tests.support.waiting import until
 
 LARGE = "x" * 2 * SAFE_BYTES
+
+
+@workflow
+async def waiting() -> bool:
+    return await Signal("go", bool).receive()
 
 
 async def assert_told_of_closing(call):
@@ -78,6 +84,18 @@ async def test_a_large_update_fails_and_its_task_is_not_cancelled(served, monkey
     await served.stop(client)
 
     await assert_told_of_closing(call)
+
+
+async def test_a_call_that_joined_a_run_fails_in_the_test_environment_too():
+    async with Environment(waiting) as env:
+        run = await env.client.start(waiting)
+        call = asyncio.create_task(env.client.execute(waiting, id=run.id, deadline=100))
+        await env.settle()
+
+        await env.client.close()
+
+        await until(call.done)
+        await assert_told_of_closing(call)
 
 
 async def test_a_closed_client_stops_asking_for_a_late_outcome(served, monkeypatch):

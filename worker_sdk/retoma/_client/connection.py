@@ -84,6 +84,9 @@ class Connection:
             # gRPC cancels the calls of a channel that is closed, though nobody cancelled the task.
             if not self._closed or ((task := asyncio.current_task()) and task.cancelling()):
                 raise
+        except RetomaError:
+            if not self._closed:
+                raise
         else:
             # A client that closes hangs up first, and the run that this cancels may still answer.
             if not self._closed:

@@ -21,16 +21,21 @@ class LocalTransport:
         self._api = api
         self._caller = caller
         self._loop = asyncio.get_running_loop()
+        self._limits: set[asyncio.Timeout] = set()
 
     async def call(self, method: str, request: Any, timeout: float | None) -> Any:
         self._check_loop()
         caller = replace(self._caller, timeout=timeout)
+        limit = asyncio.timeout(timeout)
         try:
-            async with asyncio.timeout(timeout):
+            async with limit:
+                self._limits.add(limit)
                 with _refusing():
                     return _copy(await self._api.call(method, caller, _copy(request)))
         except TimeoutError as error:
             raise DeadlineExceeded(str(error) or f"{method} was not answered in time") from None
+        finally:
+            self._limits.discard(limit)
 
     def call_blocking(self, method: str, request: Any, timeout: float) -> Any:
         reply = asyncio.run_coroutine_threadsafe(self.call(method, request, timeout), self._loop)
@@ -44,7 +49,10 @@ class LocalTransport:
         return _LocalDuplex(self._api.open(method, self._caller), self._caller)
 
     async def close(self) -> None:
-        pass
+        """End the calls that still wait."""
+        for limit in self._limits:
+            if not limit.expired():
+                limit.reschedule(self._loop.time())
 
     def _check_loop(self) -> None:
         if asyncio.get_running_loop() is not self._loop:
