@@ -14,6 +14,7 @@ from retoma.v1.history_pb2 import Chunk, Event, Fork, Record
 from retoma.v1.storage_pb2 import RunState
 from retoma_server.core import attribution, feeding, fixed, fork, retry_spans, steps, undoing
 from retoma_server.core.failed import Failed
+from retoma_server.core.resending import SentSignals
 
 
 @dataclass(slots=True)
@@ -54,8 +55,10 @@ def plan(
                 raise InvalidArgument(refusal.message)
             again.remove(number)
     _count_chunks(past, past.place_of(last + 1))
+    signals = SentSignals(past, first_afresh)
+    signals.require_spare_ones_known(state.id, keys_from)
     if step:
-        undoing.require_no_signal_twice(state, past, step, keys_from)
+        signals.require_none_twice(state, keys_from)
         _bind_answers(past, step)
     inputs, reused = _until(past, last, again, first_afresh, exactly=step > past.failed_after)
     if first_afresh <= max(last, past.source.step - 1):
@@ -73,6 +76,7 @@ def plan(
     planned.reused.extend(reused[number] for number in sorted(reused))
     planned.fixed.extend(fixed.of(records, before, inputs, reused, state.accepted + 1))
     planned.spare_events.extend(_spare_events(past, reused))
+    planned.spare_signals.extend(signals.spare(reused))
     children = {event.step: event for event in past.source.resumed if event.step not in past.issued}
     for number, command in past.issued.items():
         if command.kind == history.KIND_CHILD and number <= last:

@@ -61,9 +61,11 @@ def begin(run: Run, now: float, step: int, sends: Sends) -> None:
 
 def request_id(state: RunState, command: Event) -> str:
     """Return what names a signal or a cancel to its target. It is the same in a retry."""
-    # A 0.1.0 worker counts no occurrences of them.
-    which = f"#{command.occurrence}" if state.keys_by_call else command.step
-    name = repeats.digest(f"{state.generation} {which}", command.name, sent_value(command).hex())
+    if state.keys_by_call:
+        which, value = f"#{command.occurrence}", sent_value(command)
+    else:  # a 0.1.0 worker neither counts occurrences nor sorts keys
+        which, value = str(command.step), command.digest
+    name = repeats.digest(f"{state.generation} {which}", command.name, value.hex())
     if command.kind != KIND_SEND_CANCEL:
         return name
     # Unlike a signal, a cancel is sent anew if asked: an undo must stop a run that has come back.

@@ -14,6 +14,7 @@ from retoma import (
     other_run,
     workflow,
 )
+from retoma._replay.sends import Sends
 from retoma_server.engine.runtime import Runtime
 from retoma_server.engine.services.outbox import OutboxRelay
 from retoma_server.engine.world import ServerWorld
@@ -141,11 +142,31 @@ async def pays_as_deployed_and_again() -> str:
     return await do("book")
 
 
-def refuse_the_first_delivery(monkeypatch):
-    deliver = OutboxRelay._apply
+@workflow
+async def may_give_up_then_pays() -> str:
+    if await is_first("a"):
+        paying = asyncio.create_task(other_run("w").signal(approve, "pay"))
+        await approve.receive()
+        paying.cancel()
+    await other_run("w").signal(approve, "pay")
+    return await do("book")
 
-    async def full(*_):
-        monkeypatch.setattr(OutboxRelay, "_apply", deliver)
+
+@workflow
+async def pays_a_dict_while_booking() -> None:
+    await asyncio.gather(other_run("w").signal(totals, {"a": 1}), do("book"))
+
+
+def refuse_the_first_message(monkeypatch, when=None):
+    """Refuse it each time that the relay tries it, and only once `when` holds."""
+    deliver, messages = OutboxRelay._apply, []
+
+    async def full(relay, sender, number, message):
+        messages.append((sender, number))
+        if messages[-1] != messages[0]:
+            return await deliver(relay, sender, number, message)
+        if when:
+            await until(when)
         raise LimitExceeded("its inbox is full")
 
     monkeypatch.setattr(OutboxRelay, "_apply", full)
@@ -171,7 +192,7 @@ async def test_a_signal_that_falls_on_another_step_is_sent_once(client, flow, ex
 @pytest.mark.parametrize(("in_a_task", "is_full"), [(False, False), (True, False), (False, True)])
 async def test_a_signal_that_took_two_tries_is_sent_once(client, monkeypatch, in_a_task, is_full):
     if is_full:
-        refuse_the_first_delivery(monkeypatch)
+        refuse_the_first_message(monkeypatch)
     world.down.add("book")
     sender = await client.start(pays_once_there_is_a_ledger, in_a_task)
     await until_explained(sender, "signal 'approve'")
@@ -203,6 +224,64 @@ async def test_a_refused_signal_that_runs_again_does_not_pass_for_an_equal_one(c
 
 async def has_been_refused(run):
     return any(event.error for event in await run.history())
+
+
+@pytest.mark.parametrize("between", ["nothing", "a plain retry", "a retry that never got there"])
+async def test_a_retry_does_not_go_back_over_a_signal_that_was_given_up_and_sent_anew(
+    cluster, monkeypatch, between
+):
+    async def has_given_up():
+        return any(event.kind == "withdraw" for event in await sender.history())
+
+    refuse_the_first_message(monkeypatch, when=has_given_up)
+    things = may_give_up_then_pays, is_first, do, ledger
+    client = (await cluster.start()).client
+    target = await client.start(ledger, id="w")
+    world.down.add("book")
+    sender = await client.start(may_give_up_then_pays)
+    worker = await cluster.worker(*things)
+    await until_explained(sender, "signal 'approve'")
+    await sender.signal(approve, "give up")
+    await until_status(sender, "failed")
+    if between == "a plain retry":
+        await sender.retry()
+        await until_status(sender, "failed")
+    elif between != "nothing":
+        await cluster.stop(worker)
+        await sender.retry(step=3)
+        await sender.terminate()
+        await cluster.worker(*things)
+    world.down.clear()
+
+    with pytest.raises(InvalidArgument, match=r"'w' at step 2, .* and sent an equal one.* after 2"):
+        await sender.retry(step=1)
+    await sender.retry(step=3)
+    await sender.result()
+
+    assert await heard_by(target) == ["pay"]
+
+
+async def test_a_signal_of_the_first_release_s_worker_is_known_when_a_new_one_retries(
+    client, monkeypatch
+):
+    deliver, has_failed = OutboxRelay._apply, asyncio.Event()
+
+    async def deliver_late(*args):
+        await has_failed.wait()
+        await deliver(*args)
+
+    monkeypatch.setattr(OutboxRelay, "_apply", deliver_late)
+    monkeypatch.setattr(ServerWorld, "has_first_release", lambda *_: True)
+    target = await client.start(counts_totals, id="w")
+    with monkeypatch.context() as first_release:
+        first_release.setattr(Sends, "take", lambda *_: None)  # no occurrence, and no sorted keys
+        sender = await failed(client, pays_a_dict_while_booking, at=["book"])
+    has_failed.set()
+
+    await sender.retry()
+    await sender.result()
+
+    assert await heard_by(target) == 1
 
 
 async def test_a_run_with_the_first_release_s_keys_does_not_go_back_over_a_signal(
@@ -283,6 +362,39 @@ async def test_a_retry_does_not_go_back_over_a_signal_whose_key_may_have_expired
 
     with pytest.raises(InvalidArgument, match="at step 3, perhaps longer ago than keys are kept"):
         await sender.retry(step=1)
+
+
+@pytest.mark.parametrize("step", [None, 1])
+async def test_nor_does_it_go_on_to_one_that_an_earlier_retry_went_back_over(
+    cluster, monkeypatch, step
+):
+    await (await cluster.start()).worker(may_review_then_pays, is_first, do, ledger)
+    await cluster.client.start(ledger, id="w")
+    sender = await failed(cluster.client, may_review_then_pays, at=["book"])
+    world.down.add("review")
+    for each in (1, None):
+        await sender.retry(step=each)
+        await until_status(sender, "failed")
+    monkeypatch.setattr(Runtime, "keys_last", 0)
+
+    with pytest.raises(InvalidArgument, match=r"'w' before an earlier retry.*fork the run"):
+        await sender.retry(step=step)
+
+
+async def test_an_old_signal_is_no_hindrance_once_a_retry_has_come_to_it(cluster, monkeypatch):
+    await (await cluster.start()).worker(may_review_then_pays, is_first, do, ledger)
+    target = await cluster.client.start(ledger, id="w")
+    sender = await failed(cluster.client, may_review_then_pays, at=["book"])
+    world.down.add("book")
+    await sender.retry(step=1)
+    await until_status(sender, "failed")
+    world.down.clear()
+    monkeypatch.setattr(Runtime, "keys_last", 0)
+
+    await sender.retry()
+    await sender.result()
+
+    assert await heard_by(target) == ["pay"]
 
 
 async def test_each_history_sends_its_own_signal_once(client):

@@ -1426,6 +1426,7 @@ class Fork(_message.Message):
     INLINE_FIELD_NUMBER: _builtins.int
     SPARE_EVENTS_FIELD_NUMBER: _builtins.int
     ANSWERED_FIELD_NUMBER: _builtins.int
+    SPARE_SIGNALS_FIELD_NUMBER: _builtins.int
     source_id: _builtins.str
     step: _builtins.int
     """The first step that runs afresh."""
@@ -1468,6 +1469,12 @@ class Fork(_message.Message):
         been told what came of it. It has that update's `name` and `key`.
         """
 
+    @_builtins.property
+    def spare_signals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
+        """For a retry: the signals to other runs that earlier executions sent, and that are not reused.
+        `at` is the earliest that one may have been sent.
+        """
+
     def __init__(
         self,
         *,
@@ -1483,10 +1490,11 @@ class Fork(_message.Message):
         inline: _abc.Iterable[Global___Event] | None = ...,
         spare_events: _abc.Iterable[Global___Event] | None = ...,
         answered: Global___Event | None = ...,
+        spare_signals: _abc.Iterable[Global___Event] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "answered", b"answered", "emitted", b"emitted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "answered", b"answered", "emitted", b"emitted", "exact_from", b"exact_from", "fixed", b"fixed", "inline", b"inline", "resumed", b"resumed", "retry", b"retry", "reused", b"reused", "source_id", b"source_id", "spare_events", b"spare_events", "started_at", b"started_at", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "answered", b"answered", "emitted", b"emitted", "exact_from", b"exact_from", "fixed", b"fixed", "inline", b"inline", "resumed", b"resumed", "retry", b"retry", "reused", b"reused", "source_id", b"source_id", "spare_events", b"spare_events", "spare_signals", b"spare_signals", "started_at", b"started_at", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__emitted: _TypeAlias = _typing.Literal["emitted"]  # noqa: Y015
     _WhichOneofArgType__emitted: _TypeAlias = _typing.Literal["_emitted", b"_emitted"]  # noqa: Y015
