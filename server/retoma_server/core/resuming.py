@@ -55,10 +55,9 @@ def plan(
                 raise InvalidArgument(refusal.message)
             again.remove(number)
     _count_chunks(past, past.place_of(last + 1))
-    signals = SentSignals(past, first_afresh)
-    signals.require_spare_ones_known(state.id, keys_from)
+    signals = SentSignals(state, past, first_afresh, keys_from)
     if step:
-        signals.require_none_twice(state, keys_from)
+        signals.require_none_twice()
         _bind_answers(past, step)
     inputs, reused = _until(past, last, again, first_afresh, exactly=step > past.failed_after)
     if first_afresh <= max(last, past.source.step - 1):
@@ -93,7 +92,7 @@ def plan(
             past.replies.mark(event)
     cut_off = {step: it for record in records for step, it in record.cut_off.items()}
     resets = [chunk for step in sorted(cut_off.keys() - reused) for chunk in cut_off[step].chunks]
-    return Plan(planned, inputs, first_afresh, resets, retry_spans.Sends.of(past))
+    return Plan(planned, inputs, first_afresh, resets, retry_spans.Sends.of(past, planned))
 
 
 def _bind_answers(past: Failed, step: int) -> None:

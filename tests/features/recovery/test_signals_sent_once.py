@@ -8,48 +8,32 @@ from retoma import (
     InvalidArgument,
     LimitExceeded,
     RunNotFound,
-    Signal,
     activity,
     continue_as_new,
     other_run,
+    sleep,
     workflow,
 )
-from retoma._replay.sends import Sends
 from retoma_server.engine.runtime import Runtime
-from retoma_server.engine.services.outbox import OutboxRelay
 from retoma_server.engine.world import ServerWorld
 from tests.features.recovery.app import approve, do, failed, world
+from tests.features.recovery.signalling import (
+    counts_totals,
+    heard_by,
+    hold_deliveries,
+    ledger,
+    refuse_the_first_message,
+    totals,
+)
 from tests.support.waiting import until, until_explained, until_status
 
 # The name whose `quote` ends first.
 first = ["a"]
-totals = Signal("totals", dict[str, int])
 
 
 @pytest.fixture(autouse=True)
 def a_is_first():
     first[0] = "a"
-
-
-@workflow
-async def ledger() -> list[str]:
-    heard = []
-    while (it := await approve.receive()) != "end":
-        heard.append(it)
-    return heard
-
-
-async def heard_by(run):
-    await run.signal(approve, "end")
-    return await run.result()
-
-
-@workflow
-async def counts_totals() -> int:
-    heard = []
-    totals.on(heard.append)
-    await approve.receive()
-    return len(heard)
 
 
 @activity
@@ -153,23 +137,19 @@ async def may_give_up_then_pays() -> str:
 
 
 @workflow
-async def pays_a_dict_while_booking() -> None:
-    await asyncio.gather(other_run("w").signal(totals, {"a": 1}), do("book"))
+async def races_then_pays() -> str:
+    paying = asyncio.create_task(other_run("w").signal(approve, "pay"))
+    await asyncio.wait([paying, asyncio.create_task(sleep(2))], return_when="FIRST_COMPLETED")
+    if paying.cancel():
+        await other_run("w").signal(approve, "pay")
+    return await do("book")
 
 
-def refuse_the_first_message(monkeypatch, when=None):
-    """Refuse it each time that the relay tries it, and only once `when` holds."""
-    deliver, messages = OutboxRelay._apply, []
-
-    async def full(relay, sender, number, message):
-        messages.append((sender, number))
-        if messages[-1] != messages[0]:
-            return await deliver(relay, sender, number, message)
-        if when:
-            await until(when)
-        raise LimitExceeded("its inbox is full")
-
-    monkeypatch.setattr(OutboxRelay, "_apply", full)
+@workflow
+async def ticks() -> str:
+    await asyncio.gather(other_run("w").signal(approve, "tick"), do("review"))
+    await other_run("w").signal(approve, "tick")
+    return await do("book")
 
 
 @pytest.mark.parametrize(
@@ -261,27 +241,42 @@ async def test_a_retry_does_not_go_back_over_a_signal_that_was_given_up_and_sent
     assert await heard_by(target) == ["pay"]
 
 
-async def test_a_signal_of_the_first_release_s_worker_is_known_when_a_new_one_retries(
-    client, monkeypatch
-):
-    deliver, has_failed = OutboxRelay._apply, asyncio.Event()
+async def test_nor_does_it_go_back_over_the_step_that_made_the_code_give_up(cluster, monkeypatch):
+    async def has_given_up():
+        return any(event.kind == "withdraw" for event in await sender.history())
 
-    async def deliver_late(*args):
-        await has_failed.wait()
-        await deliver(*args)
+    refuse_the_first_message(monkeypatch, when=has_given_up)
+    client = (await cluster.start()).client
+    target = await client.start(ledger, id="w")
+    world.down.add("book")
+    sender = await client.start(races_then_pays)
+    await cluster.worker(races_then_pays, do, ledger)
+    await until_status(sender, "failed")
+    world.down.clear()
 
-    monkeypatch.setattr(OutboxRelay, "_apply", deliver_late)
-    monkeypatch.setattr(ServerWorld, "has_first_release", lambda *_: True)
-    target = await client.start(counts_totals, id="w")
-    with monkeypatch.context() as first_release:
-        first_release.setattr(Sends, "take", lambda *_: None)  # no occurrence, and no sorted keys
-        sender = await failed(client, pays_a_dict_while_booking, at=["book"])
-    has_failed.set()
-
-    await sender.retry()
+    for step in (1, 2):
+        with pytest.raises(InvalidArgument, match=r"'w' at step 1, .* with one after 2$"):
+            await sender.retry(step=step)
+    await sender.retry(step=3)
     await sender.result()
 
-    assert await heard_by(target) == 1
+    assert await heard_by(target) == ["pay"]
+
+
+async def test_a_signal_that_an_earlier_execution_saw_arrive_leaves_no_doubt(client, monkeypatch):
+    target = await client.start(ledger, id="w")
+    sender = await failed(client, ticks, at=["book"])
+    release = hold_deliveries(monkeypatch)
+    world.down.add("review")
+    await sender.retry(step=1)
+    await until_status(sender, "failed")
+    release()
+    world.down.clear()
+
+    await sender.retry(step=1)
+    await sender.result()
+
+    assert await heard_by(target) == ["tick", "tick"]
 
 
 async def test_a_run_with_the_first_release_s_keys_does_not_go_back_over_a_signal(
@@ -362,39 +357,6 @@ async def test_a_retry_does_not_go_back_over_a_signal_whose_key_may_have_expired
 
     with pytest.raises(InvalidArgument, match="at step 3, perhaps longer ago than keys are kept"):
         await sender.retry(step=1)
-
-
-@pytest.mark.parametrize("step", [None, 1])
-async def test_nor_does_it_go_on_to_one_that_an_earlier_retry_went_back_over(
-    cluster, monkeypatch, step
-):
-    await (await cluster.start()).worker(may_review_then_pays, is_first, do, ledger)
-    await cluster.client.start(ledger, id="w")
-    sender = await failed(cluster.client, may_review_then_pays, at=["book"])
-    world.down.add("review")
-    for each in (1, None):
-        await sender.retry(step=each)
-        await until_status(sender, "failed")
-    monkeypatch.setattr(Runtime, "keys_last", 0)
-
-    with pytest.raises(InvalidArgument, match=r"'w' before an earlier retry.*fork the run"):
-        await sender.retry(step=step)
-
-
-async def test_an_old_signal_is_no_hindrance_once_a_retry_has_come_to_it(cluster, monkeypatch):
-    await (await cluster.start()).worker(may_review_then_pays, is_first, do, ledger)
-    target = await cluster.client.start(ledger, id="w")
-    sender = await failed(cluster.client, may_review_then_pays, at=["book"])
-    world.down.add("book")
-    await sender.retry(step=1)
-    await until_status(sender, "failed")
-    world.down.clear()
-    monkeypatch.setattr(Runtime, "keys_last", 0)
-
-    await sender.retry()
-    await sender.result()
-
-    assert await heard_by(target) == ["pay"]
 
 
 async def test_each_history_sends_its_own_signal_once(client):

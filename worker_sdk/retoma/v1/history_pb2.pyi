@@ -1472,7 +1472,7 @@ class Fork(_message.Message):
     @_builtins.property
     def spare_signals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
         """For a retry: the signals to other runs that earlier executions sent, and that are not reused.
-        `at` is the earliest that one may have been sent.
+        `at` is when one was sent, or zero if an execution saw it arrive.
         """
 
     def __init__(
