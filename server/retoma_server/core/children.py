@@ -147,7 +147,7 @@ def send(decision: Decision, command: Event, arguments: bytes | None) -> None:
     else:
         message.signal.name, message.signal.actor = command.name, f"run {sender}"
         message.signal.payload.CopyFrom(Arguments.FromString(arguments or b"").values[0])
-        message.signal.request_id = request_id
+        message.signal.request_id, message.signal.arrived_at = request_id, command.arrived_at
     decision.send(message)
 
 

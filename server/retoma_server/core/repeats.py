@@ -104,30 +104,27 @@ def is_merged(span: RetrySpan) -> bool:
     return not span.number
 
 
-class Earlier(NamedTuple):
-    """Holds what a run's earlier retries know of a signal or a cancel that it sends."""
-
-    # The last ones, if they had this message to send and ended without settling it.
-    unsettled: Sequence[RetrySpan] = ()
-    # An execution saw it arrive, so the id has had it, even if its key has expired there.
-    was_delivered: bool = False
-
-
 class Sender(NamedTuple):
     """Describes the run that sends a signal or a cancel to an id."""
 
     run: bytes
     id: str
     rerun_at: float
-    earlier: Earlier
+    # Its last retries, if they had this message to send and ended without settling it.
+    unsettled: Sequence[RetrySpan]
     # The lasting key of this very message. The sender's retry sends another in its place.
     message_key: str
+    # When an earlier execution saw this signal arrive, or zero.
+    arrived_at: float
 
     @classmethod
-    def of(cls, run: bytes, number: int, message: Message, earlier: Earlier) -> "Sender":
+    def of(
+        cls, run: bytes, number: int, message: Message, unsettled: Sequence[RetrySpan]
+    ) -> "Sender":
         """Describe the sender of the message that has this place in its outbox."""
         message_key = lasting(f"m:{run.hex()}:{number}:sent")
-        return cls(run, message.sender_id, message.rerun_at, earlier, message_key)
+        arrived_at = message.signal.arrived_at
+        return cls(run, message.sender_id, message.rerun_at, unsettled, message_key, arrived_at)
 
     def sends_again_to(self, target: RunState) -> bool:
         """Return whether the sender began this execution itself, after the message's first try.
@@ -136,8 +133,7 @@ class Sender(NamedTuple):
         """
         if self.run in target.lineage + target.parent:
             return True
-        unsettled = self.earlier.unsettled
-        during = [it for it in unsettled if it.began_at <= target.created_at <= it.ended_at]
+        during = [it for it in self.unsettled if it.began_at <= target.created_at <= it.ended_at]
         if not (during or 0 < self.rerun_at <= target.created_at):
             return False
         if target.restarted_by != self.id or any(map(is_merged, during)):
@@ -153,8 +149,9 @@ def has_had(run: Run, lasting_key: str, sender: Sender | None) -> bool:
     """Return whether a message with this key has reached any execution of the run's id."""
     if sender is not None and run.has_seen(sender.message_key):
         return True
-    was_delivered = sender is not None and sender.earlier.was_delivered
-    if not (was_delivered or (lasting_key and run.has_seen(lasting_key))):
+    if sender is not None and run.state.created_at < sender.arrived_at:
+        return True  # its key may have expired since
+    if not (lasting_key and run.has_seen(lasting_key)):
         return False
     return sender is None or not sender.sends_again_to(run.state)
 

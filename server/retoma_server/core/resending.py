@@ -6,7 +6,7 @@ A *spare* signal is one that an execution sent and a retry does not reuse: its c
 from collections.abc import Container, Iterable
 
 from retoma._shared.errors import InvalidArgument
-from retoma._shared.protocol import INPUTS, sent_value
+from retoma._shared.protocol import INPUTS, sent_message
 from retoma.v1 import history_pb2 as history
 from retoma.v1.history_pb2 import Event
 from retoma.v1.storage_pb2 import RunState
@@ -27,15 +27,16 @@ class SentSignals:
         commands = sorted((past.taken | past.issued).items())
         self._sent = {n: it for n, it in commands if it.kind == history.KIND_SEND_SIGNAL}
         self._refused = {event.step for event in past.events if event.HasField("failure")}
+        # When the run last saw each one arrive.
         self._delivered = {
-            self._key(self._sent[it.step])
+            self._key(self._sent[it.step]): it.at
             for it in past.events
             if it.kind == history.KIND_RESULT and it.step in self._sent
             if not (it.HasField("failure") or feeding.is_mark(it, past.taken))
         }
         spare = {self._key(it): it for it in past.source.spare_signals}
         self._spare = {key: it for key, it in spare.items() if key not in self._delivered}
-        self._delivered |= {key for key, it in spare.items() if not it.at}
+        self._delivered |= {key: it.arrived_at for key, it in self._spare.items() if not it.at}
         afresh = set(_children_from(past, first_afresh))  # they are sent everything again
         self._before_failure = {
             number: command
@@ -56,7 +57,9 @@ class SentSignals:
         for number, command in self._before_failure.items():
             if number not in reused and number not in self._refused:
                 kept, key = feeding.as_reused(command), self._key(command)
-                if key not in self._delivered:
+                if key in self._delivered:
+                    kept.arrived_at = self._delivered[key]
+                else:
                     kept.at = command.at or self._past.source.started_at
                 spare.setdefault(key, kept)
         return list(spare.values())
@@ -66,19 +69,18 @@ class SentSignals:
         state, past, step = self._state, self._past, self._step
         undone = {self._sent[it.step].run_id for it in past.responses() if it.step in self._sent}
         gaps, cut_by = self._gaps(), _cut_by(past)
-        # A signal that was given up runs again if the step that cut it short does.
-        ends = {number: max(number, cut_by.get(number, 0)) for number in self._before_failure}
+        # The last step from which each runs again: so does one that was cut short by that step.
+        ends = {n: max(n, cut_by.get(n, 0)) if n in gaps else n for n in self._before_failure}
         for number in sorted(ends, key=ends.__getitem__, reverse=True):
             if ends[number] < step or (number in self._refused and number not in gaps):
                 continue
             command = self._sent[number]
             signalled = f"run {state.id!r} signalled run {command.run_id!r} at step {number}"
-            if command.run_id in undone:
+            if command.run_id in undone and number not in gaps:
                 raise InvalidArgument(
                     f"{signalled}, and again after its failure, which may have undone that. A "
                     "retry does not send a signal twice: to send it again, fork the run at step "
-                    f"{min(step, number)}. If nothing was undone, give "
-                    f"step={max(ends[number] + 1, past.first_cut())}"
+                    f"{step}. If nothing was undone, give step={max(number + 1, past.first_cut())}"
                 )
             if not state.keys_by_call:
                 how = "with the keys of 0.1.0"
@@ -103,20 +105,16 @@ class SentSignals:
         """
         not_refused = [it for number, it in self._sent.items() if number not in self._refused]
         may_have = (*not_refused, *self._spare.values())
-        highest = dict(sorted((_message(it), it.occurrence) for it in may_have))
+        highest = dict(sorted((sent_message(it), it.occurrence) for it in may_have))
         return {
             number
             for number, it in self._sent.items()
-            if it.occurrence < highest.get(_message(it), 0) and self._key(it) not in self._delivered
+            if it.occurrence < highest.get(sent_message(it), 0)
+            and self._key(it) not in self._delivered
         }
 
     def _key(self, command: Event) -> tuple[str, str]:
         return command.run_id, retry_spans.request_id(self._state, command)
-
-
-def _message(command: Event) -> tuple[str, str, bytes]:
-    """Return what equal signals have in common."""
-    return command.run_id, command.name, sent_value(command)
 
 
 def _cut_by(past: Failed) -> dict[int, int]:

@@ -92,7 +92,7 @@ def plan(
             past.replies.mark(event)
     cut_off = {step: it for record in records for step, it in record.cut_off.items()}
     resets = [chunk for step in sorted(cut_off.keys() - reused) for chunk in cut_off[step].chunks]
-    return Plan(planned, inputs, first_afresh, resets, retry_spans.Sends.of(past, planned))
+    return Plan(planned, inputs, first_afresh, resets, retry_spans.Sends.of(past))
 
 
 def _bind_answers(past: Failed, step: int) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from retoma._shared.errors import RunExists
 from retoma._shared.protocol import SENDS, sent_value
-from retoma.v1.history_pb2 import KIND_RESULT, KIND_SEND_CANCEL, Event, Fork
+from retoma.v1.history_pb2 import KIND_RESULT, KIND_SEND_CANCEL, Event
 from retoma.v1.storage_pb2 import Message, RetrySpan, RunState
 from retoma_server.core import repeats
 from retoma_server.core.decision import Decision, Operation
@@ -25,11 +25,9 @@ class Sends(NamedTuple):
     settled: Sequence[Event] = ()
     # It had their results already, and so had nothing to send.
     reused: Sequence[Event] = ()
-    # The next execution may come to these again, when their targets' keys have expired.
-    delivered: Sequence[Event] = ()
 
     @classmethod
-    def of(cls, past: Failed, retry: Fork) -> "Sends":
+    def of(cls, past: Failed) -> "Sends":
         sends = {step: it for step, it in past.issued.items() if it.kind in SENDS}
         settled = []
         for result in (it for it in past.events if it.kind == KIND_RESULT and it.step in sends):
@@ -40,8 +38,7 @@ class Sends(NamedTuple):
             )
             if is_delivered or is_handed_over:
                 settled.append(sends[result.step])
-        reused = [it for it in past.taken.values() if it.kind in SENDS]
-        return cls(settled, reused, [it for it in retry.spare_signals if not it.at])
+        return cls(settled, [it for it in past.taken.values() if it.kind in SENDS])
 
 
 def begin(run: Run, now: float, step: int, sends: Sends) -> None:
@@ -49,7 +46,7 @@ def begin(run: Run, now: float, step: int, sends: Sends) -> None:
     state = run.state
     if spans := state.retry_spans:
         spans[-1].ended_at = state.closed_at
-        for what, commands in sends._asdict().items():
+        for what, commands in (("settled", sends.settled), ("reused", sends.reused)):
             for target_id, name in sorted({(it.run_id, request_id(state, it)) for it in commands}):
                 run.remember(_key(what, target_id, name, state.retries))
     spans.add(began_at=now, number=state.retries + 1)
@@ -77,21 +74,20 @@ def request_id(state: RunState, command: Event) -> str:
 
 
 @dataclass(slots=True)
-class Recall(Operation[repeats.Earlier]):
-    """Asks a message's sender what became of it in its earlier retries."""
+class Unsettled(Operation[list[RetrySpan]]):
+    """Asks a message's sender which retries have had it to send since one settled it."""
 
     message: Message
 
     def wants(self) -> Wanted:
         spans = self.message.earlier_retries
         keys = {self._key(what, span) for span in spans for what in ("settled", "reused")}
-        return Wanted(dedupe_keys={*keys, self._key("delivered", spans[-1])})
+        return Wanted(dedupe_keys=keys)
 
-    def apply(self, decision: Decision) -> repeats.Earlier:
-        has_seen, spans = decision.run.has_seen, self.message.earlier_retries
-        since = takewhile(lambda it: not has_seen(self._key("settled", it)), reversed(spans))
-        unsettled = [it for it in since if not has_seen(self._key("reused", it))]
-        return repeats.Earlier(unsettled, has_seen(self._key("delivered", spans[-1])))
+    def apply(self, decision: Decision) -> list[RetrySpan]:
+        has_seen, spans = decision.run.has_seen, reversed(self.message.earlier_retries)
+        since_settled = takewhile(lambda it: not has_seen(self._key("settled", it)), spans)
+        return [it for it in since_settled if not has_seen(self._key("reused", it))]
 
     def _key(self, what: str, span: RetrySpan) -> str:
         return _key(what, self.message.target_id, repeats.request_id_of(self.message), span.number)

@@ -99,6 +99,7 @@ _HIDDEN = {
         "input_chain",
         "input_digest",
         "call_digest",
+        "arrived_at",
         "steps_before",
         "causes",
         "unanswered",

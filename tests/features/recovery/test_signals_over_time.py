@@ -61,6 +61,15 @@ async def pays_a_dict_then_charges() -> str:
     return await do("charge")
 
 
+async def expire_keys(engine):
+    async def outbox_is_empty():
+        return not await engine.store.runs.undelivered(engine.clock.now())
+
+    # A message that is still there may be tried again. No real key expires so soon.
+    await until(outbox_is_empty)
+    assert await engine.store.retention.expire_dedupe_keys(engine.clock.now(), 1000)
+
+
 async def fail_at_review(run, *steps):
     world.down.add("review")
     for step in steps:
@@ -75,11 +84,24 @@ async def test_a_delivered_signal_is_known_though_its_key_expired_between_retrie
     target = await cluster.client.start(ledger, id="w")
     sender = await failed(cluster.client, reviews_then_pays, at=["book"])
     await fail_at_review(sender, 1, None)
-    engine = cluster.main.engine
-    await until(lambda: not engine.outbox.busy)
-    assert await engine.store.retention.expire_dedupe_keys(engine.clock.now(), 1000)
+    await expire_keys(cluster.main.engine)
 
     await sender.retry(step=step)
+    await sender.result()
+
+    assert await heard_by(target) == ["pay"]
+
+
+async def test_and_so_is_one_whose_key_expires_during_the_retry(cluster):
+    await cluster.start(engine=Config(cache_size=0))
+    worker = await cluster.worker(reviews_then_pays, ledger, do)
+    target = await cluster.client.start(ledger, id="w")
+    sender = await failed(cluster.client, reviews_then_pays, at=["book"])
+    await cluster.stop(worker)
+    await sender.retry(step=1)
+
+    await expire_keys(cluster.main.engine)
+    await cluster.worker(reviews_then_pays, ledger, do)
     await sender.result()
 
     assert await heard_by(target) == ["pay"]

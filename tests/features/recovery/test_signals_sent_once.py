@@ -152,6 +152,17 @@ async def ticks() -> str:
     return await do("book")
 
 
+@workflow
+async def tells_while_booking() -> None:
+    try:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(other_run("w").signal(approve, "started"))
+            group.create_task(do("book"))
+    except Exception:
+        await other_run("w").signal(approve, "it failed")
+        raise
+
+
 @pytest.mark.parametrize(
     ("flow", "expected"),
     [(pays_both, ["a", "b"]), (may_review_then_pays, ["pay"]), (pays_alike, ["pay", "pay"])],
@@ -277,6 +288,48 @@ async def test_a_signal_that_an_earlier_execution_saw_arrive_leaves_no_doubt(cli
     await sender.result()
 
     assert await heard_by(target) == ["tick", "tick"]
+
+
+async def test_the_step_whose_failure_cut_a_signal_short_can_run_again(client, monkeypatch):
+    async def has_given_up():
+        return any(event.kind == "withdraw" for event in await sender.history())
+
+    target = await client.start(ledger, id="w")
+    release = hold_deliveries(monkeypatch)
+    world.down.add("book")
+    sender = await client.start(tells_while_booking)
+    await until(has_given_up)
+    release()
+    await until_status(sender, "failed")
+    world.down.clear()
+
+    await sender.retry(step=2)
+    await sender.result()
+
+    assert await heard_by(target) == ["started", "it failed"]
+
+
+@pytest.mark.parametrize("plain_retry", ["never", "before", "after"])
+async def test_an_id_that_was_deleted_and_started_anew_is_sent_the_signal(client, plain_retry):
+    async def retry_in_vain(when):
+        if when == plain_retry:
+            world.down.add("book")
+            await sender.retry()
+            await until_status(sender, "failed")
+            world.down.clear()
+
+    deleted = await client.start(ledger, id="w")
+    sender = await failed(client, may_review_then_pays, at=["book"])
+    await retry_in_vain("before")
+    await deleted.terminate()
+    await deleted.delete()
+    target = await client.start(ledger, id="w")
+    await retry_in_vain("after")
+
+    await sender.retry(step=1)
+    await sender.result()
+
+    assert await heard_by(target) == ["pay"]
 
 
 async def test_a_run_with_the_first_release_s_keys_does_not_go_back_over_a_signal(

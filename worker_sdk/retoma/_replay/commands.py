@@ -60,7 +60,7 @@ class Commands:
 
     @cached_property
     def sends(self) -> Sends:
-        return Sends(self._state.start.fork.reused)
+        return Sends(self._state.start.fork)
 
     def issue(
         self,
@@ -121,6 +121,7 @@ class Commands:
                 send = Event(step=step, run_id=fields["run_id"], name=name, digest=digest)
                 self.sends.take(send, joined)
             occurrence, fields["call_digest"] = send.occurrence, send.call_digest
+            fields["arrived_at"] = send.arrived_at
         elif kind == history.KIND_HOOK:
             state.reads.hooks.add(step)
         turn = state.turn

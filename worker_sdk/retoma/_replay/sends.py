@@ -3,12 +3,11 @@
 import heapq
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 
 from retoma._replay.digests import digest_of
-from retoma._shared.protocol import SENDS, sent_value
-from retoma.v1.history_pb2 import Event
+from retoma._shared.protocol import SENDS, sent_message
+from retoma.v1.history_pb2 import Event, Fork
 
 
 class _Occurrences:
@@ -36,16 +35,19 @@ class _Occurrences:
 class Sends:
     """Gives each signal and cancel its occurrence. One that is refused gives it back."""
 
-    def __init__(self, reused: Iterable[Event]) -> None:
+    def __init__(self, fork: Fork) -> None:
         self._equal: dict[tuple[str, str, bytes], _Occurrences] = defaultdict(_Occurrences)
         self._held: dict[int, tuple[_Occurrences, int]] = {}
-        for command in reused:
+        self._arrivals = {
+            (sent_message(it), it.occurrence): it.arrived_at for it in fork.spare_signals
+        }
+        for command in fork.reused:
             if command.kind in SENDS:
                 self.keep(command.step, command)
 
     def keep(self, step: int, command: Event) -> None:
         """Hold the occurrence that a recorded or reused command has."""
-        occurrences = self._equal[command.run_id, command.name, sent_value(command)]
+        occurrences = self._equal[sent_message(command)]
         if self._held.get(step) != (held := (occurrences, command.occurrence)):
             self._held[step] = held
             occurrences.holders[command.occurrence] += 1
@@ -56,7 +58,8 @@ class Sends:
             with suppress(ValueError, RecursionError):
                 text = json.dumps(json.loads(value), sort_keys=True)
                 command.call_digest = digest_of(text.encode())
-        command.occurrence = self._equal[command.run_id, command.name, sent_value(command)].lowest()
+        command.occurrence = self._equal[message := sent_message(command)].lowest()
+        command.arrived_at = self._arrivals.get((message, command.occurrence), 0)
         self.keep(command.step, command)
 
     def note_refused(self, step: int) -> None:

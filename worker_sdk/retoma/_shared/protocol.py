@@ -45,6 +45,11 @@ def sent_value(command: Event) -> bytes:
     return command.call_digest or command.digest
 
 
+def sent_message(command: Event) -> tuple[str, str, bytes]:
+    """Return what a run's equal signals have in common. Their occurrence tells them apart."""
+    return command.run_id, command.name, sent_value(command)
+
+
 def is_closed(status: int) -> bool:
     """Return whether a run with this status has ended."""
     return status >= history.STATUS_COMPLETED

@@ -892,6 +892,7 @@ class Event(_message.Message):
     INPUT_CHAIN_FIELD_NUMBER: _builtins.int
     INPUT_DIGEST_FIELD_NUMBER: _builtins.int
     CALL_DIGEST_FIELD_NUMBER: _builtins.int
+    ARRIVED_AT_FIELD_NUMBER: _builtins.int
     STEPS_BEFORE_FIELD_NUMBER: _builtins.int
     CAUSES_FIELD_NUMBER: _builtins.int
     UNANSWERED_FIELD_NUMBER: _builtins.int
@@ -967,6 +968,8 @@ class Event(_message.Message):
     task that runs the agent. A fork or a retry chooses the step's `occurrence` by it. See also
     `Start.keys_by_call`. On a signal to another run: a digest of its value with sorted keys.
     """
+    arrived_at: _builtins.float
+    """On a signal to another run: when an earlier execution of its sender saw it arrive."""
     steps_before: _builtins.int
     """On `KIND_FAIL`: how many steps the code had issued when the failure began, and the steps whose
     errors led to it. On `KIND_REPLY`, `causes` are the steps whose errors its handler saw.
@@ -1065,6 +1068,7 @@ class Event(_message.Message):
         input_chain: _builtins.int = ...,
         input_digest: _builtins.bytes = ...,
         call_digest: _builtins.bytes = ...,
+        arrived_at: _builtins.float = ...,
         steps_before: _builtins.int | None = ...,
         causes: _abc.Iterable[_builtins.int] | None = ...,
         unanswered: _abc.Iterable[_builtins.int] | None = ...,
@@ -1086,7 +1090,7 @@ class Event(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "emitted", b"emitted", "failure", b"failure", "handled", b"handled", "options", b"options", "payload", b"payload", "seconds", b"seconds", "spent", b"spent", "start", b"start", "steps_before", b"steps_before"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "actor", b"actor", "after", b"after", "at", b"at", "attempt", b"attempt", "budgets", b"budgets", "busy", b"busy", "call_digest", b"call_digest", "causes", b"causes", "claim", b"claim", "delivery", b"delivery", "digest", b"digest", "draws", b"draws", "emitted", b"emitted", "failure", b"failure", "handled", b"handled", "if_asked_again", b"if_asked_again", "inherited", b"inherited", "input_chain", b"input_chain", "input_digest", b"input_digest", "key", b"key", "kind", b"kind", "name", b"name", "never_read", b"never_read", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "reply_status", b"reply_status", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "spent", b"spent", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "steps_before", b"steps_before", "task", b"task", "unanswered", b"unanswered", "until", b"until", "update", b"update", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_emitted", b"_emitted", "_seconds", b"_seconds", "_steps_before", b"_steps_before", "actor", b"actor", "after", b"after", "arrived_at", b"arrived_at", "at", b"at", "attempt", b"attempt", "budgets", b"budgets", "busy", b"busy", "call_digest", b"call_digest", "causes", b"causes", "claim", b"claim", "delivery", b"delivery", "digest", b"digest", "draws", b"draws", "emitted", b"emitted", "failure", b"failure", "handled", b"handled", "if_asked_again", b"if_asked_again", "inherited", b"inherited", "input_chain", b"input_chain", "input_digest", b"input_digest", "key", b"key", "kind", b"kind", "name", b"name", "never_read", b"never_read", "number", b"number", "occurrence", b"occurrence", "on_behalf_of", b"on_behalf_of", "options", b"options", "parameters", b"parameters", "payload", b"payload", "preview", b"preview", "reply_status", b"reply_status", "request_id", b"request_id", "run_id", b"run_id", "scope", b"scope", "seconds", b"seconds", "semantics", b"semantics", "spent", b"spent", "start", b"start", "started_at", b"started_at", "status", b"status", "step", b"step", "steps_before", b"steps_before", "task", b"task", "unanswered", b"unanswered", "until", b"until", "update", b"update", "usage", b"usage", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__emitted: _TypeAlias = _typing.Literal["emitted"]  # noqa: Y015
     _WhichOneofArgType__emitted: _TypeAlias = _typing.Literal["_emitted", b"_emitted"]  # noqa: Y015
@@ -1472,7 +1476,7 @@ class Fork(_message.Message):
     @_builtins.property
     def spare_signals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
         """For a retry: the signals to other runs that earlier executions sent, and that are not reused.
-        `at` is when one was sent, or zero if an execution saw it arrive.
+        Each has `arrived_at`, or else `at`: when it was sent.
         """
 
     def __init__(

@@ -14,7 +14,7 @@ from retoma._shared.errors import (
     RunNotFound,
     Unavailable,
 )
-from retoma.v1.storage_pb2 import Message, RunState
+from retoma.v1.storage_pb2 import Message, RetrySpan, RunState
 from retoma_server.core import children, repeats, retry_spans, signals, steps
 from retoma_server.core.blocking import Stall
 from retoma_server.core.cancel import Cancel
@@ -158,10 +158,10 @@ class OutboxRelay(Service):
     async def _apply(self, sender: bytes, number: int, message: Message) -> None:
         operation: Operation[object]
         dedupe_key = f"m:{sender.hex()}:{repeats.request_id_of(message) or number}"
-        earlier = repeats.Earlier()
+        unsettled: list[RetrySpan] = []
         if message.earlier_retries:
-            earlier = await self._committer.apply(Job(sender, retry_spans.Recall(message)))
-        sent_by = repeats.Sender.of(sender, number, message, earlier)
+            unsettled = await self._committer.apply(Job(sender, retry_spans.Unsettled(message)))
+        sent_by = repeats.Sender.of(sender, number, message, unsettled)
         match message.WhichOneof("body"):
             case "start":
                 await self._start(message)
