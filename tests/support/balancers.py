@@ -83,7 +83,8 @@ class Balancer:
             f"{use}_temp_path {self.directory};"
             for use in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         )
-        text = text.replace("\nhttp {", "\nhttp {" + scratch).replace("8192", "400")
+        text = text.replace("\nhttp {", "\nhttp {" + scratch)
+        text = re.sub(r"\b(worker_connections|maxconn) 8192", r"\1 400", text)
         return re.sub("/etc/retoma/tls|/run", str(self.directory), text)
 
     def _make_certificate(self):

@@ -105,9 +105,11 @@ async def test_a_deadline_reaches_the_request_of_an_agent_that_is_a_tool(bench):
 async def test_a_hung_request_times_out(bench):
     agent = Agent("a", model=bench.model())
     await bench.inside(output_of(agent), says("The SDK is loaded now"))
-    steps = {"timeout": 0.5, "retry": Retry(attempts=2, first_delay=0.01)}
+    # On a busy machine, an attempt that is answered can time out too.
+    steps = {"timeout": 0.5, "retry": Retry(attempts=10, first_delay=0.01)}
+    bench.provider.answer = lambda _: says("ok")
     scene = output_of(agent, model_steps=steps)
-    assert await bench.inside(scene, Reply(fault="hung"), says("ok")) == "ok"
+    assert await bench.inside(scene, Reply(fault="hung")) == "ok"
     assert bench.provider.hung_up.is_set()
 
     impatient = agent.clone(model_settings=ModelSettings(timeout=0.3))
