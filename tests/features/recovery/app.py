@@ -71,6 +71,14 @@ async def outcome(env, run, after=0):
     return described.result if described.status == "completed" else described.status
 
 
+async def retry_in_vain(run, down, **options):
+    world.down.add(down)
+    await run.retry(**options)
+    with pytest.raises(RunFailed):
+        await run.result()
+    world.down.clear()
+
+
 async def retry_as_advised(run):
     with pytest.raises(InvalidArgument) as refusal:
         await run.retry()

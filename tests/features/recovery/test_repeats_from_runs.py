@@ -17,7 +17,7 @@ from retoma import (
 )
 from retoma_server.core import children, retry_spans
 from retoma_server.engine.services.outbox import OutboxRelay
-from tests.features.recovery.app import approve, do, failed, waiter, world
+from tests.features.recovery.app import approve, do, failed, retry_in_vain, waiter, world
 from tests.features.recovery.test_repeats import restart, was_left_alone
 from tests.support.waiting import until, until_explained, until_status
 
@@ -174,14 +174,6 @@ async def restart_behind_a_gate(client, sender, run_ids):
         await client.run(run_id).result()
         await client.start(waiter, id=run_id, if_ended="restart")
     gate.set()
-
-
-async def retry_in_vain(run, down, **options):
-    world.down.add(down)
-    await run.retry(**options)
-    with pytest.raises(RunFailed):
-        await run.result()
-    world.down.clear()
 
 
 @workflow

@@ -9,7 +9,7 @@ from retoma._replay.sends import Sends
 from retoma_server.engine.config import Config
 from retoma_server.engine.runtime import Runtime
 from retoma_server.engine.world import ServerWorld
-from tests.features.recovery.app import approve, do, failed, outcome, world
+from tests.features.recovery.app import approve, do, failed, outcome, retry_in_vain, world
 from tests.features.recovery.signalling import (
     counts_totals,
     heard_by,
@@ -17,7 +17,7 @@ from tests.features.recovery.signalling import (
     ledger,
     totals,
 )
-from tests.support.waiting import until, until_status
+from tests.support.waiting import until
 
 DAY = 24 * 3600
 
@@ -70,20 +70,13 @@ async def expire_keys(engine):
     assert await engine.store.retention.expire_dedupe_keys(engine.clock.now(), 1000)
 
 
-async def fail_at_review(run, *steps):
-    world.down.add("review")
-    for step in steps:
-        await run.retry(step=step)
-        await until_status(run, "failed")
-    world.down.clear()
-
-
 @pytest.mark.parametrize("step", [None, 1])
 async def test_a_delivered_signal_is_known_though_its_key_expired_between_retries(cluster, step):
     await (await cluster.start(engine=Config(cache_size=0))).worker(reviews_then_pays, ledger, do)
     target = await cluster.client.start(ledger, id="w")
     sender = await failed(cluster.client, reviews_then_pays, at=["book"])
-    await fail_at_review(sender, 1, None)
+    await retry_in_vain(sender, "review", step=1)
+    await retry_in_vain(sender, "review")
     await expire_keys(cluster.main.engine)
 
     await sender.retry(step=step)
@@ -112,7 +105,7 @@ async def test_a_retry_is_refused_for_an_old_signal_that_was_not_seen_to_arrive(
     release = hold_deliveries(monkeypatch)
     sender = await failed(env.client, reviews_then_pays_while_booking, at=["book"])
     release()
-    await fail_at_review(sender, 1)
+    await retry_in_vain(sender, "review", step=1)
     await env.advance(31 * DAY)
 
     with pytest.raises(InvalidArgument, match=r"'w' at step \d of an earlier execution.*fork the"):

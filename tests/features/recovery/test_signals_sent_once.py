@@ -16,7 +16,7 @@ from retoma import (
 )
 from retoma_server.engine.runtime import Runtime
 from retoma_server.engine.world import ServerWorld
-from tests.features.recovery.app import approve, do, failed, world
+from tests.features.recovery.app import approve, do, failed, retry_in_vain, world
 from tests.features.recovery.signalling import (
     counts_totals,
     heard_by,
@@ -213,6 +213,10 @@ async def test_a_refused_signal_that_runs_again_does_not_pass_for_an_equal_one(c
     assert await heard_by(target) == ["pay", "pay"]
 
 
+async def has_given_up(run):
+    return any(event.kind == "withdraw" for event in await run.history())
+
+
 async def has_been_refused(run):
     return any(event.error for event in await run.history())
 
@@ -221,10 +225,7 @@ async def has_been_refused(run):
 async def test_a_retry_does_not_go_back_over_a_signal_that_was_given_up_and_sent_anew(
     cluster, monkeypatch, between
 ):
-    async def has_given_up():
-        return any(event.kind == "withdraw" for event in await sender.history())
-
-    refuse_the_first_message(monkeypatch, when=has_given_up)
+    refuse_the_first_message(monkeypatch, when=lambda: has_given_up(sender))
     things = may_give_up_then_pays, is_first, do, ledger
     client = (await cluster.start()).client
     target = await client.start(ledger, id="w")
@@ -253,10 +254,7 @@ async def test_a_retry_does_not_go_back_over_a_signal_that_was_given_up_and_sent
 
 
 async def test_nor_does_it_go_back_over_the_step_that_made_the_code_give_up(cluster, monkeypatch):
-    async def has_given_up():
-        return any(event.kind == "withdraw" for event in await sender.history())
-
-    refuse_the_first_message(monkeypatch, when=has_given_up)
+    refuse_the_first_message(monkeypatch, when=lambda: has_given_up(sender))
     client = (await cluster.start()).client
     target = await client.start(ledger, id="w")
     world.down.add("book")
@@ -278,11 +276,8 @@ async def test_a_signal_that_an_earlier_execution_saw_arrive_leaves_no_doubt(cli
     target = await client.start(ledger, id="w")
     sender = await failed(client, ticks, at=["book"])
     release = hold_deliveries(monkeypatch)
-    world.down.add("review")
-    await sender.retry(step=1)
-    await until_status(sender, "failed")
+    await retry_in_vain(sender, "review", step=1)
     release()
-    world.down.clear()
 
     await sender.retry(step=1)
     await sender.result()
@@ -291,14 +286,11 @@ async def test_a_signal_that_an_earlier_execution_saw_arrive_leaves_no_doubt(cli
 
 
 async def test_the_step_whose_failure_cut_a_signal_short_can_run_again(client, monkeypatch):
-    async def has_given_up():
-        return any(event.kind == "withdraw" for event in await sender.history())
-
     target = await client.start(ledger, id="w")
     release = hold_deliveries(monkeypatch)
     world.down.add("book")
     sender = await client.start(tells_while_booking)
-    await until(has_given_up)
+    await until(lambda: has_given_up(sender))
     release()
     await until_status(sender, "failed")
     world.down.clear()
@@ -311,20 +303,15 @@ async def test_the_step_whose_failure_cut_a_signal_short_can_run_again(client, m
 
 @pytest.mark.parametrize("plain_retry", ["never", "before", "after"])
 async def test_an_id_that_was_deleted_and_started_anew_is_sent_the_signal(client, plain_retry):
-    async def retry_in_vain(when):
-        if when == plain_retry:
-            world.down.add("book")
-            await sender.retry()
-            await until_status(sender, "failed")
-            world.down.clear()
-
     deleted = await client.start(ledger, id="w")
     sender = await failed(client, may_review_then_pays, at=["book"])
-    await retry_in_vain("before")
+    if plain_retry == "before":
+        await retry_in_vain(sender, "book")
     await deleted.terminate()
     await deleted.delete()
     target = await client.start(ledger, id="w")
-    await retry_in_vain("after")
+    if plain_retry == "after":
+        await retry_in_vain(sender, "book")
 
     await sender.retry(step=1)
     await sender.result()
